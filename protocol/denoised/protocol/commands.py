@@ -1,0 +1,75 @@
+"""ServingCommand: what a producer adds to a queue."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from denoised.protocol.fields import Count, Name, Record, added
+from denoised.protocol.sampling import Positive, SamplingParams
+
+
+class PromptInput(Record):
+    type: Literal["prompt"] = "prompt"
+    prompt: str | list[Count]
+    suffix: str | None = added()
+
+
+class Message(Record):
+    role: str
+    content: str
+    name: str | None = added()
+    tool_calls: list[dict[str, Any]] | None = added()
+    tool_call_id: str | None = added()
+    reasoning_content: str | None = added()
+
+
+class ChatInput(Record):
+    type: Literal["chat"] = "chat"
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = added()
+    tool_choice: str | dict[str, Any] | None = added()
+    parallel_tool_calls: bool | None = added()
+    chat_template_kwargs: dict[str, Any] = added({})
+    add_generation_prompt: bool | None = added()
+    continue_final_message: bool = added(False)
+
+
+class Generate(Record):
+    type: Literal["generate"] = "generate"
+    rid: Name
+    input: Annotated[PromptInput | ChatInput, Field(discriminator="type")]
+    sampling_params: SamplingParams
+    stream: bool = False
+    stream_mode: str = "denoise"
+    user: str | None = None
+    created_time: float | None = None
+
+    model: str | None = added()
+    traceparent: str | None = added()
+    notify: Name | None = added()
+    expires_ms: Positive | None = added()
+    return_settings: bool = added(False)
+    priority: int = added(0, ge=-(2**63), lt=2**63)
+    with_deltas: bool = added(False)
+    return_prompt: bool = added(False)
+
+
+class Abort(Record):
+    type: Literal["abort"] = "abort"
+    rid: Name
+
+
+class Shutdown(Record):
+    type: Literal["shutdown"] = "shutdown"
+
+
+class ProfileStart(Record):
+    type: Literal["profile_start"] = "profile_start"
+    profile_prefix: str | None = None
+
+
+class ProfileStop(Record):
+    type: Literal["profile_stop"] = "profile_stop"
+
+
+ServingCommand = Generate | Abort | Shutdown | ProfileStart | ProfileStop

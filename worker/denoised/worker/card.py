@@ -1,0 +1,47 @@
+"""What the rest of the system knows about a loaded model, with no torch and no model files."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Strategy = Literal["full", "block", "canvas", "draft"]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a family decodes."""
+
+    strategy: Strategy
+    grid_from_zero: bool = False  # block edges count from position 0, not from the prompt's end
+    rounded: bool = False  # the canvas ends on a block edge
+    shifted: bool = False  # row i predicts position i + 1
+    timestep_quota: bool = False  # Dream's schedule
+    editing: bool = False
+    sub_blocks: bool = False
+    cacheable: bool = True  # false for encoders that run through transformers
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    json: str  # a serialised `tokenizers.Tokenizer`
+    chat_template: str | None
+    special_tokens: dict[str, str]  # the template's `bos_token`, `eos_token` and so on
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    name: str
+    family: str
+    fingerprint: str  # a short hash of the weights
+    device: str
+    dtype: str
+    vocab_size: int
+    context_length: int
+    mask_id: int | None
+    end_ids: tuple[int, ...]
+    rules: Rules
+    tokenizer: TokenizerFiles | None  # None: the model serves token ids only
+    default_max_tokens: int
+    max_output_tokens: int | None = None
+    family_defaults: dict[str, Any] = field(default_factory=dict)
+    operator_defaults: dict[str, Any] = field(default_factory=dict)
+    kernels: dict[str, str] = field(default_factory=dict)  # operation -> the form chosen

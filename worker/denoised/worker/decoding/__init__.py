@@ -1,0 +1,1 @@
+"""What to feed and what to keep: strategies, unmask rules and sampling."""

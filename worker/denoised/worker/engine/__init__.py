@@ -1,0 +1,1 @@
+"""The scheduler, the KV pages and the step. No redis."""

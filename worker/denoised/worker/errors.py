@@ -1,0 +1,24 @@
+"""The two ways in which a worker says no."""
+
+from denoised.protocol.events import ErrorCode
+
+
+class LoadError(Exception):
+    """The model cannot be served as asked. The message is for the operator."""
+
+
+class JobError(Exception):
+    """One job is refused or has failed. It becomes that job's `error` event."""
+
+    def __init__(
+        self,
+        code: ErrorCode,
+        message: str,
+        param: str | None = None,
+        prompt_tokens: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.code: ErrorCode = code
+        self.message = message
+        self.param = param
+        self.prompt_tokens = prompt_tokens

@@ -1,0 +1,1 @@
+"""Plain PyTorch operations, which are the reference, and their tuned forms."""

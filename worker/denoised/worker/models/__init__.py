@@ -1,0 +1,1 @@
+"""One transformer, and a short description of each family."""

@@ -1,0 +1,38 @@
+"""The operator's choices about the model and the engine. No torch."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+
+class EngineOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    model: str = Field(description="A Hugging Face name or a folder.")
+    revision: str | None = Field(None, description="The hub branch, tag or commit.")
+    served_name: str | None = Field(None, description="The name that jobs call the model by.")
+    family: str | None = Field(None, description="The model family, if its config cannot tell.")
+    device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
+    dtype: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="auto is the fastest type that the hardware runs natively."
+    )
+    threads: PositiveInt | None = Field(None, description="CPU threads for the model.")
+    max_batch: PositiveInt = Field(64, description="The most jobs to run at once.")
+    max_step_tokens: PositiveInt | None = Field(
+        None, description="Rows in one forward pass. Fewer make steps short and aborts quick."
+    )
+    kv_tokens: PositiveInt | None = Field(
+        None, description="Size of the KV pool. By default it follows the free memory."
+    )
+    max_model_len: PositiveInt | None = Field(
+        None, description="The longest prompt plus output, if less than the model's context."
+    )
+    default_max_tokens: PositiveInt | None = Field(
+        None, description="For a nil max_tokens. By default 512 under full attention, else 4096."
+    )
+    max_output_tokens: PositiveInt | None = Field(None, description="A cap on max_tokens.")
+    mask_token_id: NonNegativeInt | None = Field(None, description="Overrides the mask id.")
+    eos_token_id: list[NonNegativeInt] | None = Field(None, description="Overrides the end ids.")
+    defaults: dict[str, Any] = Field(
+        {}, description="JSON of sampling parameters, for those that a job leaves out."
+    )

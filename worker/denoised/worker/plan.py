@@ -1,0 +1,226 @@
+"""A job's sampling parameters, resolved for one model and checked against it."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from denoised.protocol.events import FinishReason
+from denoised.protocol.sampling import CacheMode, SamplingParams, UnmaskOrder
+from denoised.worker.card import ModelCard, Rules
+from denoised.worker.errors import JobError
+
+_GENERAL = (
+    "temperature",
+    "max_tokens",
+    "max_nfe",
+    "max_repetition_run",
+    "ignore_eos",
+    "top_k",
+    "top_p",
+    "seed",
+    "skip_special_tokens",
+    "preset",
+)
+_MASKED = (
+    "block_size",
+    "accept_threshold",
+    "max_denoising_steps",
+    "unmask_order",
+    "accept_factor",
+    "end_tokens_last",
+    "cache_mode",
+    "diffusion_kv_cache",
+)
+_EDITING = ("edit_threshold", "max_edit_steps")
+_MULTI_BLOCK = ("buffer_size", "add_block_threshold", "semi_complete_threshold")
+_ENTROPY_BOUND = (
+    "diffusion_eb_t_max",
+    "diffusion_eb_t_min",
+    "diffusion_eb_entropy_bound",
+    "diffusion_eb_confidence",
+)
+_DIFFUSION = (*_MASKED, *_EDITING, *_MULTI_BLOCK, *_ENTROPY_BOUND, "cfg_scale", "sub_block_size")
+
+# Every rule that trades quality for speed, turned off.
+_REFERENCE: dict[str, Any] = {"accept_threshold": 1.0, "buffer_size": 1}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The values that a job runs with. The defaults here mean "off"."""
+
+    temperature: float
+    max_tokens: int
+    max_nfe: int | None = None
+    max_repetition_run: int | None = None
+    ignore_eos: bool = False
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+    skip_special_tokens: bool = False
+    preset: str | None = None
+
+    block_size: int = 1
+    accept_threshold: float = 1.0
+    max_denoising_steps: int | None = None
+    unmask_order: UnmaskOrder = "confidence"
+    accept_factor: float | None = None
+    end_tokens_last: bool = False
+    cache_mode: CacheMode = "prefix"
+    cfg_scale: float = 0.0
+    sub_block_size: int | None = None
+    edit_threshold: float = 1.0
+    max_edit_steps: int = 0
+    buffer_size: int = 1
+    add_block_threshold: float = 0.1
+    semi_complete_threshold: float = 0.9
+
+    diffusion_eb_t_max: float = 0.8
+    diffusion_eb_t_min: float = 0.4
+    diffusion_eb_entropy_bound: float = 0.1
+    diffusion_eb_confidence: float = 0.005
+
+    length_reason: FinishReason = "max_new_tokens_reached"
+    warnings: tuple[str, ...] = ()  # parameters that have no effect on this model
+
+    def settings(self, rules: Rules) -> dict[str, Any]:
+        """The parameters that this model uses. Sent again, they give the same plan."""
+        used = [name for name in _used_by(rules) if name != "diffusion_kv_cache"]
+        return {name: getattr(self, name) for name in used}
+
+
+def resolve(
+    params: SamplingParams, card: ModelCard, rid: str, prompt_tokens: int, suffix_tokens: int = 0
+) -> Plan:
+    """Apply the job's values over the operator's, over the family's. Raises JobError."""
+    used = _used_by(card.rules)
+    asked = _given(params)
+    operator = _given(SamplingParams.model_validate(card.operator_defaults))
+    _refuse_unbuilt(operator | asked)
+
+    values = {"temperature": params.temperature, **card.family_defaults, **operator}
+    if (operator | asked).get("preset") == "reference":
+        # A preset is outranked only by what its own sender says.
+        values = _as_reference(values, card.rules) | ({} if params.preset else operator)
+    values = {name: value for name, value in (values | asked).items() if name in used}
+    values.pop("diffusion_kv_cache", None)
+    if "cache_mode" in used:
+        values["cache_mode"] = _cache_mode(values, asked, card.rules)
+    if card.rules.sub_blocks:
+        values["sub_block_size"] = _sub_block_size(values)
+    values["seed"] = _seed(values.get("seed"), values["temperature"], rid)
+    if "max_tokens" not in params.model_fields_set:
+        values.setdefault("max_tokens", params.max_tokens)
+    values |= _fit_length(values, card, prompt_tokens, suffix_tokens)
+
+    plan = Plan(**values, warnings=tuple(n for n in _DIFFUSION if n in asked and n not in used))
+    _refuse_conflicts(plan, card)
+    return plan
+
+
+def _used_by(rules: Rules) -> tuple[str, ...]:
+    if rules.strategy == "draft":
+        return _GENERAL
+    if rules.strategy == "canvas":
+        cache = ("cache_mode", "diffusion_kv_cache")
+        return (*_GENERAL, *_ENTROPY_BOUND, *cache, "max_denoising_steps")
+    names = [*_GENERAL, *_MASKED]
+    if rules.strategy == "full":
+        names.append("cfg_scale")
+    elif rules.sub_blocks:
+        names.remove("max_denoising_steps")
+        names.append("sub_block_size")
+    else:
+        names += _MULTI_BLOCK
+    if rules.editing:
+        names += _EDITING
+    if not rules.cacheable:
+        names = [name for name in names if name not in ("cache_mode", "diffusion_kv_cache")]
+    return tuple(names)
+
+
+def _given(params: SamplingParams) -> dict[str, Any]:
+    given = {name: getattr(params, name) for name in params.model_fields_set}
+    if params.cache_mode is None and params.diffusion_kv_cache is not None:
+        given["cache_mode"] = "prefix" if params.diffusion_kv_cache else "none"
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _refuse_unbuilt(given: dict[str, Any]) -> None:
+    for name, field in SamplingParams.model_fields.items():
+        built = name in _GENERAL or name in _DIFFUSION
+        if not built and given.get(name, field.default) != field.default:
+            raise JobError("unsupported", f"This version does not support {name}.", name)
+
+
+def _as_reference(values: dict[str, Any], rules: Rules) -> dict[str, Any]:
+    exact = values | _REFERENCE | {"cache_mode": "none" if rules.strategy == "full" else "prefix"}
+    exact.pop("accept_factor", None)
+    if rules.strategy != "canvas":
+        exact.pop("max_denoising_steps", None)
+    return exact
+
+
+def _cache_mode(values: dict[str, Any], asked: dict[str, Any], rules: Rules) -> str:
+    mode: str = values.get("cache_mode", "none" if rules.strategy == "full" else "prefix")
+    if values.get("cfg_scale") and mode != "none":
+        if "cache_mode" in asked:
+            message = f"cfg_scale needs cache_mode none, not {mode}."
+            raise JobError("invalid_request", message, "cfg_scale")
+        return "none"
+    if mode == "dual" and rules.strategy != "full" and not rules.sub_blocks:
+        message = "cache_mode dual does not apply to this model, whose prefix cache is exact."
+        raise JobError("invalid_request", message, "cache_mode")
+    return mode
+
+
+def _sub_block_size(values: dict[str, Any]) -> int:
+    block: int = values["block_size"]
+    size: int = values.get("sub_block_size", block if block % 8 else 8)
+    if block % size:
+        message = f"sub_block_size {size} does not divide block_size {block}."
+        raise JobError("invalid_request", message, "sub_block_size")
+    return size
+
+
+def _seed(seed: int | None, temperature: float, rid: str) -> int:
+    if seed is not None:
+        return seed % 2**64
+    # From the rid, so that a redelivered job repeats itself.
+    return int.from_bytes(hashlib.sha256(rid.encode()).digest()[:4]) if temperature else 0
+
+
+def _fit_length(
+    values: dict[str, Any], card: ModelCard, prompt_tokens: int, suffix_tokens: int
+) -> dict[str, Any]:
+    """Lower max_tokens to the operator's cap, and to the context after block rounding."""
+    wanted = values.get("max_tokens", card.default_max_tokens)
+    if wanted == 0:
+        raise JobError("invalid_request", "max_tokens must be at least 1.", "max_tokens")
+    wanted = min(wanted, card.max_output_tokens or wanted)
+    room = card.context_length - prompt_tokens - suffix_tokens
+    block = values.get("block_size") or card.family_defaults.get("block_size", 1)
+    if card.rules.rounded and room > 0:
+        if block > card.context_length:
+            message = f"block_size {block} is more than the context of {card.context_length}."
+            raise JobError("invalid_request", message, "block_size")
+        room -= (card.context_length if card.rules.grid_from_zero else room) % block
+    if room < 1:
+        blocks = f" in whole blocks of {block}" if card.rules.rounded else ""
+        message = (
+            f"The prompt has {prompt_tokens + suffix_tokens} tokens, which leaves no room for "
+            f"output: {card.name} takes {card.context_length}{blocks}. Shorten the prompt."
+        )
+        raise JobError("context_length_exceeded", message, "prompt", prompt_tokens)
+    if wanted > room:
+        return {"max_tokens": room, "length_reason": "max_model_len_reached"}
+    return {"max_tokens": wanted}
+
+
+def _refuse_conflicts(plan: Plan, card: ModelCard) -> None:
+    if plan.diffusion_eb_t_min >= plan.diffusion_eb_t_max:
+        message = (
+            f"diffusion_eb_t_min ({plan.diffusion_eb_t_min}) must be below "
+            f"diffusion_eb_t_max ({plan.diffusion_eb_t_max})."
+        )
+        raise JobError("invalid_request", message, "diffusion_eb_t_min")

@@ -1,0 +1,1 @@
+"""The queue side of a worker: claim, lease, publish, drain. No torch."""
