@@ -1,0 +1,48 @@
+"""Turns a growing list of ids into text that never has to be taken back."""
+
+from collections.abc import Sequence
+
+from denoised.worker.text.vocabulary import Vocabulary
+
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_CONTEXT_TOKENS = 4  # enough for any UTF-8 character, and for the space between two words
+
+
+class Detokenizer:
+    """The pieces add up to the decoding of all the ids, at a constant cost per token.
+
+    `tokenizers.DecodeStream` promises neither: it raises when a stray byte changes earlier text,
+    and its window grows for as long as the text ends in a broken character.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, *, skip_special: bool) -> None:
+        self._vocabulary = vocabulary
+        self._skip_special = skip_special
+        self._window: list[int] = []
+        self._given = 0  # characters of the window's text that were already returned
+        self._open_bytes: list[int] = []
+
+    def push(self, ids: Sequence[int]) -> str:
+        """The text that these ids settle."""
+        if not self._extend(ids):
+            return ""
+        text = self._vocabulary.decode(self._window)
+        settled = text.removesuffix(_BROKEN)
+        piece = settled[self._given :]
+        self._window = self._window[-_CONTEXT_TOKENS:]
+        self._given = len(self._vocabulary.decode(self._window)) - (len(text) - len(settled))
+        return piece
+
+    def finish(self) -> str:
+        """The text that was held back."""
+        return self._vocabulary.decode(self._window + self._open_bytes)[self._given :]
+
+    def _extend(self, ids: Sequence[int]) -> bool:
+        # Sentencepiece judges a run of byte tokens as a whole, so a run waits for its end.
+        before = len(self._window)
+        for token in self._vocabulary.visible(ids, skip_special=self._skip_special):
+            self._open_bytes.append(token)
+            if not self._vocabulary.is_fallback_byte(token):
+                self._window += self._open_bytes
+                self._open_bytes = []
+        return len(self._window) > before

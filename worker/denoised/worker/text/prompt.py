@@ -1,0 +1,135 @@
+"""From a command's input to the token ids on either side of the output."""
+
+from dataclasses import dataclass, field, replace
+
+from denoised.protocol.commands import ChatInput, PromptInput
+from denoised.worker.card import ModelCard
+from denoised.worker.errors import JobError
+from denoised.worker.text.template import ChatTemplate, render_plain
+from denoised.worker.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    suffix: list[int] = field(default_factory=list)
+    text: str | None = None  # after templating; None if the job gave ids
+    space_moved: bool = False  # the text's last space was left for the output's first token
+    warnings: tuple[str, ...] = ()
+
+
+class PromptBuilder:
+    def __init__(self, card: ModelCard, vocabulary: Vocabulary | None) -> None:
+        self._card = card
+        self._vocabulary = vocabulary
+        self._template = None
+        if card.tokenizer and card.tokenizer.chat_template:
+            self._template = ChatTemplate(
+                card.tokenizer.chat_template, card.tokenizer.special_tokens
+            )
+
+    def build(self, source: PromptInput | ChatInput) -> Prompt:
+        """Raises JobError."""
+        if isinstance(source, ChatInput):
+            prompt, param = self._from_chat(source), "messages"
+        else:
+            prompt, param = self._from_prompt(source), "prompt"
+        _refuse_empty(prompt.ids, param)
+        self._check_ids(prompt.ids, param)
+        self._check_ids(prompt.suffix, "suffix")
+        return prompt
+
+    def _from_prompt(self, source: PromptInput) -> Prompt:
+        if source.suffix and self._card.rules.strategy != "full":
+            message = f"{self._card.name} cannot see text after its output, so it takes no suffix."
+            raise JobError("unsupported", message, "suffix")
+        if isinstance(source.prompt, str):
+            return self._from_text(source.prompt, source.suffix, "prompt")
+        return Prompt(list(source.prompt), self._ending(source.suffix) if source.suffix else [])
+
+    def _from_chat(self, chat: ChatInput) -> Prompt:
+        _check_chat(chat)
+        if self._template is None:
+            prompt = self._from_text(render_plain(chat), None, "messages")
+            return replace(prompt, warnings=_needing_a_template(chat))
+        # A template writes the special tokens itself.
+        text = self._template.render(chat)
+        return Prompt(self._reader_of(text, "messages").encode(text), text=text)
+
+    def _from_text(self, text: str, suffix: str | None, param: str) -> Prompt:
+        vocabulary = self._reader_of(text, param)
+        sees_ahead = self._card.rules.strategy == "full"
+        after = self._ending(suffix or "") if sees_ahead else []
+        # A word's token starts with its space, so a lone space before a gap would rule out
+        # every word that could fill it.
+        space_moved = bool(after) and text.endswith(" ") and bool(text[-2:-1].strip())
+        own = vocabulary.encode(text[:-1] if space_moved else text)
+        _refuse_empty(own, param)
+        ids = vocabulary.head + own + ([] if sees_ahead else vocabulary.tail)
+        return Prompt(ids, after, text, space_moved)
+
+    def _ending(self, suffix: str) -> list[int]:
+        vocabulary = self._reader_of(suffix, "suffix")
+        return vocabulary.encode_continuation(suffix) + vocabulary.tail
+
+    def _reader_of(self, text: str, param: str) -> Vocabulary:
+        """The vocabulary, once it is clear that encoding this text is possible and cheap."""
+        card = self._card
+        if self._vocabulary is None:
+            message = f"{card.name} has no tokenizer, so it takes token ids and no text."
+            raise JobError("invalid_request", message, param)
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise JobError("invalid_request", "The text is not valid Unicode.", param) from None
+        if self._vocabulary.surely_exceeds(text, card.context_length):
+            message = (
+                f"The text has {len(text)} characters, which is more than the "
+                f"{card.context_length} tokens that {card.name} takes. Shorten it."
+            )
+            raise JobError("context_length_exceeded", message, param)
+        return self._vocabulary
+
+    def _check_ids(self, ids: list[int], param: str) -> None:
+        card = self._card
+        if (largest := max(ids, default=0)) >= card.vocab_size:
+            message = (
+                f"Token id {largest} is outside the vocabulary: "
+                f"{card.name} has ids 0 to {card.vocab_size - 1}."
+            )
+            raise JobError("invalid_request", message, param)
+        if card.mask_id in ids:
+            message = f"Token id {card.mask_id} is the mask, which a prompt cannot hold."
+            raise JobError("invalid_request", message, param)
+
+
+def _refuse_empty(ids: list[int], param: str) -> None:
+    if not ids:
+        raise JobError("invalid_request", "The prompt is empty.", param)
+
+
+def _check_chat(chat: ChatInput) -> None:
+    if not chat.messages:
+        raise JobError("invalid_request", "The chat has no messages.", "messages")
+    tool_use = {
+        "tools": chat.tools,
+        "tool_choice": chat.tool_choice is not None,
+        "parallel_tool_calls": chat.parallel_tool_calls is not None,
+        "tool_calls": any(message.tool_calls for message in chat.messages),
+        "tool_call_id": any(message.tool_call_id for message in chat.messages),
+    }
+    for name, used in tool_use.items():
+        if used:
+            raise JobError("unsupported", f"This version does not support {name}.", name)
+    if chat.continue_final_message and chat.add_generation_prompt:
+        message = "continue_final_message and add_generation_prompt cannot both be true."
+        raise JobError("invalid_request", message, "continue_final_message")
+
+
+def _needing_a_template(chat: ChatInput) -> tuple[str, ...]:
+    given = {
+        "chat_template_kwargs": bool(chat.chat_template_kwargs),
+        "name": any(message.name for message in chat.messages),
+        "reasoning_content": any(message.reasoning_content for message in chat.messages),
+    }
+    return tuple(name for name, used in given.items() if used)

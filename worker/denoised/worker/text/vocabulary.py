@@ -1,0 +1,115 @@
+"""A model's tokenizer, as the rest of the text layer needs it."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+from denoised.protocol.events import TokenDetail
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_CHUNK_CHARS = 16_384
+_TOKENS_A_CUT_MAY_ADD = 32
+
+
+class Vocabulary:
+    """Encodes and decodes. It never changes once built, so threads may share it."""
+
+    def __init__(self, tokenizer_json: str, mask_id: int | None) -> None:
+        spec = json.loads(tokenizer_json)
+        self.mask_id = mask_id
+        self._added = {token["id"] for token in spec["added_tokens"]}
+        self._special = {token["id"] for token in spec["added_tokens"] if token["special"]}
+        # The tokenizer can read all of its special tokens as plain text, or none. With the mask
+        # as the only special one, text can spell every token but that.
+        for token in spec["added_tokens"]:
+            token["special"] = token["id"] == mask_id
+        self._tokenizer = Tokenizer.from_str(
+            json.dumps(spec | {"truncation": None, "padding": None})
+        )
+        self._tokenizer.encode_special_tokens = True
+
+        decoder = json.dumps(spec.get("decoder"))
+        self._byte_level = '"ByteLevel"' in decoder
+        self._byte_fallback = '"ByteFallback"' in decoder
+        self._anchor = self._encode("a")
+        self.head, self.tail = self._wrapping()
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of the text alone, without `head` and `tail`."""
+        ids = self._encode(text)
+        if self.mask_id is None or self.mask_id not in ids:
+            return ids
+        # Some vocabularies also hold the mask as an ordinary piece: spell it letter by letter.
+        spelling = self._tokenizer.id_to_token(self.mask_id) or ""
+        letters = [part for letter in spelling for part in self.encode_continuation(letter)]
+        return [part for token in ids for part in (letters if token == self.mask_id else [token])]
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Encode text from mid-document, where sentencepiece must not put its opening space."""
+        encode = self.encode if len(text) > 1 else self._encode
+        before, joined = self._encode("\n"), encode("\n" + text)
+        return joined[len(before) :] if joined[: len(before)] == before else encode(text)
+
+    def surely_exceeds(self, text: str, limit: int) -> bool:
+        """Whether the text has more tokens than the limit, reading little more than that many."""
+        if len(text) <= _CHUNK_CHARS:
+            return False
+        count = 0
+        for start in range(0, len(text), _CHUNK_CHARS):
+            count += len(self._encode(text[start : start + _CHUNK_CHARS])) - _TOKENS_A_CUT_MAY_ADD
+            if count > limit:
+                return True
+        return False
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids), skip_special_tokens=False)
+
+    def decode_continuation(self, ids: Sequence[int]) -> str:
+        """Decode ids from mid-document, keeping the space that a decoder drops at the start."""
+        return self.decode([*self._anchor, *ids]).removeprefix(self.decode(self._anchor))
+
+    def visible(self, ids: Sequence[int], *, skip_special: bool) -> list[int]:
+        """The ids that show in text. A model may have more rows than its tokenizer has ids."""
+        hidden = self._special if skip_special else ()
+        return [i for i in ids if i not in hidden and self._tokenizer.id_to_token(i) is not None]
+
+    def is_fallback_byte(self, token_id: int) -> bool:
+        if not self._byte_fallback:
+            return False
+        return _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token_id) or "") is not None
+
+    def detail(self, token_id: int) -> TokenDetail:
+        token = self._tokenizer.id_to_token(token_id) or ""
+        return TokenDetail(id=token_id, token=token, bytes=self._bytes(token_id, token))
+
+    def _bytes(self, token_id: int, token: str) -> bytes:
+        if self.is_fallback_byte(token_id):
+            return bytes.fromhex(token[3:5])
+        if token_id in self._added:
+            return token.encode()
+        if self._byte_level and all(char in _BYTE_OF for char in token):
+            return bytes(_BYTE_OF[char] for char in token)
+        return self.decode_continuation([token_id]).encode()
+
+    def _encode(self, text: str) -> list[int]:
+        # Unlike `encode`, the batch call lets other threads run meanwhile.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def _wrapping(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after a text."""
+        probe = self._tokenizer.encode("a")
+        own = [n for n, added in enumerate(probe.special_tokens_mask) if not added]
+        return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else (probe.ids, [])
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell a printable byte as itself, and the rest from U+0100 up."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(0x100) if byte not in printable]
+    return {chr(b): b for b in printable} | {chr(0x100 + n): b for n, b in enumerate(others)}
+
+
+_BYTE_OF = _byte_alphabet()
