@@ -18,7 +18,9 @@ class Output:
     ) -> None:
         self.ids: list[int] = []
         self._vocabulary = vocabulary
-        self._detokenizer = vocabulary and Detokenizer(vocabulary, skip_special=skip_special)
+        self._detokenizer = (
+            Detokenizer(vocabulary, skip_special=skip_special) if vocabulary else None
+        )
         # The caller's prompt already has this space, so prompt + text must not get it twice.
         self._known_start = " " if space_moved else ""
         self._pieces: list[str] = []

@@ -22,6 +22,7 @@ class Checkpoint(BaseModel):
     nfe: int
     fingerprint: str
     ttft_ms: float | None = None
+    queue_ms: float | None = None
 
 
 def error_event(rid: str, error: JobError) -> Error:
@@ -57,7 +58,8 @@ class Transcript:
         self._unsent = output.extend(request.final)[self._text_sent :]
         self._created_s = arrived_s if command.created_time is None else command.created_time
         self._ttft_ms = resume.ttft_ms if resume and request.final else None
-        self._queue_ms = self._age_ms() if self._ttft_ms is None else self._ttft_ms
+        waited_ms = resume.queue_ms if resume else None
+        self._queue_ms = self._age_ms() if waited_ms is None else waited_ms
 
     def opening(self) -> list[ServingEvent]:
         """The empty delta that tells a stream's readers that the job was accepted."""
@@ -98,6 +100,7 @@ class Transcript:
             nfe=self._nfe,
             fingerprint=self._card.fingerprint,
             ttft_ms=self._ttft_ms,
+            queue_ms=self._queue_ms,
         )
 
     def _snapshot(self, update: Progress, canvas: list[int], *, finished: bool) -> Snapshot:

@@ -1,0 +1,151 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from tokenizers import Tokenizer
+
+from denoised.worker.card import TokenizerFiles
+from denoised.worker.errors import JobError
+from denoised.worker.text.frontend import Frontend
+from denoised.worker.text.transcript import error_event
+from denoised.worker.text.vocabulary import Vocabulary
+from tests.support.tiny_models import CHAT_TEMPLATE, MASK, MASK_ID, TURN_END, TURN_END_ID
+from tests.text.samples import STYLES, card, frontend, opened
+
+HELLO = [{"role": "user", "content": "why"}]
+INVALID, UNSUPPORTED = "invalid_request", "unsupported"
+
+
+def refusal(front, *args, **kwargs) -> JobError:
+    with pytest.raises(JobError) as caught:
+        opened(front, *args, **kwargs)
+    return caught.value
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_text_gets_the_tokenizers_own_special_tokens(style):
+    request = opened(frontend(style, strategy="draft"), "why is the sky blue?").request
+    assert request.prompt == STYLES[style].encode("why is the sky blue?").ids
+    assert request.suffix == []
+
+
+def test_ids_are_used_as_given():
+    request = opened(frontend("wordpiece"), [9, 8, 7]).request
+    assert (request.prompt, request.suffix) == ([9, 8, 7], [])
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("before", ["the sky is", "the sky is "])
+def test_a_gap_sits_where_the_missing_word_would(style, before):
+    tokenizer = STYLES[style]
+    request = opened(frontend(style), before, source={"suffix": ", why?"}).request
+    word = tokenizer.encode(" blue", add_special_tokens=False).ids
+    assert request.prompt + word + request.suffix == tokenizer.encode("the sky is blue, why?").ids
+
+
+def test_an_encoders_closing_token_follows_the_output_even_without_a_suffix():
+    request = opened(frontend("wordpiece"), "why").request
+    assert request.suffix == [TURN_END_ID]
+    assert request.prompt + request.suffix == STYLES["wordpiece"].encode("why").ids
+
+
+@pytest.mark.parametrize(("text", "suffix"), [("if x:\n    ", "\n"), ("the sky is ", None)])
+def test_indentation_and_a_space_before_no_gap_are_kept(text, suffix):
+    request = opened(frontend(), text, source={"suffix": suffix}).request
+    assert STYLES["byte_level"].decode(request.prompt) == text
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_text_that_spells_the_mask_is_plain_text_while_other_special_tokens_work(style):
+    request = opened(frontend(style), f"the{MASK}sky{TURN_END}", source={"suffix": MASK}).request
+    assert MASK_ID not in request.prompt + request.suffix
+    assert request.prompt[-1] == TURN_END_ID
+    assert STYLES[style].decode(request.prompt).replace(" ", "") == f"the{MASK}sky"
+
+
+def test_truncation_and_padding_saved_with_a_tokenizer_are_off():
+    tokenizer = Tokenizer.from_str(STYLES["byte_level"].to_str())
+    tokenizer.enable_truncation(2)
+    tokenizer.enable_padding(length=64)
+    front = Frontend(card(tokenizer=TokenizerFiles(tokenizer.to_str(), None, {})), "w1")
+    assert (
+        opened(front, "one by one").request.prompt == STYLES["byte_level"].encode("one by one").ids
+    )
+
+
+@pytest.mark.parametrize(
+    ("prompt", "fields", "code", "param"),
+    [
+        ("", {}, INVALID, "prompt"),
+        ([], {}, INVALID, "prompt"),
+        ([5, 10**6], {}, INVALID, "prompt"),
+        ([5, MASK_ID], {}, INVALID, "prompt"),
+        ("half a pair \ud83d", {}, INVALID, "prompt"),
+        ("why", {"model": "other"}, "model_not_found", "model"),
+        ("why", {"stream": True, "stream_mode": "fast"}, INVALID, "stream_mode"),
+        ("why", {"source": {"suffix": "."}}, UNSUPPORTED, "suffix"),
+        (HELLO, {"source": {"messages": []}}, INVALID, "messages"),
+        (HELLO, {"source": {"tools": [{"type": "function"}]}}, UNSUPPORTED, "tools"),
+        (HELLO, {"source": {"tool_choice": "auto"}}, UNSUPPORTED, "tool_choice"),
+        (HELLO, {"source": {"parallel_tool_calls": False}}, UNSUPPORTED, "parallel_tool_calls"),
+        ([HELLO[0] | {"tool_calls": [{"id": "1"}]}], {}, UNSUPPORTED, "tool_calls"),
+        ([HELLO[0] | {"tool_call_id": "1"}], {}, UNSUPPORTED, "tool_call_id"),
+        (
+            HELLO,
+            {"source": {"chat_template_kwargs": {"messages": []}}},
+            INVALID,
+            "chat_template_kwargs",
+        ),
+        (
+            HELLO,
+            {"source": {"add_generation_prompt": True, "continue_final_message": True}},
+            INVALID,
+            "continue_final_message",
+        ),
+    ],
+    ids=ascii,
+)
+def test_a_refusal_names_the_field_at_fault(prompt, fields, code, param):
+    error = refusal(frontend(strategy="block", template=CHAT_TEMPLATE), prompt, **fields)
+    event = error_event("r", error)
+    assert (event.rid, event.code, event.param) == ("r", code, param)
+
+
+def test_text_that_encodes_to_nothing_but_special_tokens_is_empty():
+    assert refusal(frontend("wordpiece"), " \n ").message == "The prompt is empty."
+
+
+def test_a_prompt_that_fills_the_context_is_refused_with_its_length():
+    assert opened(frontend(), [7] * 4095).request.plan.max_tokens == 1
+    event = error_event("r", refusal(frontend(), [7] * 4096))
+    assert (event.code, event.usage.prompt_tokens) == ("context_length_exceeded", 4096)
+
+
+@pytest.mark.parametrize("place", ["prompt", "suffix", "messages"])
+def test_megabytes_are_refused_after_reading_a_little(place, monkeypatch):
+    read, encode, huge = [], Vocabulary._encode, "the sky " * 500_000
+    monkeypatch.setattr(Vocabulary, "_encode", lambda v, t: read.append(len(t)) or encode(v, t))
+    prompt = {"prompt": huge, "suffix": "why", "messages": [{"role": "user", "content": huge}]}
+    source = {"suffix": huge} if place == "suffix" else {}
+    error = refusal(frontend(template=CHAT_TEMPLATE), prompt[place], source=source)
+    assert (error.code, error.param) == ("context_length_exceeded", place)
+    assert sum(read) < 50_000
+
+
+def test_a_long_text_with_few_tokens_is_served():
+    text = "why" + " " * 100_000 + "blue " * 4092
+    request = opened(frontend("wordpiece"), text).request
+    assert request.prompt + request.suffix == STYLES["wordpiece"].encode(text).ids
+
+
+@pytest.mark.parametrize(
+    ("prompt", "source"), [("why", {}), (HELLO, {}), ([5], {"suffix": "."})], ids=ascii
+)
+def test_a_model_with_no_tokenizer_refuses_text(prompt, source):
+    assert "no tokenizer" in refusal(frontend(tokenizer=None), prompt, source=source).message
+
+
+def test_threads_share_a_frontend():
+    front, texts = frontend(), [f"job {n} " * n for n in range(1, 200)]
+    with ThreadPoolExecutor(4) as pool:
+        prompts = list(pool.map(lambda text: opened(front, text).request.prompt, texts))
+    assert prompts == [STYLES["byte_level"].encode(text).ids for text in texts]

@@ -1,0 +1,118 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from denoised.worker.card import TokenizerFiles
+from denoised.worker.errors import JobError
+from denoised.worker.text.frontend import Frontend
+from tests.support.tiny_models import CHAT_TEMPLATE, TURN_END
+from tests.text.samples import STYLES, card, frontend, opened
+
+# Uses what transformers adds to jinja, and the whitespace rules that it sets.
+ELABORATE = """
+{% set state = namespace(turns=0) %}
+{{ strftime_now('%%') }} {{ tools is none }} {{ documents is none }} {{ eos_token }}
+{% for message in messages %}
+    {% if message.role == 'system' and not loop.last %}
+        {% continue %}
+    {% endif %}
+    {% set state.turns = state.turns + 1 %}
+    [{{ message.name | default(message.role) }} {{ 'tool_calls' in message }}]
+    {% if message.reasoning_content is defined %}({{ message.thinking }}){% endif %}
+    {% generation %}
+    {{ message.content | trim }}|
+    {% endgeneration %}
+{% endfor %}
+{{ style | default({}) | tojson }} {{ dict(b=1, a=[2]) | tojson(indent=1) }} {{ state.turns }}
+{% if add_generation_prompt %}assistant>{% endif %}
+"""
+TEXT = st.text('ab é<&"\n東🙂', max_size=8)
+MESSAGES = st.lists(
+    st.fixed_dictionaries(
+        {"role": st.sampled_from(["system", "user", "assistant"]), "content": TEXT},
+        optional={"name": TEXT, "reasoning_content": TEXT},
+    ),
+    min_size=1,
+    max_size=4,
+)
+ENDINGS = st.sampled_from([{}, {"add_generation_prompt": False}, {"continue_final_message": True}])
+CHAT = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "why"}]
+
+
+def accepted(front, messages, **source):
+    transcript = opened(front, messages, source=source, stream=True, return_prompt=True)
+    return transcript.opening()[0], transcript.request.prompt
+
+
+def assert_same_as_transformers(front, oracle, messages, ending, kwargs):
+    delta, ids = accepted(front, messages, **ending, chat_template_kwargs=kwargs)
+    options = {"add_generation_prompt": not ending} | ending | kwargs
+    assert delta.prompt_text == oracle.apply_chat_template(messages, tokenize=False, **options)
+    assert ids == oracle.apply_chat_template(messages, **options)["input_ids"]
+
+
+@pytest.mark.parametrize("style", ["byte_level", "byte_fallback"])
+@pytest.mark.parametrize("template", [CHAT_TEMPLATE, ELABORATE], ids=["chatml", "elaborate"])
+def test_a_chat_gives_the_text_and_ids_that_transformers_gives(style, template):
+    oracle = PreTrainedTokenizerFast(
+        tokenizer_object=STYLES[style], eos_token=TURN_END, chat_template=template
+    )
+    front = frontend(style, template=template)
+
+    @settings(max_examples=60, derandomize=True, deadline=None, database=None)
+    @given(MESSAGES, ENDINGS, st.fixed_dictionaries({}, optional={"style": st.lists(TEXT)}))
+    def check(messages, ending, kwargs):
+        assert_same_as_transformers(front, oracle, messages, ending, kwargs)
+
+    check()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [{}, {"continue_final_message": True}])
+def test_a_released_template_matches_transformers(ending):
+    oracle = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    files = TokenizerFiles(oracle.backend_tokenizer.to_str(), oracle.chat_template, {})
+    front = Frontend(card(strategy="draft", tokenizer=files, vocab_size=len(oracle)), "w1")
+    assert_same_as_transformers(front, oracle, CHAT[1:], ending, {})
+
+
+@pytest.mark.parametrize(
+    ("source", "end"),
+    [
+        ({}, "\nassistant:"),
+        ({"add_generation_prompt": False}, ""),
+        ({"continue_final_message": True}, ""),
+    ],
+)
+def test_without_a_template_roles_are_joined_as_lines(source, end):
+    delta, ids = accepted(frontend(), CHAT, **source)
+    assert delta.prompt_text == "system: be brief\nuser: why" + end
+    assert ids == STYLES["byte_level"].encode(delta.prompt_text).ids
+
+
+def test_what_only_a_template_could_use_is_named_in_warnings():
+    delta, _ = accepted(frontend(), [CHAT[1] | {"name": "Ada"}], chat_template_kwargs={"a": 1})
+    assert delta.warnings == ["chat_template_kwargs", "name"]
+
+
+@pytest.mark.parametrize(
+    ("template", "reason"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ 1 / 0 }}", "division by zero"),
+        ("{% if %}", "Expected an expression"),
+        ("{{ messages.append(1) }}", "unsafe"),
+    ],
+)
+def test_a_failing_template_refuses_chats_and_leaves_plain_prompts_alone(template, reason):
+    front = frontend(template=template)
+    with pytest.raises(JobError, match=reason) as caught:
+        opened(front, CHAT)
+    assert caught.value.code == "invalid_request"
+    assert opened(front, "why").request.prompt == STYLES["byte_level"].encode("why").ids
+
+
+def test_a_final_message_that_the_template_drops_cannot_be_continued():
+    with pytest.raises(JobError, match="cannot be continued"):
+        accepted(frontend(template="{{ messages[0].content }}"), CHAT, continue_final_message=True)
