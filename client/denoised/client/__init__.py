@@ -1,0 +1,45 @@
+"""Submit jobs to a Denoised queue, and poll, follow or abort them from any process."""
+
+from denoised.client._async_client import AsyncClient
+from denoised.client._async_job import AsyncJob
+from denoised.client._errors import (
+    DenoisedError,
+    InvalidRequest,
+    JobFailed,
+    JobLost,
+    Overloaded,
+    ServerError,
+    ServerUnavailable,
+    WaitTimeout,
+)
+from denoised.client._options import SubmitOptions
+from denoised.client._sync import Client, Job
+from denoised.client._views import Ended, JobInfo, QueueStatus
+from denoised.protocol.events import Delta, Error, Reply, ServingEvent, Snapshot
+from denoised.protocol.status import ModelInfo, WorkerInfo
+
+__all__ = [
+    "AsyncClient",
+    "AsyncJob",
+    "Client",
+    "Delta",
+    "DenoisedError",
+    "Ended",
+    "Error",
+    "InvalidRequest",
+    "Job",
+    "JobFailed",
+    "JobInfo",
+    "JobLost",
+    "ModelInfo",
+    "Overloaded",
+    "QueueStatus",
+    "Reply",
+    "ServerError",
+    "ServerUnavailable",
+    "ServingEvent",
+    "Snapshot",
+    "SubmitOptions",
+    "WaitTimeout",
+    "WorkerInfo",
+]

@@ -1,0 +1,1 @@
+"""What producers and workers agree on: records, their encodings, key names and the Lua."""

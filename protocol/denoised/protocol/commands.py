@@ -2,15 +2,17 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
-from denoised.protocol.fields import Count, Name, Record, added
+from denoised.protocol.fields import Count, Items, Name, Record, added, quoted
 from denoised.protocol.sampling import Positive, SamplingParams
+
+MAX_USER_LENGTH = 1024
 
 
 class PromptInput(Record):
     type: Literal["prompt"] = "prompt"
-    prompt: str | list[Count]
+    prompt: str | Items[Count]
     suffix: str | None = added()
 
 
@@ -18,15 +20,15 @@ class Message(Record):
     role: str
     content: str
     name: str | None = added()
-    tool_calls: list[dict[str, Any]] | None = added()
+    tool_calls: Items[dict[str, Any]] | None = added()
     tool_call_id: str | None = added()
     reasoning_content: str | None = added()
 
 
 class ChatInput(Record):
     type: Literal["chat"] = "chat"
-    messages: list[Message]
-    tools: list[dict[str, Any]] | None = added()
+    messages: Items[Message]
+    tools: Items[dict[str, Any]] | None = added()
     tool_choice: str | dict[str, Any] | None = added()
     parallel_tool_calls: bool | None = added()
     chat_template_kwargs: dict[str, Any] = added({})
@@ -41,8 +43,8 @@ class Generate(Record):
     sampling_params: SamplingParams
     stream: bool = False
     stream_mode: str = "denoise"
-    user: str | None = None
-    created_time: float | None = None
+    user: str | None = Field(default=None, max_length=MAX_USER_LENGTH)
+    created_time: float | None = Field(default=None, ge=0, le=1e11)
 
     model: str | None = added()
     traceparent: str | None = added()
@@ -52,6 +54,13 @@ class Generate(Record):
     priority: int = added(0, ge=-(2**63), lt=2**63)
     with_deltas: bool = added(False)
     return_prompt: bool = added(False)
+
+    @field_validator("stream_mode")
+    @classmethod
+    def _known_if_streaming(cls, mode: str, info: ValidationInfo) -> str:
+        if info.data.get("stream") and mode not in ("block_append", "denoise"):
+            raise ValueError(f"should be 'block_append' or 'denoise', not {quoted(mode)}")
+        return mode
 
 
 class Abort(Record):

@@ -1,6 +1,9 @@
 """ServingEvent: what a worker publishes to a job's reply stream."""
 
-from typing import Any, Literal
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, PlainSerializer, PlainValidator, ValidationInfo
 
 from denoised.protocol.fields import Count, Record, added
 
@@ -21,7 +24,27 @@ FinishReason = Literal[
     "max_nfe_reached",
     "max_repetition_run_reached",
     "aborted",
+    "stop_sequence_matched",
+    "time_limit_reached",
+    "grammar_completed",
 ]
+
+
+def _any_number(value: object) -> object:
+    if value is None or (isinstance(value, int | float) and math.isfinite(value)):
+        return value
+    raise ValueError("should be a number")
+
+
+def _bytes_from_json(value: object, info: ValidationInfo) -> object:
+    if info.context == "json" and isinstance(value, list) and all(type(v) is int for v in value):
+        return bytes(value)
+    return value
+
+
+_ANY_NUMBER = PlainValidator(_any_number)
+_AS_IS = PlainSerializer(lambda value: value, return_type=Any)
+_Bytes = Annotated[bytes, BeforeValidator(_bytes_from_json)]  # JSON spells them as numbers
 
 
 class Usage(Record):
@@ -40,7 +63,7 @@ class Timing(Record):
 class Token(Record):
     id: Count
     token: str
-    bytes: bytes
+    bytes: _Bytes
 
 
 class TokenDetail(Token):
@@ -50,7 +73,20 @@ class TokenDetail(Token):
     top: list["TokenDetail"] | None = added()
 
 
+class ToolCall(Record):
+    name: str
+    arguments: str
+
+
+class ChatOutput(Record):
+    content: str | None = added()
+    reasoning: str | None = added()
+    tool_calls: list[ToolCall] = added([])
+
+
 class Reply(Record):
+    """The ending of a job that ran or was aborted."""
+
     type: Literal["reply"] = "reply"
     rid: str
     text: str
@@ -59,10 +95,12 @@ class Reply(Record):
     finish_reason: str | None = None
     full_text: str | None = None
     full_token_ids: list[Count] | None = None
-    engine_decode_time_s: float | None = added()
-    engine_decode_tokens: Count | None = added()
-    engine_decode_tps: float | None = added()
-    finished: bool = True
+    # Diffulex's later revision writes replies in which these four values are shifted by one
+    # place (a bool for the time, a float for `finished`), so they pass through as they came.
+    engine_decode_time_s: Annotated[float | None, _ANY_NUMBER, _AS_IS] = added()
+    engine_decode_tokens: Annotated[int | None, _ANY_NUMBER, _AS_IS] = added()
+    engine_decode_tps: Annotated[float | None, _ANY_NUMBER, _AS_IS] = added()
+    finished: Annotated[bool, _ANY_NUMBER, _AS_IS] = True
 
     usage: Usage | None = added()
     seed: int | None = added()
@@ -70,34 +108,44 @@ class Reply(Record):
     fingerprint: str | None = added()
     settings: dict[str, Any] | None = added()
     timing: Timing | None = added()
+    stop_sequence: str | None = added()
     end_token: TokenDetail | None = added()
+    logprobs: list[TokenDetail] | None = added()
     prompt_logprobs: list[TokenDetail] | None = added()
     prompt_text: str | None = added()
+    chat: ChatOutput | None = added()
+    captures: dict[str, str] | None = added()
     warnings: list[str] = added([])
 
 
 class Delta(Record):
+    """Newly final tokens. A job's deltas add up to its reply."""
+
     type: Literal["delta"] = "delta"
     rid: str
     token_offset: Count
     text: str
     token_ids: list[Count]
     nfe: Count
+    finished: bool = False
     engine_decode_time_s: float | None = added()
     engine_decode_tokens: Count | None = added()
     engine_decode_tps: float | None = added()
-    finished: bool = False
 
     usage: Usage | None = added()
     seed: int | None = added()
     worker: str | None = added()
     fingerprint: str | None = added()
+    logprobs: list[TokenDetail] | None = added()
     prompt_logprobs: list[TokenDetail] | None = added()
     prompt_text: str | None = added()
+    chat: ChatOutput | None = added()
     warnings: list[str] = added([])
 
 
 class Snapshot(Record):
+    """A draft that replaces a window of the output."""
+
     type: Literal["buffer_snapshot"] = "buffer_snapshot"
     rid: str
     token_offset: Count
@@ -106,16 +154,18 @@ class Snapshot(Record):
     text: str
     token_ids: list[Count]
     nfe: Count
+    finished: bool = False
     engine_decode_time_s: float | None = added()
     engine_decode_tokens: Count | None = added()
     engine_decode_tps: float | None = added()
-    finished: bool = False
 
     final_count: Count | None = added()
     draft_text: str | None = added()
 
 
 class Error(Record):
+    """The ending of a job that was refused or has failed."""
+
     type: Literal["error"] = "error"
     rid: str
     message: str

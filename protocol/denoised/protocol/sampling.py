@@ -2,14 +2,25 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, FailFast, Field
 
-from denoised.protocol.fields import Count, Record, added
+from denoised.protocol.fields import Count, Items, Record, added
 
 Positive = Annotated[int, Field(ge=1, lt=2**63)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 UnmaskOrder = Literal["confidence", "margin", "entropy", "left_to_right"]
 CacheMode = Literal["none", "prefix", "dual"]
+
+
+def _fits_a_stop(text: str) -> str:
+    if not 1 <= len(text.encode()) <= 1024:
+        raise ValueError("should have 1 to 1024 bytes")
+    return text
+
+
+_Stop = Annotated[str, AfterValidator(_fits_a_stop)]
+_TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
 class LengthPenalty(Record):
@@ -24,7 +35,7 @@ class SamplingParams(Record):
 
     model_config = ConfigDict(extra="forbid")
 
-    temperature: float = Field(1.0, ge=0)
+    temperature: float = Field(default=1.0, ge=0)
     max_tokens: Count | None = 512
     max_nfe: Positive | None = None
     max_repetition_run: Positive | None = None
@@ -38,14 +49,12 @@ class SamplingParams(Record):
     repetition_penalty: float = added(1.0, gt=0)
     frequency_penalty: float = added(0.0, ge=-2, le=2)
     presence_penalty: float = added(0.0, ge=-2, le=2)
-    logit_bias: dict[
-        Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = added({})
+    logit_bias: Annotated[dict[_TokenKey, _Bias], FailFast()] = added({})
     min_tokens: Count = added(0)
     length_penalty: LengthPenalty | None = added()
-    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = added([], max_length=32)
+    stop: Items[_Stop] = added([], max_length=32)
     include_stop_str_in_output: bool = added(False)
-    stop_token_ids: list[Count] = added([], max_length=32)
+    stop_token_ids: Items[Count] = added([], max_length=32)
     time_limit_ms: Positive | None = added()
     truncate_prompt_tokens: Positive | Literal[-1] | None = added()
     skip_special_tokens: bool = added(False)

@@ -1,0 +1,124 @@
+"""The client's logic. `Client` runs this same code on a thread of its own."""
+
+# ruff: noqa: ASYNC109 (unlike asyncio.timeout, ours says why the wait was long)
+
+import math
+import time
+from collections.abc import AsyncGenerator
+from typing import Self, Unpack
+
+from denoised.client._async_job import AsyncJob
+from denoised.client._errors import InvalidRequest, Overloaded, ServerError, WaitTimeout
+from denoised.client._link import Link, deadline_in, queue_settings
+from denoised.client._names import checked_cursor, checked_name
+from denoised.client._options import Prompt, SubmitOptions, generate_command
+from denoised.client._status import likely_cause, read_status
+from denoised.client._views import Ended, QueueStatus
+from denoised.protocol.codec import too_large
+from denoised.protocol.keys import commands_pattern, queue_of
+from denoised.protocol.limits import MAX_COMMAND_BYTES, MAX_WAITING
+from denoised.protocol.server import Entry
+
+DEFAULT_RECONNECT_S = 30.0
+
+
+class AsyncClient:
+    """A queue's producer side, for one event loop. It connects on first use.
+
+    Arguments left out come from `DENOISED_REDIS_URL`, `DENOISED_QUEUE` and `DENOISED_KEY_PREFIX`.
+    Once the server has answered, a call rides out an outage of up to `reconnect_s`.
+    """
+
+    def __init__(
+        self,
+        redis_url: str | None = None,
+        queue: str | None = None,
+        *,
+        key_prefix: str | None = None,
+        reconnect_s: float | None = DEFAULT_RECONNECT_S,
+    ) -> None:
+        deadline_in(reconnect_s, "reconnect_s")
+        self._link = Link(queue_settings(redis_url, queue, key_prefix), reconnect_s)
+
+    @property
+    def queue(self) -> str:
+        return self._link.keys.queue
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Close the connections. Jobs go on."""
+        await self._link.close()
+
+    async def submit(self, prompt: Prompt, **options: Unpack[SubmitOptions]) -> AsyncJob:
+        """Queue a job for text, token ids or chat messages. A known `rid` gives that same job."""
+        rid, data = generate_command(prompt, options)
+        # These limits hold until a worker has joined and published its own.
+        limits = {"max_command_bytes": MAX_COMMAND_BYTES, "max_waiting": MAX_WAITING}
+        match await self._link.run("submit", rid=rid, data=data, **limits):
+            case [b"too_large", limit]:
+                raise InvalidRequest(too_large(len(data), limit).message)
+            case [b"overloaded", limit]:
+                message = f"Queue {self.queue} has {limit} waiting jobs, the limit (max_waiting)."
+                raise Overloaded(message)
+        return AsyncJob(self._link, rid, recorded=True)
+
+    def job(self, rid: str) -> AsyncJob:
+        """A handle on a job that any process has submitted."""
+        return AsyncJob(self._link, checked_name(rid, "rid"), recorded=False)
+
+    async def endings(
+        self, name: str, after: str | None = None, *, timeout: float | None = None
+    ) -> AsyncGenerator[Ended, None]:
+        """The endings of jobs submitted with `notify=name`, as they come.
+
+        The server remembers how far the feed has been read: an ending counts as read when the
+        loop asks for the next. With `after`, the caller keeps the position instead.
+        `timeout` is the longest wait for the next ending.
+        """
+        checked_name(name, "name")
+        if after is None:
+            cursor = (await self._link.run("bookmark", name=name)).decode()
+        else:
+            cursor = checked_cursor(after)
+        while True:
+            for entry in await self._next_endings(name, cursor, timeout):
+                yield _ended(entry)
+                cursor = entry.id
+                if after is None:
+                    await self._link.run("bookmark", name=name, cursor=cursor)
+
+    async def status(self) -> QueueStatus:
+        """The queue's backlog, workers, speed and model. It needs no live worker."""
+        return await read_status(self._link, math.inf)
+
+    async def queues(self) -> list[str]:
+        """The names of all queues under this key prefix."""
+        prefix, cursor = self._link.keys.prefix, b"0"
+        names: set[str | None] = set()
+        while True:
+            scan = ("SCAN", cursor, "MATCH", commands_pattern(prefix), "COUNT", 2000)
+            cursor, keys = await self._link.call(*scan)
+            names.update(queue_of(prefix, key.decode(errors="replace")) for key in keys)
+            if cursor == b"0":
+                return sorted(name for name in names if name)
+
+    async def _next_endings(self, name: str, cursor: str, timeout: float | None) -> list[Entry]:
+        key, deadline = self._link.keys.done(name), deadline_in(timeout)
+        while not (entries := await self._link.read(key, cursor, 60.0, deadline)):
+            if time.monotonic() >= deadline:
+                cause = likely_cause(await read_status(self._link, deadline))
+                raise WaitTimeout(f"No job with notify={name} ended in {timeout:g} s: {cause}")
+        return entries
+
+
+def _ended(entry: Entry) -> Ended:
+    try:
+        fields = {name.decode(): value.decode() or None for name, value in entry.fields.items()}
+        return Ended.model_validate(fields | {"cursor": entry.id})
+    except ValueError:
+        raise ServerError(f"Entry {entry.id} of the feed is no ending.") from None

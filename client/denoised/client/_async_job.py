@@ -1,0 +1,154 @@
+"""A handle on one job."""
+
+# ruff: noqa: ASYNC109 (unlike asyncio.timeout, ours says why the wait was long)
+
+import math
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from denoised.client._errors import InvalidRequest, JobFailed, JobLost, ServerError, WaitTimeout
+from denoised.client._link import Link, deadline_in
+from denoised.client._names import START, checked_cursor
+from denoised.client._status import likely_cause, read_status
+from denoised.client._tally import Tally
+from denoised.client._views import JobInfo
+from denoised.protocol.codec import decode_event, encode
+from denoised.protocol.commands import Abort
+from denoised.protocol.events import Error, Reply, ServingEvent
+from denoised.protocol.faults import RecordError
+from denoised.protocol.server import Entry, id_order
+
+DEFAULT_TIMEOUT_S = 600.0
+
+# How long a silent job goes unchecked. The pause doubles, so that thousands of them cost little.
+_FIRST_CHECK_S, _LAST_CHECK_S = 0.5, 8.0
+
+
+@dataclass(frozen=True)
+class _Standing:
+    info: JobInfo
+    ending: str | None  # the entry id of its last event, once it has ended
+    unread: int  # commands that no worker has taken in
+
+
+class AsyncJob:
+    """A job, from `AsyncClient.submit` or `AsyncClient.job`.
+
+    `id` finds it again in any process. `cursor` marks the last event that `events` gave out.
+    """
+
+    def __init__(self, link: Link, rid: str, *, recorded: bool) -> None:
+        self.id = rid
+        self.cursor: str | None = None
+        self._link = link
+        self._recorded = recorded  # the server has had a record of it
+
+    def __repr__(self) -> str:
+        return f"AsyncJob({self.id!r})"
+
+    async def info(self) -> JobInfo:
+        """Where the job stands now."""
+        return (await self._standing(math.inf)).info
+
+    async def events(
+        self, after: str | None = None, *, timeout: float | None = DEFAULT_TIMEOUT_S
+    ) -> AsyncGenerator[ServingEvent, None]:
+        """The job's events from the start or after a cursor, up to its Reply or Error.
+
+        `timeout` is the longest wait for the next event.
+        """
+        start = START if after is None else checked_cursor(after)
+        async with aclosing(self._follow(start, timeout, total=False)) as events:
+            async for cursor, event in events:
+                self.cursor = cursor
+                yield event
+
+    async def result(self, timeout: float | None = DEFAULT_TIMEOUT_S) -> Reply:
+        """Wait for the reply, which an aborted job has too. Raises JobFailed on an error."""
+        async with aclosing(self._follow(START, timeout, total=True)) as events:
+            async for _, event in events:
+                if isinstance(event, Reply):
+                    return event
+                if isinstance(event, Error):
+                    raise JobFailed(event)
+        raise JobLost(f"Job {self.id} has ended, but the server no longer has its ending.")
+
+    async def abort(self) -> None:
+        """Queue an abort, and return at once. It does nothing to a job that has ended."""
+        await self._link.run("abort", data=encode(Abort(rid=self.id)))
+
+    async def forget(self) -> None:
+        """Erase an ended job and its events, which also frees its id."""
+        if not await self._link.run("forget", rid=self.id):
+            raise InvalidRequest(f"Job {self.id} has not ended. Abort it and wait for its result.")
+
+    async def _follow(
+        self, cursor: str, timeout: float | None, *, total: bool
+    ) -> AsyncGenerator[tuple[str, ServingEvent], None]:
+        tally = Tally(self.id, from_start=cursor == START)
+        deadline = deadline_in(timeout)
+        while entries := await self._next_entries(cursor, deadline, timeout):
+            for entry in entries:
+                cursor, event = entry.id, self._decode(entry)
+                tally.add(event)
+                yield cursor, event
+                if isinstance(event, Reply | Error):
+                    return
+            deadline = deadline if total else deadline_in(timeout)
+
+    async def _next_entries(
+        self, cursor: str, deadline: float, timeout: float | None
+    ) -> list[Entry]:
+        """The entries after the cursor, or none if the cursor is at the job's ending."""
+        key, pause_s = self._link.keys.reply(self.id), _FIRST_CHECK_S
+        while not (entries := await self._link.read(key, cursor, pause_s, deadline)):
+            standing = await self._standing(deadline)
+            self._check_kept(standing, cursor)
+            if standing.ending == cursor:
+                return []
+            if standing.ending is None and time.monotonic() >= deadline:
+                cause = likely_cause(await read_status(self._link, deadline), standing.info)
+                raise WaitTimeout(f"Gave up on job {self.id} after {timeout:g} s: {cause}")
+            pause_s = min(2 * pause_s, _LAST_CHECK_S)
+        self._recorded = True
+        return entries
+
+    def _check_kept(self, standing: _Standing, cursor: str) -> None:
+        state, queue = standing.info.state, self._link.keys.queue
+        # A bare XADD has no record until a worker takes it in.
+        if state == "unknown" and (self._recorded or not standing.unread):
+            raise JobLost(
+                f"Queue {queue} has no job {self.id}: "
+                + ("it was" if self._recorded else "it was never submitted there, or was")
+                + " forgotten, has expired, or was lost with the server's data."
+            )
+        ended = state in ("finished", "failed", "aborted")
+        if ended and standing.ending is None:
+            raise JobLost(f"Job {self.id} has ended, but its events were deleted from the server.")
+        if standing.ending is not None and id_order(standing.ending) < id_order(cursor):
+            raise JobLost(
+                f"Job {self.id} ended before the cursor {cursor}: "
+                "the cursor is another job's, or the server lost events in a failover."
+            )
+
+    async def _standing(self, deadline: float) -> _Standing:
+        reply = await self._link.run("inspect", deadline, rid=self.id)
+        state, ahead, final_tokens, attempt, worker, ending, unread = reply
+        info = JobInfo(
+            id=self.id,
+            state=state.decode(),
+            ahead=ahead,
+            final_tokens=final_tokens,
+            attempt=attempt,
+            worker=worker and worker.decode(),
+        )
+        self._recorded |= info.state != "unknown"
+        return _Standing(info, ending and ending.decode(), unread)
+
+    def _decode(self, entry: Entry) -> ServingEvent:
+        try:
+            return decode_event(entry.fields.get(b"data", b""))
+        except RecordError as error:
+            raise ServerError(f"Entry {entry.id} of job {self.id} is no event. {error}") from None

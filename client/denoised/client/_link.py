@@ -1,0 +1,82 @@
+"""A client's way to its queue: settings, retries, and the translation of faults."""
+
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from denoised.client._errors import InvalidRequest, Overloaded, ServerError, ServerUnavailable
+from denoised.client._reader import Reader
+from denoised.protocol.faults import explain
+from denoised.protocol.server import Entry, Server, ServerDown, ServerFault, persist
+from denoised.protocol.settings import QueueSettings
+
+_T = TypeVar("_T")
+
+
+def queue_settings(url: str | None, queue: str | None, key_prefix: str | None) -> QueueSettings:
+    given: dict[str, Any] = {"redis_url": url, "queue": queue, "key_prefix": key_prefix}
+    try:
+        return QueueSettings(**{name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        fault = explain(error, given)
+        raise InvalidRequest(fault.message, fault.param) from None
+
+
+def deadline_in(seconds: float | None, name: str = "timeout") -> float:
+    if seconds is None:
+        return math.inf
+    if not isinstance(seconds, int | float) or not seconds >= 0:
+        raise InvalidRequest(f"{name} should be a number of seconds, 0 or more, or None.", name)
+    return time.monotonic() + seconds
+
+
+class Link:
+    def __init__(self, settings: QueueSettings, reconnect_s: float | None) -> None:
+        self.keys = settings.keys
+        self._server = Server(settings.redis_url, self.keys)
+        self._reader = Reader(self._server)
+        self._reconnect_s = reconnect_s
+        self._closed = False
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._reader.close()
+        await self._server.close()
+
+    async def run(self, script: str, deadline: float = math.inf, /, **arguments: Any) -> Any:
+        return await self._persist(lambda: self._server.run(script, **arguments), deadline)
+
+    async def call(self, *command: str | bytes | int) -> Any:
+        return await self._persist(lambda: self._server.call(*command), math.inf)
+
+    async def read(self, key: str, cursor: str, wait_s: float, deadline: float) -> list[Entry]:
+        """Entries after the cursor, or none if `wait_s` or the deadline passes first."""
+
+        def attempt() -> Awaitable[list[Entry]]:
+            return self._reader.read(key, cursor, min(wait_s, deadline - time.monotonic()))
+
+        return await self._persist(attempt, deadline)
+
+    async def _persist(self, call: Callable[[], Awaitable[_T]], deadline: float) -> _T:
+        give_up: float | None = None
+
+        def go_on(_: ServerDown) -> bool:
+            nonlocal give_up
+            give_up = give_up or min(deadline, deadline_in(self._reconnect_s))
+            # A server that has never answered is more likely a wrong URL than a restart.
+            return self._server.reached and time.monotonic() < give_up
+
+        def checked() -> Awaitable[_T]:
+            if self._closed:
+                raise InvalidRequest("This client is closed.")
+            return call()
+
+        try:
+            return await persist(checked, go_on)
+        except ServerDown as fault:
+            raise ServerUnavailable(str(fault)) from None
+        except ServerFault as fault:
+            raise (Overloaded if fault.code == "OOM" else ServerError)(str(fault)) from None

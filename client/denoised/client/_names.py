@@ -1,0 +1,22 @@
+"""Checks on the names and cursors that become part of a call."""
+
+import re
+
+from denoised.client._errors import InvalidRequest
+from denoised.protocol.fields import NAME_RULE, is_name
+from denoised.protocol.server import id_order
+
+START = "0-0"
+
+
+def checked_name(name: str, param: str) -> str:
+    if not is_name(name):
+        raise InvalidRequest(f"{param} should be {NAME_RULE}.", param)
+    return name
+
+
+def checked_cursor(cursor: str) -> str:
+    well_formed = isinstance(cursor, str) and re.fullmatch(r"[0-9]{1,20}(-[0-9]{1,20})?", cursor)
+    if not well_formed or max(id_order(cursor)) >= 2**64:
+        raise InvalidRequest("after should be a cursor, such as 1767225600000-0.", "after")
+    return "{}-{}".format(*id_order(cursor))

@@ -1,0 +1,134 @@
+"""The blocking client: the same methods as the async one, and none of its logic."""
+
+from collections.abc import AsyncGenerator, Generator
+from contextlib import aclosing
+from functools import partial
+from typing import Self, Unpack
+
+from denoised.client._async_client import DEFAULT_RECONNECT_S, AsyncClient
+from denoised.client._async_job import DEFAULT_TIMEOUT_S, AsyncJob
+from denoised.client._link import deadline_in, queue_settings
+from denoised.client._names import checked_name
+from denoised.client._options import Prompt, SubmitOptions
+from denoised.client._portal import Portal
+from denoised.client._views import Ended, JobInfo, QueueStatus
+from denoised.protocol.events import Reply, ServingEvent
+
+
+class Job:
+    """A job, from `Client.submit` or `Client.job`.
+
+    `id` finds it again in any process. `cursor` marks the last event that `events` gave out.
+    """
+
+    def __init__(self, portal: Portal, rid: str, *, recorded: bool) -> None:
+        self.id = rid
+        self.cursor: str | None = None
+        self._portal = portal
+        self._recorded = recorded
+
+    def __repr__(self) -> str:
+        return f"Job({self.id!r})"
+
+    def info(self) -> JobInfo:
+        """Where the job stands now."""
+        return self._portal.call(lambda client: self._twin(client).info())
+
+    def events(
+        self, after: str | None = None, *, timeout: float | None = DEFAULT_TIMEOUT_S
+    ) -> Generator[ServingEvent, None, None]:
+        """The job's events from the start or after a cursor, up to its Reply or Error.
+
+        `timeout` is the longest wait for the next event.
+        """
+
+        async def follow(
+            client: AsyncClient,
+        ) -> AsyncGenerator[tuple[str | None, ServingEvent], None]:
+            twin = self._twin(client)
+            async with aclosing(twin.events(after, timeout=timeout)) as events:
+                async for event in events:
+                    yield twin.cursor, event
+
+        for cursor, event in self._portal.iterate(follow):
+            self.cursor = cursor
+            yield event
+
+    def result(self, timeout: float | None = DEFAULT_TIMEOUT_S) -> Reply:
+        """Wait for the reply, which an aborted job has too. Raises JobFailed on an error."""
+        return self._portal.call(lambda client: self._twin(client).result(timeout))
+
+    def abort(self) -> None:
+        """Queue an abort, and return at once. It does nothing to a job that has ended."""
+        self._portal.call(lambda client: self._twin(client).abort())
+
+    def forget(self) -> None:
+        """Erase an ended job and its events, which also frees its id."""
+        self._portal.call(lambda client: self._twin(client).forget())
+
+    def _twin(self, client: AsyncClient) -> AsyncJob:
+        return AsyncJob(client._link, self.id, recorded=self._recorded)
+
+
+class Client:
+    """A queue's producer side. Threads may share it, and it survives a fork.
+
+    Arguments left out come from `DENOISED_REDIS_URL`, `DENOISED_QUEUE` and `DENOISED_KEY_PREFIX`.
+    Once the server has answered, a call rides out an outage of up to `reconnect_s`.
+    """
+
+    def __init__(
+        self,
+        redis_url: str | None = None,
+        queue: str | None = None,
+        *,
+        key_prefix: str | None = None,
+        reconnect_s: float | None = DEFAULT_RECONNECT_S,
+    ) -> None:
+        deadline_in(reconnect_s, "reconnect_s")
+        self._settings = settings = queue_settings(redis_url, queue, key_prefix)
+        place = (settings.redis_url, settings.queue)
+        connect = partial(AsyncClient, key_prefix=settings.key_prefix, reconnect_s=reconnect_s)
+        self._portal = Portal(partial(connect, *place))
+
+    @property
+    def queue(self) -> str:
+        return self._settings.queue
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the connections. Jobs go on."""
+        self._portal.close()
+
+    def submit(self, prompt: Prompt, **options: Unpack[SubmitOptions]) -> Job:
+        """Queue a job for text, token ids or chat messages. A known `rid` gives that same job."""
+        job = self._portal.call(lambda client: client.submit(prompt, **options))
+        return Job(self._portal, job.id, recorded=True)
+
+    def job(self, rid: str) -> Job:
+        """A handle on a job that any process has submitted."""
+        return Job(self._portal, checked_name(rid, "rid"), recorded=False)
+
+    def endings(
+        self, name: str, after: str | None = None, *, timeout: float | None = None
+    ) -> Generator[Ended, None, None]:
+        """The endings of jobs submitted with `notify=name`, as they come.
+
+        The server remembers how far the feed has been read: an ending counts as read when the
+        loop asks for the next. With `after`, the caller keeps the position instead.
+        `timeout` is the longest wait for the next ending.
+        """
+        return self._portal.iterate(lambda client: client.endings(name, after, timeout=timeout))
+
+    def status(self) -> QueueStatus:
+        """The queue's backlog, workers, speed and model. It needs no live worker."""
+        return self._portal.call(AsyncClient.status)
+
+    def queues(self) -> list[str]:
+        """The names of all queues under this key prefix."""
+        return self._portal.call(AsyncClient.queues)

@@ -1,0 +1,44 @@
+"""What the client reports about jobs and queues."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from denoised.protocol.status import ModelInfo, WorkerInfo
+
+
+class _View(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class JobInfo(_View):
+    """Where a job stands."""
+
+    id: str
+    state: Literal["queued", "running", "finished", "failed", "aborted", "unknown"]
+    ahead: int  # jobs before it, while it is queued
+    final_tokens: int  # published so far; without deltas they all come at the end
+    attempt: int  # 0 until it starts, then 1 plus the workers it has lost
+    worker: str | None
+
+
+class Ended(_View):
+    """One entry of a feed of endings."""
+
+    rid: str
+    status: Literal["finished", "failed", "aborted"]
+    user: str | None
+    cursor: str
+
+
+class QueueStatus(_View):
+    """A queue's backlog, workers and model."""
+
+    queue: str
+    waiting: int
+    running: int
+    dead: int
+    oldest_wait_s: float
+    tokens_per_s: float
+    workers: list[WorkerInfo]
+    model: ModelInfo | None  # None until a worker has joined

@@ -1,0 +1,114 @@
+"""Records to bytes and back. Data that starts with `{` is JSON; anything else is msgpack."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar, get_args
+
+import msgpack
+from pydantic import ValidationError
+
+from denoised.protocol.commands import ServingCommand
+from denoised.protocol.events import ServingEvent
+from denoised.protocol.faults import RecordError, explain, fault_at, unknown_name
+from denoised.protocol.fields import Record, quoted
+from denoised.protocol.limits import DEPTH_CEILING, MAX_COMMAND_BYTES, MAX_DEPTH
+from denoised.protocol.sampling import SamplingParams
+from denoised.protocol.values import check_values
+
+Encoding = Literal["msgpack", "json"]
+_R = TypeVar("_R", bound=Record)
+
+_COMMANDS: dict[str, type[ServingCommand]] = {
+    model.model_fields["type"].default: model for model in get_args(ServingCommand)
+}
+_EVENTS: dict[str, type[ServingEvent]] = {
+    model.model_fields["type"].default: model for model in get_args(ServingEvent)
+}
+
+
+def encoding_of(data: bytes) -> Encoding:
+    return "json" if data.startswith(b"{") else "msgpack"
+
+
+def encode(record: ServingCommand | ServingEvent, encoding: Encoding = "msgpack") -> bytes:
+    return pack(record.model_dump(), encoding)
+
+
+def pack(record: Mapping[str, Any], encoding: Encoding = "msgpack") -> bytes:
+    if encoding == "json":
+        return json.dumps(record, ensure_ascii=False, separators=(",", ":"), default=list).encode()
+    return msgpack.packb(record, use_bin_type=True)
+
+
+def decode_command(
+    data: bytes, *, max_bytes: int = MAX_COMMAND_BYTES, max_depth: int = MAX_DEPTH
+) -> ServingCommand:
+    """Read a command from any bytes. Raises RecordError and nothing else."""
+    if len(data) > max_bytes:
+        raise too_large(len(data), max_bytes)
+    return validate_command(_unpack(data, max_depth), max_depth)
+
+
+def validate_command(record: dict[str, Any], max_depth: int = MAX_DEPTH) -> ServingCommand:
+    """Make a command of plain values. Raises RecordError."""
+    check_values(record, max_depth)
+    model = _model(record, _COMMANDS)
+    if record["type"] == "generate":
+        _refuse_unknown_params(record.get("sampling_params"))
+    return _validate(model, record, "msgpack")
+
+
+def decode_event(data: bytes) -> ServingEvent:
+    """Read an event from any bytes. Raises RecordError and nothing else."""
+    record = _unpack(data, DEPTH_CEILING)
+    encoding = encoding_of(data)
+    if encoding == "json":
+        check_values(record, DEPTH_CEILING)
+    return _validate(_model(record, _EVENTS), record, encoding)
+
+
+def too_large(size: int, limit: int) -> RecordError:
+    return RecordError(f"The command has {size} bytes; the limit is {limit} (max_command_bytes).")
+
+
+def _unpack(data: bytes, max_depth: int) -> dict[str, Any]:
+    is_json = encoding_of(data) == "json"
+    try:
+        record = json.loads(data.decode()) if is_json else msgpack.unpackb(data, raw=False)
+    except (RecursionError, msgpack.StackError):
+        raise fault_at([], f"is nested more than {max_depth} deep, the limit (max_depth)") from None
+    except UnicodeDecodeError:
+        raise fault_at([], "holds text that is not valid UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise fault_at([], f"is not valid JSON: {error}") from None
+    except (ValueError, OverflowError):
+        if is_json:
+            raise fault_at([], "holds a number that does not fit in 64 bits") from None
+        raise fault_at([], "is not one msgpack map with strings as keys, nor JSON") from None
+    if not isinstance(record, dict):
+        raise fault_at([], "should be a msgpack map or a JSON object")
+    return record
+
+
+def _model(record: dict[str, Any], models: Mapping[str, type[_R]]) -> type[_R]:
+    if "type" not in record:
+        raise fault_at(["type"], "is missing")
+    kind = record["type"]
+    if isinstance(kind, str) and kind in models:
+        return models[kind]
+    given = f", not {quoted(kind)}" if isinstance(kind, str) else ""
+    raise fault_at(["type"], f"should be one of {', '.join(models)}{given}")
+
+
+def _refuse_unknown_params(params: object) -> None:
+    known = SamplingParams.model_fields
+    for name in params if isinstance(params, dict) else ():
+        if name not in known:
+            raise unknown_name(["sampling_params", name], known)
+
+
+def _validate(model: type[_R], record: dict[str, Any], encoding: Encoding) -> _R:
+    try:
+        return model.model_validate(record, context=encoding)
+    except ValidationError as error:
+        raise explain(error, record) from None

@@ -1,0 +1,8 @@
+"""The default limits of a queue. A worker's settings change them."""
+
+MAX_COMMAND_BYTES = 8 * 2**20
+MAX_DEPTH = 100
+MAX_WAITING = 100_000
+
+# No setting goes past this: the validators and serializers recurse.
+DEPTH_CEILING = 200

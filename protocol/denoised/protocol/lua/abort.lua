@@ -1,0 +1,3 @@
+#!lua flags=allow-oom
+-- A full server refuses a bare XADD, but an abort is how room is made.
+return redis.call('XADD', COMMANDS, '*', 'data', args.data)

@@ -1,0 +1,29 @@
+#!lua flags=allow-oom
+-- Renew a worker's leases and presence, then take back the jobs of lost workers.
+-- Returns {whether it is still a member, jobs taken back, a state for each lease}.
+-- requires jobs
+-- requires presence
+local states = {}
+for i, lease in ipairs(args.leases) do
+  local job = read_job(lease.rid, 'claim', 'state', 'abort')
+  if job.claim ~= lease.claim then
+    states[i] = 'lost'
+  elseif job.state == 'running' then
+    redis.call('ZADD', key('leases'), NOW + args.lease_ms, lease.rid)
+    states[i] = job.abort and 'abort' or 'ok'
+  else
+    states[i] = 'ok'
+  end
+end
+if not is_present() then return {0, 0, states} end
+
+-- After an outage every lease looks expired. So only a worker that has been in touch for a whole
+-- lease, which gave the owners time to renew, may judge the others.
+local record = redis.call('HMGET', SELF, 'beat', 'since')
+local since = NOW - record[1] > args.lease_ms / 2 and NOW or tonumber(record[2])
+show_presence(since)
+redis.call('ZREMRANGEBYSCORE', key('workers'), '-inf', NOW - args.lease_ms)
+
+local expired = NOW - since >= args.lease_ms and due('leases', 1000) or {}
+for _, rid in ipairs(expired) do requeue(rid, args.max_attempts) end
+return {1, #expired, states}

@@ -1,0 +1,112 @@
+#!lua flags=allow-oom
+-- Apply a batch of commands that a worker has read and checked, and delete them from the stream.
+-- Workers may apply entries twice or out of order, so only entry ids decide what came first.
+-- requires jobs
+local MARK_TTL_MS, MAX_GARBAGE_BYTES = 600000, 4096
+
+local function abort(job)
+  if job.verdict then return end
+  if job.state == 'waiting' then
+    condemn(job.rid, 'aborted')
+  elseif job.state == 'running' then
+    redis.call('HSET', key('job', job.rid), 'abort', 1)
+    add_wake('kind', 'abort', 'rid', job.rid, 'claim', job.claim)
+  end
+end
+
+local function read_for_abort(rid)
+  return read_job(rid, 'state', 'first', 'claim', 'verdict')
+end
+
+local function is_taken(item)
+  local job = read_job(item.rid, 'state', 'entry')
+  if job.state ~= 'submitted' then return job.state ~= nil end
+  return order_of(job.entry) < item.order and read_command(job.entry) ~= nil
+end
+
+local function record(item)
+  local job = key('job', item.rid)
+  redis.call('DEL', job)
+  redis.call('HSET', job, 'entry', item.entry, 'first', item.order, 'encoding', item.encoding)
+  if item.user then redis.call('HSET', job, 'user', item.user) end
+  if item.notify then redis.call('HSET', job, 'notify', item.notify) end
+end
+
+local function over_limit(item)
+  if count_waiting() >= args.max_waiting then
+    return 'The queue has ' .. args.max_waiting .. ' waiting jobs, the limit (max_waiting).'
+  end
+  local limit = item.user and args.max_waiting_per_user
+  if limit and tonumber(redis.call('HGET', key('users'), item.user) or 0) >= limit then
+    return 'This user has ' .. limit .. ' waiting jobs, the limit (max_waiting_per_user).', 'user'
+  end
+end
+
+local function admit(item, data)
+  record(item)
+  local refusal, param = over_limit(item)
+  if refusal then return condemn(item.rid, 'overloaded', refusal, param) end
+  redis.call('HSET', key('job', item.rid), 'data', data, 'lane', item.lane)
+  enqueue(item, item.lane)
+  if item.expires_ms then
+    redis.call('ZADD', key('deadlines'), time_of(item.order) + item.expires_ms, item.rid)
+    redis.call('HSET', key('job', item.rid), 'message', item.expiry_message)
+  end
+end
+
+local apply = {}
+
+function apply.generate(item, data)
+  if not is_taken(item) then
+    admit(item, data)
+  elseif item.order < (read_job(item.rid, 'first').first or '') then
+    redis.call('HSET', key('job', item.rid), 'first', item.order)
+  end
+  if item.order < (redis.call('GET', key('abort', item.rid)) or '') then
+    abort(read_for_abort(item.rid))
+  end
+end
+
+function apply.abort(item)
+  local job = read_for_abort(item.rid)
+  if job.first and job.first < item.order then return abort(job) end
+  -- Its generate can only be an older entry that another worker has yet to apply.
+  local mark = key('abort', item.rid)
+  local oldest = redis.call('XRANGE', COMMANDS, '-', '+', 'COUNT', 1)[1][1]
+  if oldest ~= item.entry and (redis.call('GET', mark) or '') < item.order then
+    redis.call('SET', mark, item.order, 'PX', MARK_TTL_MS)
+  end
+end
+
+function apply.shutdown(item)
+  redis.call('ZADD', key('lane', 'shutdown'), 0, item.order)
+  wake('shutdown')
+end
+
+function apply.refuse(item, data)
+  bury(item.message, string.sub(data, 1, MAX_GARBAGE_BYTES), item.rid)
+  if item.rid and not is_taken(item) then
+    record(item)
+    condemn(item.rid, 'invalid_request', item.message, item.param)
+  end
+end
+
+function apply.ignore() end
+
+local function data_of(fields)
+  local data = ''
+  for i = 1, #fields, 2 do
+    if fields[i] == 'data' then data = fields[i + 1] end
+  end
+  return data
+end
+
+for _, item in ipairs(args.items) do
+  local fields = read_command(item.entry)
+  if fields then
+    item.order = order_of(item.entry)
+    apply[item.action](item, data_of(fields))
+    redis.call('XDEL', COMMANDS, item.entry)
+  end
+  redis.call('XACK', COMMANDS, args.group, item.entry)
+end

@@ -1,0 +1,24 @@
+#!lua flags=allow-oom
+-- Add a worker to the queue. If live workers serve another model, return its name instead.
+-- requires presence
+local model = redis.call('HMGET', key('model'), 'name', 'tokenizer_hash')
+if model[1] and (model[1] ~= args.model or model[2] ~= args.tokenizer_hash) then
+  for _, id in ipairs(live_workers()) do
+    if id ~= args.worker then return model[1] end
+  end
+end
+
+-- From 0, or the commands that came before any worker would be skipped.
+local created = redis.pcall('XGROUP', 'CREATE', COMMANDS, args.group, 0, 'MKSTREAM')
+if created.err and not string.find(created.err, 'BUSYGROUP') then return created end
+
+stamp_layout()
+redis.call('HSET', key('meta'),
+  'max_command_bytes', args.max_command_bytes, 'max_waiting', args.max_waiting)
+redis.call('HSET', key('model'), 'name', args.model, 'card', args.card)
+if model[2] ~= args.tokenizer_hash then
+  redis.call('HSET', key('model'), 'tokenizer', args.tokenizer, 'tokenizer_hash', args.tokenizer_hash)
+end
+redis.call('HSET', SELF, 'load', args.load, 'room', args.room)
+show_presence(NOW)
+return false

@@ -1,0 +1,90 @@
+-- The start of every script: a queue's keys, and the check that we understand what is in them.
+--
+--   commands         stream  public: commands that no worker has taken in yet
+--   reply:<rid>      stream  public: a job's events
+--   done:<name>      stream  public: endings of the jobs with that `notify`
+--   read:<name>      string  how far `Client.endings` has got in that feed
+--   meta             hash    `layout`, the workers' limits, and how often each lane was passed over
+--   model            hash    the served model: `name`, `card`, `tokenizer`, `tokenizer_hash`
+--   job:<rid>        hash    see `jobs.lua`
+--   tokens:<rid>     string  a streamed job's published tokens, each followed by a space
+--   drafts:<rid>     list    entry ids of the snapshots in its reply stream
+--   abort:<rid>      string  the order of an abort that overtook its job in intake; expires
+--   lane:<name>      zset    waiting jobs, all with score 0, as order .. rid
+--   deadlines        zset    rid -> when it expires unless it has started
+--   leases           zset    rid -> when its worker counts as lost
+--   sweeps           zset    rid -> when its snapshots go
+--   users            hash    user -> waiting jobs
+--   dead             stream  dead letters: `reason`, `data` and perhaps `rid`
+--   wake             stream  tells workers that there is something to claim or to abort
+--   workers          zset    worker id -> when it counts as gone
+--   worker:<id>      hash    `info`, `load`, `room`, `beat`, `since`, `shutdown`; expires
+--   nudge:<id>       stream  ends one client's blocked reads; expires
+--
+-- Times are milliseconds on the server's clock. Raise LAYOUT with any change that an older
+-- script would misread.
+local LAYOUT = '1'
+
+local COMMANDS = KEYS[1]
+local PREFIX = string.sub(COMMANDS, 1, -#'commands' - 1)
+local args = cmsgpack.unpack(ARGV[1])
+
+local function key(kind, name)
+  return name and PREFIX .. kind .. ':' .. name or PREFIX .. kind
+end
+
+local stored_layout = redis.call('HGET', key('meta'), 'layout')
+if stored_layout and stored_layout ~= LAYOUT then
+  return redis.error_reply('LAYOUT is stored in layout ' .. stored_layout .. ', and this version of '
+    .. 'Denoised reads layout ' .. LAYOUT .. '. Use the version that wrote it, or another queue.')
+end
+
+local function stamp_layout()
+  if not stored_layout then redis.call('HSET', key('meta'), 'layout', LAYOUT) end
+end
+
+local clock = redis.call('TIME')
+local NOW = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+-- In the order in which they are served. `retry` holds the jobs that have lost a worker.
+-- Two more lanes hold no work: `closing` (jobs that only need their ending) and `shutdown`.
+local LANES = {'retry', 'high', 'normal', 'low'}
+local ENDED = {finished = true, failed = true, aborted = true}
+local ORDER_WIDTH = 40
+
+-- An entry id, padded so that comparing strings compares ids.
+local function order_of(id)
+  local ms, sequence = string.match(id, '(%d+)-(%d+)')
+  return string.rep('0', 20 - #ms) .. ms .. string.rep('0', 20 - #sequence) .. sequence
+end
+
+local function time_of(order)
+  return tonumber(string.sub(order, 1, 20))
+end
+
+local function read_job(rid, ...)
+  local names, job = {...}, {rid = rid}
+  for i, value in ipairs(redis.call('HMGET', key('job', rid), ...)) do
+    job[names[i]] = value or nil
+  end
+  return job
+end
+
+local function head_of(lane)
+  return redis.call('ZRANGE', key('lane', lane), 0, 0)[1]
+end
+
+local function count_waiting()
+  local count = 0
+  for _, lane in ipairs(LANES) do count = count + redis.call('ZCARD', key('lane', lane)) end
+  return count
+end
+
+local function live_workers()
+  return redis.call('ZRANGE', key('workers'), NOW, '+inf', 'BYSCORE')
+end
+
+local function read_command(id)
+  local entry = redis.call('XRANGE', COMMANDS, id, id)[1]
+  return entry and entry[2]
+end

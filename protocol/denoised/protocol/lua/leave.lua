@@ -1,0 +1,9 @@
+#!lua flags=allow-oom
+-- Hand back every job of a worker, even one whose claim it never saw. Returns how many.
+-- requires jobs
+local mine = args.worker .. '/'
+local rids = claimed(function(claim) return string.sub(claim, 1, #mine) == mine end)
+for _, rid in ipairs(rids) do requeue(rid, args.max_attempts) end
+redis.call('ZREM', key('workers'), args.worker)
+redis.call('DEL', key('worker', args.worker))
+return #rids

@@ -1,0 +1,38 @@
+"""What workers say about themselves and their model, for readers that have no torch."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class _Info(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class WorkerInfo(_Info):
+    """One live worker. Its speeds cover the last few seconds."""
+
+    name: str
+    device: str
+    dtype: str
+    fingerprint: str
+    running: int
+    max_batch: int
+    draining: bool
+    tokens_per_s: float
+    steps_per_s: float
+    kv_used: float
+
+
+class ModelInfo(_Info):
+    """The model of the worker that joined last."""
+
+    name: str
+    family: str
+    fingerprint: str
+    vocab_size: int
+    context_length: int
+    mask_id: int | None
+    end_ids: tuple[int, ...]
+    default_max_tokens: int
+    max_output_tokens: int | None
+    has_tokenizer: bool
+    has_chat_template: bool

@@ -1,0 +1,51 @@
+"""The plain values that a record may hold, whichever encoding it came in."""
+
+import math
+from typing import Any
+
+from denoised.protocol.faults import fault_at
+
+_HARMLESS = (bool, bytes, type(None))
+
+
+def check_values(record: dict[str, Any], max_depth: int) -> None:
+    """Refuse what could not be written again, or would exhaust a recursive reader."""
+    _check(record, [], max_depth)
+
+
+def _check(value: Any, path: list[str | int], max_depth: int) -> None:
+    kind = type(value)
+    if kind is not dict and kind is not list:
+        if problem := _scalar_problem(value):
+            raise fault_at(path, problem)
+        return
+    if len(path) >= max_depth:
+        raise fault_at(path[:2], f"is nested more than {max_depth} deep, the limit (max_depth)")
+    if kind is dict and not all(type(key) is str and _is_text(key) for key in value):
+        raise fault_at(path, "should have only valid strings as keys")
+    for key, item in value.items() if kind is dict else enumerate(value):
+        if type(item) is not int or not 0 <= item < 2**63:  # token ids are the bulk
+            path.append(key)
+            _check(item, path, max_depth)
+            path.pop()
+
+
+def _scalar_problem(value: Any) -> str | None:
+    if isinstance(value, _HARMLESS):
+        return None
+    if isinstance(value, str):
+        return None if _is_text(value) else "is not valid Unicode: it has a lone surrogate"
+    if isinstance(value, int):
+        return None if -(2**63) <= value < 2**64 else "does not fit in 64 bits"
+    if isinstance(value, float):
+        return None if math.isfinite(value) else "should be a finite number"
+    return f"has the type {type(value).__name__}, which a record cannot hold"
+
+
+def _is_text(text: str) -> bool:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            return False
+    return True

@@ -1,0 +1,120 @@
+"""An engine whose output is known in advance, and which the first word of a prompt can steer.
+
+A job spells the alphabet, a letter a step. The prompt `wait` stalls after three letters for as
+long as the worker's `revision` is not `go`, which lets a test act in mid-stream with no race.
+"""
+
+import os
+import time
+from dataclasses import dataclass, field
+from string import ascii_lowercase
+
+from tokenizers import Tokenizer, decoders, models
+
+from denoised.worker.card import ModelCard, Rules, TokenizerFiles
+from denoised.worker.engine.process import serve
+from denoised.worker.messages import Ending, Failure, Progress, Request, StepReport
+from denoised.worker.options import EngineOptions
+
+STALL_AFTER = 3
+
+_SPELLINGS = [*ascii_lowercase, " ", "?"]
+
+
+def letters(count: int) -> str:
+    """The text of a job with `max_tokens=count`."""
+    return (ascii_lowercase * (count // 26 + 1))[:count]
+
+
+def _card(options: EngineOptions) -> ModelCard:
+    vocabulary = {spelling: index for index, spelling in enumerate(_SPELLINGS)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], unk_token="?"))
+    tokenizer.decoder = decoders.Fuse()
+    return ModelCard(
+        name=options.served_name or options.model,
+        family="scripted",
+        fingerprint=options.family or "weights",
+        device="cpu",
+        dtype="float32",
+        vocab_size=len(_SPELLINGS),
+        context_length=4096,
+        mask_id=None,
+        end_ids=(),
+        rules=Rules("draft"),
+        tokenizer=TokenizerFiles(tokenizer.to_str(), None, {}),
+        default_max_tokens=16,
+        operator_defaults=options.defaults,
+    )
+
+
+@dataclass
+class _Job:
+    request: Request
+    word: str
+    tokens: list[int] = field(default_factory=list)
+    aborted: bool = False
+
+
+class ScriptedCore:
+    def __init__(self, options: EngineOptions) -> None:
+        self.card = _card(options)
+        self._stalls = options.revision != "go"
+        self._jobs: dict[str, _Job] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    def add(self, request: Request) -> None:
+        word = "".join(_SPELLINGS[token] for token in request.prompt).partition(" ")[0]
+        self._jobs[request.key] = _Job(request, word, list(request.final))
+
+    def abort(self, key: str) -> None:
+        if key in self._jobs:
+            self._jobs[key].aborted = True
+
+    def drop(self, key: str) -> None:
+        self._jobs.pop(key, None)
+
+    def step(self) -> StepReport:
+        updates = [update for job in list(self._jobs.values()) if (update := self._advance(job))]
+        if not updates or any(job.word == "slow" for job in self._jobs.values()):
+            time.sleep(0.01)
+        return StepReport(updates, jobs=len(updates))
+
+    def _advance(self, job: _Job) -> Progress | Failure | None:
+        key, done = job.request.key, len(job.tokens)
+        if job.aborted:
+            del self._jobs[key]
+            return Progress(key, [], done, ending=Ending("aborted", None, job.tokens))
+        if done >= STALL_AFTER:
+            if job.word == "wait" and self._stalls:
+                return None
+            if job.word == "fail":
+                del self._jobs[key]
+                return Failure(key, "internal", "The script says so.")
+            _misbehave(job.word)
+        return self._write_letter(job)
+
+    def _write_letter(self, job: _Job) -> Progress:
+        request = job.request
+        job.tokens.append(len(job.tokens) % 26)
+        count, ending = len(job.tokens), None
+        if count >= request.plan.max_tokens:
+            del self._jobs[request.key]
+            ending = Ending("max_new_tokens_reached", None, job.tokens)
+        canvas = job.tokens.copy() if request.snapshots else None
+        return Progress(request.key, job.tokens[-1:], count, canvas, count, ending=ending)
+
+
+def _misbehave(word: str) -> None:
+    if word == "crash":
+        os._exit(70)
+    if word == "raise":
+        raise RuntimeError("The script says so.")
+    if word == "hang":
+        time.sleep(3600)
+
+
+if __name__ == "__main__":
+    serve(ScriptedCore)

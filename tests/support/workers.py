@@ -1,0 +1,96 @@
+"""Real worker processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from tests.support.waiting import wait_for
+
+SCRIPTED = "scripted"  # as a model: the engine of `scripted.py`, which needs no torch
+
+_ROOT = Path(__file__).parents[2]
+
+
+class WorkerProcess:
+    def __init__(self, name: str, module: str, variables: dict[str, str], folder: Path) -> None:
+        self.name = name
+        self._log = folder / f"{name}.log"
+        environment = os.environ | variables | {"PYTHONPATH": str(_ROOT)}
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", module],
+                env=environment,
+                cwd=folder,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    @property
+    def output(self) -> str:
+        return self._log.read_text()
+
+    def logged(self, event: str) -> list[dict[str, Any]]:
+        lines = [line for line in self.output.splitlines(True) if line[0] + line[-2:] == "{}\n"]
+        return [record for record in map(json.loads, lines) if record["event"] == event]
+
+    def wait_until_ready(self) -> None:
+        wait_for(lambda: self.process.poll() is not None or self.logged("worker ready"), 240)
+        assert self.logged("worker ready"), self.output
+
+    def signal(self, number: int) -> None:
+        self.process.send_signal(number)
+
+    def wait(self) -> int:
+        return self.process.wait(120)
+
+    def kill(self) -> None:
+        """End the worker and its engine."""
+        if self.process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+StartWorker = Callable[..., WorkerProcess]
+
+
+class Fleet:
+    """The workers of one queue. None outlives the `with` block."""
+
+    def __init__(self, redis_url: str, queue: str, folder: Path) -> None:
+        self._defaults = {"redis_url": redis_url, "queue": queue, "threads": 1, "device": "cpu"}
+        self._folder = folder
+        self._workers: list[WorkerProcess] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self._workers:
+            worker.kill()
+            print(f"--- {worker.name}\n{worker.output[-6000:]}")  # shown if the test has failed
+
+    def start(
+        self, model: str | Path = SCRIPTED, *, wait: bool = True, **settings: Any
+    ) -> WorkerProcess:
+        """Start a worker with any WorkerSettings. With `wait`, return once it has joined."""
+        settings = {"name": f"w{len(self._workers)}", "model": model} | self._defaults | settings
+        variables = {
+            f"DENOISED_{name.upper()}": json.dumps(value)
+            if isinstance(value, list | dict)
+            else str(value)
+            for name, value in settings.items()
+        }
+        module = "tests.support.scripted_worker" if model == SCRIPTED else "denoised.worker.service"
+        worker = WorkerProcess(settings["name"], module, variables, self._folder)
+        self._workers.append(worker)
+        if wait:
+            worker.wait_until_ready()
+        return worker

@@ -1,0 +1,115 @@
+"""Claim jobs whenever there is room, and pass on the aborts of those that are here."""
+
+import asyncio
+import time
+from functools import partial
+from itertools import count
+from typing import Any
+
+import structlog
+
+from denoised.worker.service.batch import Batch
+from denoised.worker.service.claim import Claim, job_key
+from denoised.worker.service.link import Link, to_ms
+from denoised.worker.service.settings import WorkerSettings
+
+log = structlog.get_logger()
+
+# How long jobs are left for less loaded workers, which may turn out to be dead.
+_PATIENCE_S = 0.25
+
+
+class Claimer:
+    def __init__(self, settings: WorkerSettings, name: str, link: Link, batch: Batch) -> None:
+        self.draining = False
+        self._settings = settings
+        self._name = name
+        self._link = link
+        self._batch = batch
+        self._tokens = (f"{link.worker_id}/{number}" for number in count())
+        self._aborts: list[str] = []
+        self._held_back_since: float | None = None
+
+    @property
+    def room(self) -> int:
+        return 0 if self.draining else self._batch.room
+
+    def drain(self) -> None:
+        self.draining = True
+        self._batch.changed.set()
+
+    async def run(self) -> None:
+        """Returns when the worker holds no job and will take no more."""
+        while True:
+            self._batch.changed.clear()
+            open_jobs = await self._claim()
+            # Only now: an abort can be heard of before the claim that it belongs to.
+            while self._aborts:
+                self._batch.abort(self._aborts.pop())
+            done = self.draining or (self._settings.burst and not open_jobs)
+            if done and not self._batch.jobs:
+                return
+            await self._pause()
+
+    async def listen(self) -> None:
+        wake, cursor = self._link.keys.wake, "0-0"
+        while True:
+            found = await self._link.persist(partial(self._link.server.read, {wake: cursor}, 1000))
+            for entry in found.get(wake, []):
+                cursor = entry.id
+                self._hear(entry.fields)
+
+    def _hear(self, wake: dict[bytes, bytes]) -> None:
+        if wake[b"kind"] == b"abort":
+            token = wake[b"claim"].decode()
+            if not token.startswith(self._link.worker_id):
+                return
+            key = job_key(wake[b"rid"].decode(), token)
+            if key in self._batch.jobs:
+                self._batch.abort(key)
+                return
+            self._aborts.append(key)
+        elif wake[b"kind"] == b"work" and not self.room:
+            return
+        self._batch.changed.set()
+
+    async def _pause(self) -> None:
+        # The timer is for what no wake announces: jobs that expire, and a burst's end.
+        pause_s = self._settings.beat_s if self._held_back_since is None else _PATIENCE_S
+        timer = asyncio.get_running_loop().call_later(pause_s, self._batch.changed.set)
+        try:
+            await self._batch.changed.wait()
+        finally:
+            timer.cancel()
+
+    async def _claim(self) -> int:
+        """Returns how many jobs the whole queue has open."""
+        now_ms, shutdown, held_back, open_jobs, claims = await self._ask()
+        for reply in claims:
+            self._batch.add(Claim.parse(reply, now_ms))
+        if shutdown and not self.draining:
+            log.info("draining", cause="shutdown command", jobs=self._batch.load)
+            self.draining = True
+        self._held_back_since = (self._held_back_since or time.monotonic()) if held_back else None
+        return int(open_jobs)
+
+    async def _ask(self) -> Any:
+        token, tries = next(self._tokens), count()
+        since = self._held_back_since
+
+        async def ask() -> Any:
+            return await self._link.server.run(
+                "claim",
+                worker=self._link.worker_id,
+                name=self._name,
+                claim=token,
+                repeated=next(tries) > 0,
+                lease_ms=to_ms(self._settings.lease_s),
+                load=self._batch.load,
+                room=self.room,
+                draining=self.draining,
+                takes_retry=not self._batch.has_retried_job,
+                greedy=since is not None and time.monotonic() - since >= _PATIENCE_S,
+            )
+
+        return await self._link.persist(ask)

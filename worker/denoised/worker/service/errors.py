@@ -1,0 +1,9 @@
+"""Why a worker has to stop."""
+
+
+class WorkerFailure(Exception):
+    """The worker cannot go on. The message is for the operator."""
+
+
+class EngineFailure(WorkerFailure):
+    """The engine died or hangs. One of its jobs may be the cause, so each loses an attempt."""

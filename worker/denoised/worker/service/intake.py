@@ -1,0 +1,159 @@
+"""Take commands in as they come, however busy the engine is: that is how an abort overtakes."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import structlog
+
+from denoised.protocol.codec import decode_command, encoding_of
+from denoised.protocol.commands import Abort, Generate, Shutdown
+from denoised.protocol.faults import RecordError
+from denoised.protocol.keys import INTAKE_GROUP
+from denoised.protocol.salvage import sender_of
+from denoised.protocol.server import Entry, ServerDown, ServerFault, entries, id_order
+from denoised.worker.service.link import Link, to_ms
+from denoised.worker.service.settings import WorkerSettings
+
+log = structlog.get_logger()
+
+_MAX_ENTRIES = 256
+_MAX_BYTES = 16 * 2**20
+_INLINE_BYTES = 65_536  # more than this is checked off the event loop
+_STRANDED_MS = 1000
+
+
+class Intake:
+    def __init__(
+        self, settings: WorkerSettings, link: Link, rejoin: Callable[[], Awaitable[None]]
+    ) -> None:
+        self.caught_up = asyncio.Event()  # with what was there when this worker came
+        self._settings = settings
+        self._link = link
+        self._rejoin = rejoin
+        self._count = 1
+
+    async def run(self) -> None:
+        await self._catch_up()
+        self.caught_up.set()
+        while True:
+            until = time.monotonic() + _STRANDED_MS / 1000
+            while time.monotonic() < until:
+                await self._take(lambda: self._new(block=True))
+            while await self._take(lambda: self._stranded(_STRANDED_MS)):
+                pass
+
+    async def _catch_up(self) -> None:
+        """Before the first claim, so that a job aborted while no worker was there never runs."""
+        seconds, micros = await self._link.persist(lambda: self._link.server.call("TIME"))
+        now_ms = int(seconds) * 1000 + int(micros) // 1000
+        # Applying an entry twice is harmless, so there is no need to wait for its reader.
+        for read in (lambda: self._stranded(0), lambda: self._new(block=False)):
+            while (taken := await self._take(read)) and id_order(taken[-1].id)[0] <= now_ms:
+                pass
+
+    async def _new(self, block: bool) -> list[Entry]:
+        commands = self._link.keys.commands
+        return await self._link.server.read_group(commands, INTAKE_GROUP, self._count, block)
+
+    async def _stranded(self, idle_ms: int) -> list[Entry]:
+        """Entries that were read, but whose reader died or never got the reply."""
+        claim = ("XAUTOCLAIM", self._link.keys.commands, INTAKE_GROUP, INTAKE_GROUP, idle_ms)
+        cursor = b"0-0"
+        while True:
+            cursor, found, *_ = await self._link.server.call(*claim, cursor, "COUNT", self._count)
+            if found or cursor == b"0-0":
+                return entries(found)
+
+    async def _take(self, read: Callable[[], Awaitable[list[Entry]]]) -> list[Entry]:
+        batch = await self._link.persist(lambda: self._read(read))
+        if not batch:
+            return batch
+        size = sum(len(value) for entry in batch for value in entry.fields.values())
+        self._count = max(
+            1, min(2 * self._count, _MAX_ENTRIES, len(batch) * _MAX_BYTES // (size + 1))
+        )
+        items = (
+            self._sort(batch)
+            if size < _INLINE_BYTES
+            else await asyncio.to_thread(self._sort, batch)
+        )
+        await self._link.run(
+            "intake",
+            items=items,
+            group=INTAKE_GROUP,
+            max_waiting=self._settings.max_waiting,
+            max_waiting_per_user=self._settings.max_waiting_per_user,
+        )
+        return batch
+
+    async def _read(self, read: Callable[[], Awaitable[list[Entry]]]) -> list[Entry]:
+        try:
+            return await read()
+        except ServerDown:
+            self._count = 1  # in case the batch was too large to arrive in time
+            raise
+        except ServerFault as fault:
+            if fault.code != "NOGROUP":
+                raise
+        await self._rejoin()  # the server has lost the stream
+        return []
+
+    def _sort(self, batch: list[Entry]) -> list[dict[str, Any]]:
+        return [{"entry": entry.id, **self._action(entry)} for entry in batch]
+
+    def _action(self, entry: Entry) -> dict[str, Any]:
+        data, settings = entry.fields.get(b"data", b""), self._settings
+        try:
+            if b"data" not in entry.fields:
+                raise RecordError("The entry has no field named data.")
+            command = decode_command(
+                data, max_bytes=settings.max_command_bytes, max_depth=settings.max_depth
+            )
+        except RecordError as error:
+            return _refusal(entry.id, data, error)
+        match command:
+            case Generate():
+                return _admission(command, data) | self._expiry(command)
+            case Abort():
+                return {"action": "abort", "rid": command.rid}
+            case Shutdown():
+                return {"action": "shutdown"}
+        log.info("command ignored", type=command.type)
+        return {"action": "ignore"}
+
+    def _expiry(self, command: Generate) -> dict[str, Any]:
+        limits = [] if command.expires_ms is None else [(command.expires_ms, "expires_ms")]
+        if self._settings.max_wait_s is not None:
+            limits.append((to_ms(self._settings.max_wait_s), "max_wait_s"))
+        if not limits:
+            return {}
+        wait_ms, name = min(limits)
+        message = f"The job was not started within {wait_ms} ms, the limit ({name})."
+        return {"expires_ms": wait_ms, "expiry_message": message}
+
+
+def _admission(command: Generate, data: bytes) -> dict[str, Any]:
+    return {
+        "action": "generate",
+        "rid": command.rid,
+        "encoding": encoding_of(data),
+        "user": command.user,
+        "notify": command.notify,
+        "lane": "high" if command.priority > 0 else "low" if command.priority < 0 else "normal",
+    }
+
+
+def _refusal(entry_id: str, data: bytes, error: RecordError) -> dict[str, Any]:
+    sender = sender_of(data)
+    log.warning("command refused", entry=entry_id, rid=sender.rid, reason=error.message)
+    return {
+        "action": "refuse",
+        "rid": sender.rid,
+        "encoding": encoding_of(data),
+        "user": sender.user,
+        "notify": sender.notify,
+        "message": error.message,
+        "param": error.param,
+    }

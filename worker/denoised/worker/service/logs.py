@@ -1,0 +1,51 @@
+"""Logs go to stderr: readable on a terminal, one JSON object a line otherwise."""
+
+import logging
+import os
+import sys
+from typing import Literal
+
+import structlog
+from structlog.typing import EventDict, Processor
+
+LogLevel = Literal["debug", "info", "warning", "error"]
+LogFormat = Literal["auto", "console", "json"]
+
+
+def configure_logging(level: LogLevel = "info", log_format: LogFormat = "auto") -> None:
+    on_terminal = sys.stderr.isatty()
+    readable = log_format == "console" or (log_format == "auto" and on_terminal)
+    structlog.configure(
+        processors=[
+            structlog.contextvars.merge_contextvars,
+            structlog.processors.add_log_level,
+            *(_console(colors=on_terminal) if readable else _json()),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
+        logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
+    )
+
+
+def _json() -> list[Processor]:
+    return [
+        structlog.processors.TimeStamper(fmt="iso"),
+        structlog.processors.format_exc_info,
+        structlog.processors.JSONRenderer(),
+    ]
+
+
+def _console(colors: bool) -> list[Processor]:
+    renderer = structlog.dev.ConsoleRenderer(
+        colors=colors and not os.environ.get("NO_COLOR"),
+        exception_formatter=structlog.dev.plain_traceback,  # the default shows locals: prompts
+        sort_keys=False,
+    )
+    return [structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False), _escape, renderer]
+
+
+def _escape(_logger: object, _method: str, event: EventDict) -> EventDict:
+    """A sender's text must not move the cursor or forge a line."""
+    for name, value in event.items():
+        if name != "event" and isinstance(value, str) and not value.isprintable():
+            event[name] = value.encode("unicode_escape").decode()
+    return event

@@ -1,0 +1,51 @@
+"""Start a worker, and turn whatever stops it into one message and an exit code."""
+
+import asyncio
+import os
+import socket
+from contextlib import aclosing
+
+import structlog
+
+from denoised.protocol.server import ServerFault
+from denoised.worker.errors import LoadError
+from denoised.worker.service.child import ENGINE_MODULE, engine_child
+from denoised.worker.service.errors import WorkerFailure
+from denoised.worker.service.link import Link
+from denoised.worker.service.logs import configure_logging
+from denoised.worker.service.pipe import Load
+from denoised.worker.service.settings import WorkerSettings
+from denoised.worker.service.signals import StopSignals, race
+from denoised.worker.service.worker import Worker
+
+log = structlog.get_logger()
+
+
+def run_worker(settings: WorkerSettings, *, engine_module: str = ENGINE_MODULE) -> int:
+    """Serve until told to stop, in the main thread. Returns the exit code.
+
+    `engine_module` is what the child process runs: tests and benchmarks bring their own.
+    """
+    name = settings.name or f"{socket.gethostname()}-{os.getpid()}"
+    configure_logging(settings.log_level, settings.log_format)
+    with structlog.contextvars.bound_contextvars(worker=name):
+        try:
+            asyncio.run(_run(settings, name, engine_module))
+        except (LoadError, ServerFault, WorkerFailure) as error:
+            log.error(str(error))
+            return 1
+        log.info("worker stopped")
+        return 0
+
+
+async def _run(settings: WorkerSettings, name: str, engine_module: str) -> None:
+    signals = StopSignals()
+    async with aclosing(Link(settings)) as link:
+        # Before the model, which can take minutes: is the server there, and in our layout?
+        await link.server.run("status")
+        async with engine_child(engine_module) as engine:
+            order = Load(settings.engine_options(), settings.log_level, settings.log_format, name)
+            loading = asyncio.create_task(engine.load(order))
+            await race(loading, signals.first.wait())
+            if not signals.first.is_set():
+                await Worker(settings, name, loading.result(), engine, link).run(signals)

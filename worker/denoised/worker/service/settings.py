@@ -1,0 +1,71 @@
+"""Everything that an operator can set on a worker."""
+
+from typing import Annotated
+
+from pydantic import Field, PositiveInt, field_validator
+
+from denoised.protocol.limits import DEPTH_CEILING, MAX_COMMAND_BYTES, MAX_DEPTH, MAX_WAITING
+from denoised.protocol.settings import QueueSettings
+from denoised.worker.options import EngineOptions
+from denoised.worker.service.logs import LogFormat, LogLevel
+
+_TEN_YEARS_S = 315_360_000
+_Seconds = Annotated[float, Field(gt=0, le=_TEN_YEARS_S)]
+_Limit = Annotated[PositiveInt, Field(le=2**40)]
+
+
+class WorkerSettings(QueueSettings, EngineOptions):
+    model_config = QueueSettings.model_config
+
+    name: str | None = Field(
+        default=None,
+        pattern=r"^[^\p{C}]{1,200}$",
+        description="The worker's name in replies and status. By default host and process id.",
+    )
+    burst: bool = Field(default=False, description="Exit when no job is waiting or running.")
+    lease_s: _Seconds = Field(
+        default=15.0, ge=0.1, description="A worker that is silent this long loses its jobs."
+    )
+    drain_s: float = Field(
+        default=25.0, ge=0, le=_TEN_YEARS_S, description="Time to finish jobs after SIGTERM."
+    )
+    watchdog_s: _Seconds = Field(default=300.0, description="Exit if one step takes this long.")
+    max_attempts: _Limit = Field(
+        default=3, description="A job that has lost this many workers ends with an error."
+    )
+    max_wait_s: _Seconds | None = Field(
+        default=None, description="A job that has not started after this long expires."
+    )
+    max_waiting: _Limit = Field(default=MAX_WAITING, description="The most jobs that may wait.")
+    max_waiting_per_user: _Limit | None = Field(
+        default=None, description="The most waiting jobs of one user."
+    )
+    max_command_bytes: _Limit = Field(default=MAX_COMMAND_BYTES, description="The largest command.")
+    max_depth: int = Field(
+        default=MAX_DEPTH, ge=4, le=DEPTH_CEILING, description="The deepest nesting in a command."
+    )
+    reply_ttl_s: _Seconds = Field(
+        default=86_400.0, description="How long a job's events are kept after its ending."
+    )
+    max_snapshots: _Limit = Field(default=128, description="How many snapshots a job keeps.")
+    snapshot_ttl_s: _Seconds = Field(
+        default=60.0, description="How long a job's snapshots are kept after its ending."
+    )
+    log_level: LogLevel = Field(default="info", description="The least level to log.")
+    log_format: LogFormat = Field(
+        default="auto", description="auto is console on a terminal, and JSON otherwise."
+    )
+
+    @field_validator("eos_token_id", mode="before")
+    @classmethod
+    def _one_or_many(cls, ids: object) -> object:
+        return [ids] if isinstance(ids, int) else ids
+
+    def engine_options(self) -> EngineOptions:
+        given = self.model_dump(include=set(EngineOptions.model_fields), exclude_unset=True)
+        return EngineOptions(**given)
+
+    @property
+    def beat_s(self) -> float:
+        """The pause between renewals, and between tries to reach the server."""
+        return min(1.0, self.lease_s / 5)

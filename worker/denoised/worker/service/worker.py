@@ -1,0 +1,112 @@
+"""A worker's life on its queue, from joining to leaving."""
+
+import asyncio
+from contextlib import suppress
+
+import structlog
+
+from denoised.protocol.server import ServerFault
+from denoised.worker.card import ModelCard
+from denoised.worker.service.batch import Batch
+from denoised.worker.service.child import EngineChild
+from denoised.worker.service.claimer import Claimer
+from denoised.worker.service.errors import EngineFailure
+from denoised.worker.service.intake import Intake
+from denoised.worker.service.link import Link
+from denoised.worker.service.member import Member
+from denoised.worker.service.settings import WorkerSettings
+from denoised.worker.service.signals import StopSignals, race
+
+log = structlog.get_logger()
+
+_FAREWELL_S = 2.0  # for each of the last two writes, should the server be down
+
+
+class Worker:
+    def __init__(
+        self, settings: WorkerSettings, name: str, card: ModelCard, engine: EngineChild, link: Link
+    ) -> None:
+        self._settings = settings
+        self._card = card
+        self._link = link
+        self._batch = Batch(settings, name, card, engine, link)
+        self._claimer = Claimer(settings, name, link, self._batch)
+        self._member = Member(settings, name, card, link, self._batch, self._claimer)
+        self._intake = Intake(settings, link, self._member.join)
+
+    async def run(self, signals: StopSignals) -> None:
+        blame = False
+        try:
+            await race(self._serve(), self._drain(signals))
+        except EngineFailure:
+            blame = True
+            raise
+        finally:
+            await self._leave(blame)
+
+    async def _serve(self) -> None:
+        await self._member.join()
+        log.info(
+            "worker ready",
+            queue=self._settings.queue,
+            server=self._link.server.address,
+            model=self._card.name,
+            device=self._card.device,
+        )
+        await race(self._batch.publish(), self._work())
+
+    async def _work(self) -> None:
+        """All but one of these run for ever, unless they raise."""
+        try:
+            await race(
+                self._intake.run(),
+                self._claim(),
+                self._claimer.listen(),
+                self._batch.open_short_jobs(),
+                self._batch.open_long_jobs(),
+                self._batch.read_engine(),
+                self._member.beat(),
+                self._member.sweep(),
+                self._watch_engine(),
+            )
+        except EngineFailure:
+            # Jobs that ended before the crash are not to be blamed for it.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._batch.flush(), _FAREWELL_S)
+            raise
+
+    async def _claim(self) -> None:
+        await self._intake.caught_up.wait()
+        await self._claimer.run()
+
+    async def _drain(self, signals: StopSignals) -> None:
+        await signals.first.wait()
+        log.info("draining", cause="signal", jobs=self._batch.load, drain_s=self._settings.drain_s)
+        self._claimer.drain()
+        await race(signals.second.wait(), asyncio.sleep(self._settings.drain_s), self._idle())
+
+    async def _idle(self) -> None:
+        """The claimer notices this too, but only while it can reach the server."""
+        while self._batch.jobs:  # noqa: ASYNC110
+            await asyncio.sleep(self._settings.beat_s)
+
+    async def _watch_engine(self) -> None:
+        # Counted in ticks, so that time in which this process was itself frozen is left out.
+        limit_s = self._settings.watchdog_s
+        tick_s, silent_s = min(1.0, limit_s / 4), 0.0
+        while silent_s < limit_s:
+            steps, was_busy = self._batch.meter.steps, self._batch.in_engine
+            await asyncio.sleep(tick_s)
+            stuck = was_busy and self._batch.meter.steps == steps
+            silent_s = silent_s + tick_s if stuck else 0.0
+        raise EngineFailure(f"A step has taken more than {limit_s:g} s, the limit (watchdog_s).")
+
+    async def _leave(self, blame: bool) -> None:
+        try:
+            handed_back = await asyncio.wait_for(self._member.leave(blame=blame), _FAREWELL_S)
+        except (TimeoutError, ServerFault):
+            if self._batch.jobs:
+                log.warning("jobs left to their leases", jobs=len(self._batch.jobs))
+        else:
+            if handed_back:
+                log.info("jobs handed back", jobs=handed_back)
