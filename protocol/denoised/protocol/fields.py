@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, TypeGuard, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 NAME_PATTERN = r"^[A-Za-z0-9_.:-]{1,200}$"
 NAME_RULE = "1 to 200 characters of A-Z a-z 0-9 _ . : -"
@@ -13,7 +13,7 @@ Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 # A list of a million wrong values must cost one error, not a million.
 _Item = TypeVar("_Item")
-Items = Annotated[list[_Item], FailFast()]
+Items = Annotated[list[_Item], Field(fail_fast=True)]
 
 
 class Record(BaseModel):

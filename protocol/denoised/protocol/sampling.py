@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, ConfigDict, FailFast, Field
+from pydantic import AfterValidator, ConfigDict, Field
 
 from denoised.protocol.fields import Count, Items, Record, added
 
@@ -49,7 +49,7 @@ class SamplingParams(Record):
     repetition_penalty: float = added(1.0, gt=0)
     frequency_penalty: float = added(0.0, ge=-2, le=2)
     presence_penalty: float = added(0.0, ge=-2, le=2)
-    logit_bias: Annotated[dict[_TokenKey, _Bias], FailFast()] = added({})
+    logit_bias: Annotated[dict[_TokenKey, _Bias], Field(fail_fast=True)] = added({})
     min_tokens: Count = added(0)
     length_penalty: LengthPenalty | None = added()
     stop: Items[_Stop] = added([], max_length=32)
