@@ -1,0 +1,126 @@
+"""Runs jobs in this process, with no server: for evaluation, benchmarks and tests."""
+
+import os
+import threading
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from denoised.protocol.commands import ChatInput, Generate, Message, PromptInput
+from denoised.protocol.events import Error, Reply
+from denoised.worker.card import ModelCard
+from denoised.worker.engine.load import load_core
+from denoised.worker.errors import JobError, LoadError
+from denoised.worker.options import EngineOptions
+from denoised.worker.text.frontend import Frontend
+from denoised.worker.text.transcript import Transcript
+
+AnyPrompt = str | Sequence[int] | Sequence[Mapping[str, Any] | Message]
+
+_COMMAND_FIELDS = ("return_prompt", "return_settings")
+_INPUT_FIELDS = {*PromptInput.model_fields, *ChatInput.model_fields} - {
+    "type",
+    "prompt",
+    "messages",
+}
+
+
+class Engine:
+    """A model loaded in this process. `options` are a worker's model settings, such as `dtype`.
+
+    Raises LoadError if the model cannot be served as asked.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        try:
+            checked = EngineOptions(model=os.fspath(model), **options)
+        except ValidationError as error:
+            raise LoadError(_first_fault(error)[1]) from None
+        self._core = load_core(checked)
+        self._frontend = Frontend(self._core.card, "local")
+        self._lock = threading.Lock()
+
+    @property
+    def card(self) -> ModelCard:
+        """The model's name, family, context length, device and so on."""
+        return self._core.card
+
+    def generate(self, prompts: Sequence[AnyPrompt], **params: Any) -> list[Reply]:
+        """Answer each prompt, in shared batches. The replies are in the order of the prompts.
+
+        A prompt is text, a list of token ids or a list of messages. `params` are sampling
+        parameters, and input options such as `suffix`. Raises JobError if any job is refused or
+        fails; a refusal comes before any job has run.
+        """
+        if isinstance(prompts, str) or not all(isinstance(p, Sequence) for p in prompts):
+            message = "generate takes a list of prompts: texts, lists of ids or lists of messages."
+            raise JobError("invalid_request", message, "prompt")
+        jobs = [self._open(prompt, params) for prompt in prompts]
+        with self._lock:
+            replies = self._run({job.request.key: job for job in jobs})
+        return [replies[job.request.key] for job in jobs]
+
+    def _open(self, prompt: AnyPrompt, params: dict[str, Any]) -> Transcript:
+        command = _command(prompt, params)
+        return self._frontend.open(command, key=command.rid, arrived_s=time.time())
+
+    def _run(self, jobs: dict[str, Transcript]) -> dict[str, Reply]:
+        replies: dict[str, Reply] = {}
+        try:
+            for job in jobs.values():
+                self._core.add(job.request)
+            while len(replies) < len(jobs):
+                replies |= {reply.rid: reply for reply in self._step(jobs)}
+        finally:
+            # After an error or Ctrl-C, the next call must find the engine empty.
+            for key in jobs.keys() - replies.keys():
+                self._core.drop(key)
+        return replies
+
+    def _step(self, jobs: dict[str, Transcript]) -> list[Reply]:
+        updates = [update for update in self._core.step().updates if update.key in jobs]
+        events = [event for update in updates for event in jobs[update.key].apply(update)]
+        for event in events:
+            if isinstance(event, Error):
+                raise JobError(event.code, event.message, event.param)
+        return [event for event in events if isinstance(event, Reply)]
+
+
+def _command(prompt: AnyPrompt, params: dict[str, Any]) -> Generate:
+    source = _input(prompt)
+    own = (ChatInput if source["type"] == "chat" else PromptInput).model_fields
+    command: dict[str, Any] = {"rid": uuid.uuid4().hex, "input": source, "sampling_params": {}}
+    for name, value in params.items():
+        if name in _COMMAND_FIELDS:
+            command[name] = value
+        elif name not in _INPUT_FIELDS:
+            command["sampling_params"][name] = value
+        elif name in own:
+            source[name] = value
+        else:
+            message = f"{name} does not apply to {source['type']} input."
+            raise JobError("invalid_request", message, name)
+    try:
+        return Generate.model_validate(command)
+    except ValidationError as error:
+        param, message = _first_fault(error)
+        raise JobError("invalid_request", message, param) from None
+
+
+def _input(prompt: AnyPrompt) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"type": "prompt", "prompt": prompt}
+    if prompt and isinstance(prompt[0], Mapping | Message):
+        return {"type": "chat", "messages": list(prompt)}
+    return {"type": "prompt", "prompt": list(prompt)}
+
+
+def _first_fault(error: ValidationError) -> tuple[str, str]:
+    """The parameter at fault, and a message that names it."""
+    fault = error.errors()[0]
+    path = [part for part in fault["loc"] if part not in ("input", "sampling_params", "chat")]
+    reason = "there is no such parameter" if fault["type"] == "extra_forbidden" else fault["msg"]
+    return str(path[0]), f"{path[0]}: {reason}."
