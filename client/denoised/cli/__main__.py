@@ -1,0 +1,3 @@
+from denoised.cli import main
+
+main()

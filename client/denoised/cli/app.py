@@ -1,0 +1,46 @@
+"""The list of commands, and the one place where a failure becomes a message."""
+
+import io
+import sys
+
+import typer
+
+from denoised.cli import jobs, workers
+from denoised.cli.demo import demo
+from denoised.cli.errors import CommandError
+from denoised.cli.flags import with_flags
+from denoised.cli.screen import note
+from denoised.cli.status import status
+from denoised.client import DenoisedError
+
+app = typer.Typer(
+    help="Serve diffusion language models from a Redis job queue.",
+    epilog="Each setting is also a variable or a line of .env: --redis-url is DENOISED_REDIS_URL.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,  # the boxed form cuts long flags short, and is slower
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+for command in (
+    workers.serve,
+    workers.worker,
+    jobs.generate,
+    jobs.submit,
+    jobs.result,
+    jobs.abort,
+    status,
+    demo,
+):
+    app.command()(with_flags(command))
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may not be UTF-8
+    try:
+        app(prog_name="denoised")
+    except (CommandError, DenoisedError) as error:
+        note(f"Error: {error}", "red")
+        sys.exit(error.status if isinstance(error, CommandError) else 1)

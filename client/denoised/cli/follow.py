@@ -1,0 +1,129 @@
+"""Follows one job to its ending: live on a terminal, as plain text in a pipe."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+from rich.live import Live
+
+from denoised.cli.flags import Flags, flag_of
+from denoised.cli.live import JobView
+from denoised.cli.screen import count, note, out, plain
+from denoised.client import (
+    AsyncClient,
+    AsyncJob,
+    DenoisedError,
+    Error,
+    JobFailed,
+    Reply,
+    WaitTimeout,
+)
+
+_PATIENCE_S = 1.0
+
+Write = Callable[[str], None]
+
+
+class Display(BaseModel):
+    as_json: bool = Field(
+        default=False, title="json", description="Print the whole reply as one line of JSON."
+    )
+    timeout_s: float | None = Field(
+        default=None, ge=0, allow_inf_nan=False, description="Give up after this many seconds."
+    )
+
+
+Shown = Annotated[Display, Flags()]
+
+
+async def follow(client: AsyncClient, job: AsyncJob, view: JobView, display: Display) -> Reply:
+    """Show the job and return its reply. Raises JobFailed, or WaitTimeout."""
+    with _writer(view, display) as write:
+        explaining = asyncio.create_task(_explain_wait(client, job, view, display))
+        try:
+            async with asyncio.timeout(display.timeout_s):
+                await _feed(client, job, view, write)
+        except TimeoutError:
+            write(view.feed(await _last_look(job, display)))
+        finally:
+            explaining.cancel()
+    assert view.reply is not None
+    if display.as_json:
+        print(json.dumps(view.reply.model_dump(), default=list), flush=True)
+    for name in view.reply.warnings:
+        note(f"{flag_of(name)} has no effect on this model.", "yellow")
+    return view.reply
+
+
+async def _feed(client: AsyncClient, job: AsyncJob, view: JobView, write: Write) -> None:
+    checked = False
+    async with aclosing(job.events(timeout=None)) as events:
+        async for event in events:
+            if isinstance(event, Error):
+                raise JobFailed(event)
+            if not checked:
+                model, checked = (await client.status()).model, True
+                view.as_ids = model is not None and not model.has_tokenizer
+            write(view.feed(event))
+
+
+async def _last_look(job: AsyncJob, display: Display) -> Reply:
+    """The reply if it is there by now. Otherwise the client's error says where the job stands."""
+    try:
+        return await job.result(timeout=0)
+    except WaitTimeout as error:
+        raise WaitTimeout(str(error).replace(" 0 s:", f" {display.timeout_s:g} s:", 1)) from None
+
+
+async def _explain_wait(
+    client: AsyncClient, job: AsyncJob, view: JobView, display: Display
+) -> None:
+    told = is_live(display)
+    with suppress(DenoisedError):  # the reader meets the same fault, and reports it
+        await asyncio.sleep(_PATIENCE_S)
+        while view.accepted_s is None:
+            if (await client.status()).workers:
+                view.waiting_note = f"waiting behind {count((await job.info()).ahead, 'job')}"
+            else:
+                view.waiting_note = (
+                    f"Waiting: queue {client.queue} has no worker yet. "
+                    "Start one with `denoised worker`, or check --queue."
+                )
+                if not told:
+                    note(view.waiting_note)
+                    told = True
+            await asyncio.sleep(_PATIENCE_S)
+
+
+def is_live(display: Display) -> bool:
+    return sys.stdout.isatty() and not display.as_json
+
+
+@contextmanager
+def _writer(view: JobView, display: Display) -> Iterator[Write]:
+    """What to do with newly final text. Whatever happens, the text so far is left in place."""
+    if display.as_json:
+        yield lambda _: None
+    elif is_live(display):
+        try:
+            with Live(view, console=out, transient=True, refresh_per_second=20):
+                yield lambda _: None
+        finally:
+            _leave_on_screen(view)
+    else:
+        try:
+            yield lambda text: print(text, end="", flush=True)
+        finally:
+            if view.final or view.reply:
+                print(flush=True)
+
+
+def _leave_on_screen(view: JobView) -> None:
+    if view.final:
+        out.print(plain(view.final), soft_wrap=True)
+    if view.reply:
+        out.print(plain(view.summary(), "dim"))

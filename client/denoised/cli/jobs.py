@@ -1,0 +1,117 @@
+"""The commands for one job: `generate`, and its separate steps `submit`, `result` and `abort`."""
+
+import asyncio
+import uuid
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+from pydantic import BaseModel, Field
+
+from denoised.cli.errors import CommandError
+from denoised.cli.flags import Flags
+from denoised.cli.follow import Shown, follow, is_live
+from denoised.cli.live import JobView
+from denoised.cli.place import Where
+from denoised.cli.prompts import Form, PromptText
+from denoised.cli.sampling import Sampling
+from denoised.cli.screen import note
+from denoised.cli.session import run_with
+from denoised.client import AsyncClient, AsyncJob, DenoisedError, Reply, WaitTimeout
+
+_ABORT_WAIT_S = 5.0
+
+JobId = Annotated[str, typer.Argument(metavar="ID", help="The id that `submit` printed.")]
+
+
+class Ticket(BaseModel):
+    rid: str | None = Field(
+        default=None, description="The job's id. Submitting the same id again adds no second job."
+    )
+    priority: int = Field(default=0, description="Jobs above 0 start first, and below 0 last.")
+
+
+def generate(
+    prompt: PromptText, form: Form, display: Shown, place: Where, sampling: Sampling
+) -> None:
+    """Submit a job and show its text as it denoises. Ctrl-C aborts the job."""
+    options: dict[str, Any] = form.options(sampling)
+    options["stream_mode"] = "denoise" if is_live(display) else "block_append"
+    given = form.read(prompt)
+
+    async def work(client: AsyncClient) -> Reply:
+        content = form.wrap(given, (await client.status()).model)
+        # The id is ours from the start, so that even an interrupted submit can be taken back.
+        job = client.job(uuid.uuid4().hex)
+        try:
+            job = await client.submit(content, rid=job.id, **options)
+            return await follow(client, job, JobView(), display)
+        except (asyncio.CancelledError, OSError) as cause:
+            await _take_back(
+                job, quietly=not isinstance(cause, asyncio.CancelledError | WaitTimeout)
+            )
+            raise
+
+    _refuse_aborted(run_with(place.located(), work))
+
+
+def submit(
+    prompt: PromptText,
+    form: Form,
+    ticket: Annotated[Ticket, Flags()],
+    place: Where,
+    sampling: Sampling,
+) -> None:
+    """Queue a job and print its id."""
+    options = form.options(sampling) | ticket.model_dump()
+    given = form.read(prompt)
+
+    async def work(client: AsyncClient) -> AsyncJob:
+        return await client.submit(form.wrap(given, (await client.status()).model), **options)
+
+    print(run_with(place.located(), work).id)
+
+
+def result(rid: JobId, display: Shown, place: Where) -> None:
+    """Wait for a job and show its text. Ctrl-C leaves the job running."""
+
+    async def work(client: AsyncClient) -> Reply:
+        return await follow(client, client.job(rid), JobView(), display)
+
+    _refuse_aborted(run_with(place.located(), work))
+
+
+def abort(rid: JobId, place: Where) -> None:
+    """Stop a job, whether it is waiting or running."""
+
+    async def work(client: AsyncClient) -> None:
+        job = client.job(rid)
+        state = (await job.info()).state
+        if state in ("finished", "failed", "aborted"):
+            note(f"Job {rid} has already ended: {state}.")
+            return
+        # A job added by a bare XADD is unknown until a worker takes it in, but can be aborted.
+        await job.abort()
+        if state == "unknown":
+            raise CommandError(
+                f"Queue {client.queue} knows no job {rid}. Check the id and --queue."
+            )
+        note(f"Asked for job {rid} to stop.")
+
+    run_with(place.located(), work)
+
+
+async def _take_back(job: AsyncJob, *, quietly: bool) -> None:
+    """Nobody else has this job's id, so nobody would ever read its answer."""
+    with suppress(DenoisedError, TimeoutError):
+        async with asyncio.timeout(_ABORT_WAIT_S):
+            await job.abort()
+        if not quietly:
+            note("Aborted the job.")
+        return
+    note(f"Could not abort the job. Try later: denoised abort {job.id}", "yellow")
+
+
+def _refuse_aborted(reply: Reply) -> None:
+    if reply.finish_reason == "aborted":
+        raise CommandError("The job was aborted, so its text is incomplete.")

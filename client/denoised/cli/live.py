@@ -1,0 +1,91 @@
+"""Shows a job on a terminal while its text appears out of the masks."""
+
+import time
+from dataclasses import dataclass, field
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+
+from denoised.cli.screen import count, plain
+from denoised.protocol.events import Delta, Reply, ServingEvent, Snapshot
+
+_FINISH_NOTES = {
+    "eos_token_generated": "",
+    "max_new_tokens_reached": "reached --max-tokens",
+    "max_model_len_reached": "filled the model's context",
+    "max_nfe_reached": "reached --max-nfe",
+    "max_repetition_run_reached": "reached --max-repetition-run",
+}
+
+
+@dataclass
+class JobView:
+    """What is known of a job so far. One thread may feed it while another draws it."""
+
+    as_ids: bool = False  # the model has no tokenizer
+    waiting_note: str = "waiting"
+    accepted_s: float | None = None
+    final: str = ""
+    draft: str = ""
+    tokens: int = 0
+    nfe: int = 0
+    worker: str | None = None
+    reply: Reply | None = field(default=None, repr=False)
+
+    def feed(self, event: ServingEvent) -> str:
+        """Take in one event, and return the text that it made final."""
+        sent = len(self.final)
+        if isinstance(event, Delta):
+            self.accepted_s = self.accepted_s or time.monotonic()
+            self.worker = event.worker or self.worker
+            self.final += self._spell(event, follows=self.tokens > 0)
+            self.tokens, self.nfe = self.tokens + len(event.token_ids), event.nfe
+        elif isinstance(event, Snapshot):
+            self.draft, self.nfe = event.draft_text or "", event.nfe
+        elif isinstance(event, Reply):
+            self.final, self.draft = self._spell(event, follows=False), ""
+            self.tokens, self.nfe, self.reply = len(event.token_ids), event.nfe, event
+        return self.final[sent:]
+
+    def body(self) -> Text:
+        """The final text, then in colour the part that may still change."""
+        final, draft = self.final, self.draft
+        # A draft leaves out special tokens, so it need not start with the final text.
+        if not draft.startswith(final):
+            final, draft = (final, "") if final.startswith(draft) else ("", draft)
+        unsettled = plain(draft[len(final) :], "cyan")
+        unsettled.highlight_regex("▨+", "dim")
+        return plain(final) + unsettled
+
+    def summary(self) -> str:
+        if self.reply is None and self.accepted_s is None:
+            return self.waiting_note
+        parts = [count(self.tokens, "token"), count(self.nfe, "pass", "passes")]
+        if self.reply is not None:
+            reason = self.reply.finish_reason or "eos_token_generated"
+            parts += [_speed(self.reply), _FINISH_NOTES.get(reason, reason)]
+        return " · ".join(part for part in parts if part)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        # Lines that scroll off the screen could not be redrawn, so show only the newest.
+        rows = max(console.height - 2, 1)
+        body = self.body()
+        if body:
+            yield from body[-2 * rows * options.max_width :].wrap(console, options.max_width)[
+                -rows:
+            ]
+        yield plain(self.summary(), "dim")
+
+    def _spell(self, event: Delta | Reply, *, follows: bool) -> str:
+        if not self.as_ids:
+            return event.text
+        ids = "".join(f" {token}" for token in event.token_ids)
+        return ids if follows else ids.lstrip()
+
+
+def _speed(reply: Reply) -> str:
+    """Over the job's whole time on the worker, its prompt included."""
+    if reply.timing is None or not reply.token_ids:
+        return ""
+    seconds = (reply.timing.total_ms - reply.timing.queue_ms) / 1000
+    return f"{len(reply.token_ids) / seconds:,.1f} tokens/s" if seconds > 0 else ""

@@ -1,0 +1,41 @@
+"""The sampling parameters that this version has built, as flags."""
+
+from typing import Annotated
+
+from denoised.cli.flags import Flags
+from denoised.protocol.sampling import SamplingParams
+from denoised.worker.plan import _DIFFUSION, _GENERAL
+
+_HELP = {
+    "temperature": "0 always takes the best token; more is more random.",
+    "max_tokens": "The most tokens to write.",
+    "max_nfe": "Stop after this many forward passes.",
+    "max_repetition_run": "Stop after this many equal tokens in a row.",
+    "ignore_eos": "Go on past end tokens.",
+    "top_k": "Draw from this many best tokens; 0 is off.",
+    "top_p": "Draw from the best tokens that hold this much probability.",
+    "seed": "The same seed gives the same draws.",
+    "skip_special_tokens": "Leave special tokens out of the text.",
+    "preset": "Turn off every rule that trades quality for speed.",
+    "block_size": "Positions in a block.",
+    "accept_threshold": "The confidence at which a position is decided early.",
+    "max_denoising_steps": "The most steps for one block.",
+    "unmask_order": "Which positions are decided first.",
+    "accept_factor": "Turns on the factor rule: a larger one decides more positions a step.",
+    "end_tokens_last": "Decide end tokens after the other positions.",
+    "cache_mode": "Which keys and values are reused between steps.",
+    "diffusion_kv_cache": "On is cache mode prefix, and off is none.",
+    "cfg_scale": "The strength of classifier-free guidance; 0 is off.",
+    "sub_block_size": "Positions in a sub-block, on models that have them.",
+    "edit_threshold": "The confidence at which an editing model replaces a decided token.",
+    "max_edit_steps": "The most editing steps after a block's last mask.",
+    "buffer_size": "The most blocks open at once.",
+    "add_block_threshold": "The share of a block that is decided before the next one opens.",
+    "semi_complete_threshold": "The share of a block that is decided before the next must advance.",
+    "diffusion_eb_t_max": "Entropy-bound sampler: the temperature at a block's first step.",
+    "diffusion_eb_t_min": "Entropy-bound sampler: the temperature that the steps fall towards.",
+    "diffusion_eb_entropy_bound": "Entropy-bound sampler: the entropy that one step may accept.",
+    "diffusion_eb_confidence": "Entropy-bound sampler: the mean entropy that ends a stable block.",
+}
+
+Sampling = Annotated[SamplingParams, Flags(only=(*_GENERAL, *_DIFFUSION), help=_HELP)]

@@ -1,0 +1,121 @@
+"""A private Valkey or Redis server, on a Unix socket that only this user can reach."""
+
+import fcntl
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import quote
+
+from denoised.cli.children import Process, child, last_words
+from denoised.cli.errors import CommandError
+
+_OLDEST_VERSION = 7
+_LONGEST_SOCKET_PATH = 103  # bytes, on macOS; Linux takes four more
+_INSTALL_LINES = {
+    "apt-get": "sudo apt-get install redis-server",
+    "brew": "brew install valkey",
+    "micromamba": "micromamba install -c conda-forge redis-server",
+    "conda": "conda install -c conda-forge redis-server",
+}
+
+
+def private_url(folder: Path) -> str:
+    return f"unix://{quote(str(_socket_path(folder)))}"
+
+
+def is_running(folder: Path) -> bool:
+    return _ping(folder) is not None
+
+
+@contextmanager
+def private_server(folder: Path) -> Iterator[Process]:
+    """Serve at `private_url(folder)` during the block, keeping the data in that folder."""
+    program, log = _find_program(), folder / "server.log"
+    options = {
+        "port": "0",
+        "unixsocket": str(_socket_path(folder)),
+        "unixsocketperm": "600",
+        "dir": str(folder.absolute()),
+        "appendonly": "yes",
+        "save": "",
+        "maxmemory-policy": "noeviction",
+    }
+    arguments = [part for name, value in options.items() for part in (f"--{name}", value)]
+    with _sole_use(folder), child([program, *arguments], log, grace_s=30) as process:
+        # No deadline: replaying a large append-only file takes as long as it takes.
+        while _ping(folder) != b"+PONG\r\n":
+            if process.poll() is not None:
+                raise CommandError(f"{program} did not start: {last_words(log)}\nSee {log}.")
+            time.sleep(0.02)
+        yield process
+
+
+def _socket_path(folder: Path) -> Path:
+    return folder.absolute() / "server.sock"
+
+
+def _ping(folder: Path) -> bytes | None:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(5)
+        try:
+            connection.connect(str(_socket_path(folder)))
+            connection.sendall(b"PING\r\n")
+            return connection.recv(256)
+        except TimeoutError:
+            return b""
+        except OSError:
+            return None
+
+
+@contextmanager
+def _sole_use(folder: Path) -> Iterator[None]:
+    """Two servers on one append-only file would ruin it."""
+    if len(os.fsencode(_socket_path(folder))) > _LONGEST_SOCKET_PATH:
+        raise CommandError(f"The path {folder} is too long to hold a socket. Use a shorter one.")
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (folder / "server.lock").open("w")
+    except OSError as error:
+        raise CommandError(
+            f"Cannot keep the server's data in {folder}: {error.strerror}."
+        ) from None
+    in_use = CommandError(
+        f"A private server is already running in {folder}. "
+        "Join it with `denoised worker`, or give another --data-dir."
+    )
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise in_use from None
+        if is_running(folder):
+            raise in_use
+        yield
+
+
+def _find_program() -> str:
+    # Our scripts put a server beside the interpreter, and .venv may not be activated.
+    path = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+    for name in ("valkey-server", "redis-server"):
+        for folder in path.split(os.pathsep):
+            program = shutil.which(name, path=folder)
+            if program and _major_version(program) >= _OLDEST_VERSION:
+                return str(Path(program).absolute())
+    manager = next(filter(shutil.which, _INSTALL_LINES), "conda")
+    raise CommandError(
+        f"Found no valkey-server or redis-server (version {_OLDEST_VERSION} or later) on PATH. "
+        f"Give the --redis-url of a server, or install one:\n  {_INSTALL_LINES[manager]}"
+    )
+
+
+def _major_version(program: str) -> int:
+    banner = subprocess.run([program, "--version"], capture_output=True, check=False).stdout
+    found = re.search(rb" v=(\d+)\.", banner)
+    return int(found[1]) if found else 0

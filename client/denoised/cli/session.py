@@ -1,0 +1,46 @@
+"""Runs a command's work with a client, and lets it tidy up when it is interrupted."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import typer
+
+from denoised.cli.children import STOP_SIGNALS
+from denoised.client import AsyncClient
+from denoised.protocol.settings import QueueSettings
+
+_T = TypeVar("_T")
+
+
+def connect(settings: QueueSettings, queue: str | None = None) -> AsyncClient:
+    return AsyncClient(settings.redis_url, queue or settings.queue, key_prefix=settings.key_prefix)
+
+
+def run_with(settings: QueueSettings, work: Callable[[AsyncClient], Awaitable[_T]]) -> _T:
+    """Ctrl-C, SIGTERM and a closed terminal all cancel the work, and then end the command."""
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    heard: list[int] = []
+
+    async def session() -> _T:
+        task = asyncio.current_task()
+        assert task is not None
+
+        def cancel(number: int) -> None:
+            heard.append(number)
+            task.cancel()
+
+        for number, handler in handlers.items():
+            if handler is not signal.SIG_IGN:  # as under nohup
+                asyncio.get_running_loop().add_signal_handler(number, cancel, number)
+        async with connect(settings) as client:
+            return await work(client)
+
+    try:
+        return asyncio.run(session())
+    except asyncio.CancelledError:
+        raise typer.Exit(128 + heard[0]) from None
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

@@ -1,0 +1,104 @@
+"""What the demo shows. Every answer comes from a model, through the queue, as you watch."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+
+from rich.console import Group
+from rich.live import Live
+from rich.padding import Padding
+
+from denoised.cli.errors import CommandError
+from denoised.cli.live import JobView
+from denoised.cli.screen import count, out, plain
+from denoised.client import AsyncClient, AsyncJob, Error, JobFailed, ServingEvent, Snapshot
+
+GAPS = (
+    ("The days of the week are Monday,", 9, " and Sunday."),
+    ("Romeo and Juliet is a tragedy", 4, "."),
+    ("Water is made of two", 5, "."),
+    ("import numpy as np; import pandas as pd; import", 7, "; plt.plot(x)"),
+)
+QUESTIONS = (
+    "What is the capital of France?",
+    "Name three fruits in one sentence.",
+    "What is a queue? Answer in one sentence.",
+    "Say hello to a new colleague.",
+)
+LONG_JOB, LONG_TOKENS, ABORT_AFTER = "Tell a very long story about a lighthouse.", 2000, 30
+
+
+async def fill_gaps(client: AsyncClient) -> None:
+    await _heading(client, "1. Filling gaps by diffusion", "Each line is one forward pass.")
+    for before, length, after in GAPS:
+        job = await client.submit(
+            before, suffix=after, max_tokens=length, temperature=0, stream_mode="denoise"
+        )
+        view = JobView()
+        async for event in _watch(job, view):
+            if isinstance(event, Snapshot):
+                gap = plain(event.draft_text or "", "bold cyan")
+                out.print(plain(f"{event.nfe:>3}  ", "dim") + plain(before) + gap + plain(after))
+        out.print(plain(f"     {view.summary()}\n", "dim"))
+
+
+async def share_chats(client: AsyncClient) -> None:
+    await _heading(client, "2. Several chats at once", "Two workers share one queue.")
+    views = {question: JobView() for question in QUESTIONS}
+
+    async def ask(question: str) -> None:
+        job = await client.submit(_chat(question), max_tokens=60, temperature=0)
+        async for _ in _watch(job, views[question]):
+            pass
+
+    with Live(console=out, get_renderable=lambda: _board(views), refresh_per_second=15):
+        await asyncio.gather(*map(ask, QUESTIONS))
+    out.line()
+
+
+async def abort_a_job(client: AsyncClient) -> None:
+    await _heading(client, "3. Aborting a long job", f"It asks for {LONG_TOKENS:,} tokens.")
+    job = await client.submit(
+        _chat(LONG_JOB), max_tokens=LONG_TOKENS, temperature=0, ignore_eos=True
+    )
+    view, sent_s = JobView(), None
+    with Live(console=out, get_renderable=lambda: _board({LONG_JOB: view}), refresh_per_second=15):
+        async for _ in _watch(job, view):
+            if sent_s is None and view.tokens >= ABORT_AFTER:
+                sent_s = time.monotonic()
+                await job.abort()
+        ended_s = time.monotonic()
+    if sent_s is None or view.reply is None or view.reply.finish_reason != "aborted":
+        raise CommandError("The long job ended before the abort reached it.")
+    out.print(
+        f"An abort command was queued after {count(ABORT_AFTER, 'token')}, "
+        f"and the job ended {1000 * (ended_s - sent_s):,.0f} ms later."
+    )
+
+
+async def _watch(job: AsyncJob, view: JobView) -> AsyncIterator[ServingEvent]:
+    async for event in job.events():
+        if isinstance(event, Error):
+            raise JobFailed(event)
+        view.feed(event)
+        yield event
+    await job.forget()
+
+
+async def _heading(client: AsyncClient, title: str, remark: str) -> None:
+    model = (await client.status()).model
+    out.print(plain(title + (f", with {model.name}" if model else ""), "bold"))
+    out.print(plain(remark + "\n", "dim"))
+
+
+def _board(views: dict[str, JobView]) -> Group:
+    rows = []
+    for question, view in views.items():
+        footer = f"{view.worker} · {view.summary()}" if view.worker else view.summary()
+        answer = Group(plain(view.final.strip(), "cyan"), plain(footer, "dim"))
+        rows.append(Group(plain(f"> {question}"), Padding(answer, (0, 0, 0, 2), expand=False)))
+    return Group(*rows)
+
+
+def _chat(question: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": question}]
