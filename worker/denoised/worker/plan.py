@@ -41,6 +41,8 @@ _ENTROPY_BOUND = (
 )
 _DIFFUSION = (*_MASKED, *_EDITING, *_MULTI_BLOCK, *_ENTROPY_BOUND, "cfg_scale", "sub_block_size")
 
+_MOST_STEPS = 100_000  # a block
+
 # Every rule that trades quality for speed, turned off.
 _REFERENCE: dict[str, Any] = {"accept_threshold": 1.0, "buffer_size": 1}
 
@@ -85,7 +87,7 @@ class Plan:
 
     def settings(self, rules: Rules) -> dict[str, Any]:
         """The parameters that this model uses. Sent again, they give the same plan."""
-        used = [name for name in _used_by(rules) if name != "diffusion_kv_cache"]
+        used = [name for name in used_by(rules) if name != "diffusion_kv_cache"]
         return {name: getattr(self, name) for name in used}
 
 
@@ -93,7 +95,7 @@ def resolve(
     params: SamplingParams, card: ModelCard, rid: str, prompt_tokens: int, suffix_tokens: int = 0
 ) -> Plan:
     """Apply the job's values over the operator's, over the family's. Raises JobError."""
-    used = _used_by(card.rules)
+    used = used_by(card.rules)
     asked = _given(params)
     operator = _given(SamplingParams.model_validate(card.operator_defaults))
     _refuse_unbuilt(operator | asked)
@@ -112,13 +114,15 @@ def resolve(
     if "max_tokens" not in params.model_fields_set:
         values.setdefault("max_tokens", params.max_tokens)
     values |= _fit_length(values, card, prompt_tokens, suffix_tokens)
+    if card.rules.strategy == "canvas":
+        values["block_size"] = card.family_defaults["block_size"]
 
     plan = Plan(**values, warnings=tuple(n for n in _DIFFUSION if n in asked and n not in used))
-    _refuse_conflicts(plan, card)
+    _refuse_conflicts(plan)
     return plan
 
 
-def _used_by(rules: Rules) -> tuple[str, ...]:
+def used_by(rules: Rules) -> tuple[str, ...]:
     if rules.strategy == "draft":
         return _GENERAL
     if rules.strategy == "canvas":
@@ -217,7 +221,10 @@ def _fit_length(
     return {"max_tokens": wanted}
 
 
-def _refuse_conflicts(plan: Plan, card: ModelCard) -> None:
+def _refuse_conflicts(plan: Plan) -> None:
+    for name in ("max_denoising_steps", "max_edit_steps"):
+        if (getattr(plan, name) or 0) > _MOST_STEPS:
+            raise JobError("invalid_request", f"{name} is limited to {_MOST_STEPS:,}.", name)
     if plan.diffusion_eb_t_min >= plan.diffusion_eb_t_max:
         message = (
             f"diffusion_eb_t_min ({plan.diffusion_eb_t_min}) must be below "

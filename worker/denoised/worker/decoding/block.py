@@ -1,0 +1,101 @@
+"""Masked decoding under block-causal attention, with an exact cache: SDAR, LLaDA2, BD3LM.
+
+A finished block is committed by the next block's first pass, which feeds both.
+"""
+
+from dataclasses import replace
+
+from denoised.worker.decoding.masked import Block, Masked
+from denoised.worker.decoding.strategy import Choice, Decision, Feed, Span
+
+
+class BlockCausal(Masked):
+    def feed(self, chunk: int) -> Feed:
+        if not self.blocks:
+            self._open_block()
+        if prefill := self._prefill(chunk):
+            return prefill
+        choices = [choice for block in self.blocks for choice in self._choices(block)]
+        return Feed([self._span(self.opened)], self.opened, choices)
+
+    def apply(self, feed: Feed, decisions: list[Decision]) -> None:
+        front = self.blocks[0]
+        self._store(min(feed.spans[0].stop, front.start))
+        if not feed.choices:
+            return
+        had_masks = bool(self._masks(front.start, front.stop))
+        for block in [block for block in self.blocks if self._is_forced(block)]:
+            block.step += 1
+        for block in self.blocks:
+            block.passes += 1
+        changed = [
+            choice.positions[0]
+            for choice, decision in zip(feed.choices, decisions, strict=True)
+            if self._write(choice, decision)
+        ]
+        if self.rules.editing:
+            self._settle_edits(front, had_masks, any(at < front.stop for at in changed))
+        else:
+            self._settle()
+        if self._wants_another_block():
+            self._open_block()
+
+    def reusable(self) -> int:
+        return 0 if self.plan.cache_mode == "none" else self._edge_before(self.settled)
+
+    def sees(self, position: int) -> int:
+        return min(self._edge_after(position), self.stop)
+
+    def _span(self, stop: int) -> Span:
+        return replace(self._prefix_span(stop), keep=self.plan.cache_mode != "none")
+
+    def _store(self, stop: int) -> None:
+        if self.plan.cache_mode != "none":
+            self.cached = stop
+
+    def _prefill(self, chunk: int) -> Feed | None:
+        """The next piece of a prompt that is too long for one pass."""
+        stop = self._edge_after(self.cached + chunk - 1)
+        if self.plan.cache_mode == "none" or stop >= self.blocks[0].start:
+            return None
+        return Feed([self._span(stop)], self.opened)
+
+    def _choices(self, block: Block) -> list[Choice]:
+        choices = []
+        if masks := self._masks(block.start, block.stop):
+            choices.append(self._choice(block, masks, self.cached, forced=self._is_forced(block)))
+        if self.rules.editing:
+            output = range(max(block.start, self.settled), block.stop)
+            if decided := [at for at in output if self.tokens[at] != self.mask]:
+                rows = self._rows(decided, self.cached)
+                threshold = self.plan.edit_threshold
+                choices.append(Choice(decided, rows, 0, threshold, step=block.passes))
+        return choices
+
+    def _settle_edits(self, front: Block, had_masks: bool, changed: bool) -> None:
+        """A block that can be edited is final only once it has come to rest."""
+        if self._masks(front.start, front.stop):
+            return
+        front.edit_steps += not had_masks
+        if not changed:
+            self._store(front.stop)  # the pass saw the final tokens, so it was the commit
+        can_edit = self.plan.edit_threshold < 1 and front.edit_steps < self.plan.max_edit_steps
+        if not (changed and can_edit):
+            self.settled = self.blocks.pop(0).stop
+
+    def _share_decided(self, block: Block) -> float:
+        output = block.stop - max(block.start, self.origin)
+        return 1 - len(self._masks(block.start, block.stop)) / output
+
+    def _is_forced(self, block: Block) -> bool:
+        at = self.blocks.index(block)
+        return not at or (
+            self._share_decided(self.blocks[at - 1]) >= self.plan.semi_complete_threshold
+        )
+
+    def _wants_another_block(self) -> bool:
+        return (
+            0 < len(self.blocks) < self.plan.buffer_size
+            and self.opened < self.stop
+            and self._share_decided(self.blocks[-1]) >= self.plan.add_block_threshold
+        )

@@ -1,0 +1,85 @@
+"""Each row's softmax, known through one pass over its logits and never written out."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from denoised.worker.kernels.scores import CHUNK, Scores
+from denoised.worker.kernels.set import Kernels
+
+# A nucleus nearly always lies within this many tokens, which spares a CPU the full sort.
+_SHORTLIST = 512
+
+
+class Distribution:
+    def __init__(self, scores: Scores, kernels: Kernels, *, entropy: bool = False) -> None:
+        self.scores = scores
+        self._kernels = kernels
+        self._peaks, self._masses, self._moments = kernels.summarise(scores, entropy)
+        self._top, self._top_chunk = self._peaks.max(1, keepdim=True)
+        self._weights = (self._peaks - self._top).exp()
+        self._total = (self._weights * self._masses).sum(1, keepdim=True)
+
+    def best(self) -> tuple[Tensor, Tensor]:
+        """The most likely token, and its probability."""
+        ids, values = self.inside(self._top_chunk[:, 0])
+        return ids.gather(1, values.argmax(1, keepdim=True))[:, 0], 1 / self._total[:, 0]
+
+    def probability(self, ids: Tensor) -> Tensor:
+        """Of the given ids, [rows, n]."""
+        return ((self.scores.values(ids) - self._top).exp() / self._total).clamp(max=1)
+
+    def probabilities(self) -> Tensor:
+        """Of every token, in the logits' type."""
+        return self._kernels.probabilities(self.scores, (self._top + self._total.log())[:, 0])
+
+    def entropy(self) -> Tensor:
+        assert self._moments is not None
+        moments = self._moments + self._masses * (self._peaks - self._top)
+        mean = (self._weights * moments).sum(1, keepdim=True) / self._total
+        return (self._total.log() - mean)[:, 0]
+
+    def margin(self) -> Tensor:
+        """The best probability less the second best."""
+        others = (self._peaks - self._top).scatter(1, self._top_chunk, -torch.inf)
+        rivals = torch.cat([others, self.inside(self._top_chunk[:, 0])[1]], 1)
+        second = rivals.topk(2).values[:, 1:]
+        return ((1 - second.exp()) / self._total)[:, 0]
+
+    def chunk_log_mass(self) -> Tensor:
+        return self._peaks - self._top + self._masses.log()
+
+    def inside(self, chunk: Tensor) -> tuple[Tensor, Tensor]:
+        """The ids of one chunk a row, and their scores relative to the row's best."""
+        ids = chunk[:, None] * CHUNK + torch.arange(CHUNK, device=chunk.device)
+        last = self.scores.logits.shape[1] - 1
+        within = ids.clamp(max=last)
+        return within, (self.scores.values(within) - self._top).masked_fill(ids > last, -torch.inf)
+
+    def filtered(self, top_k: Tensor, top_p: Tensor, widest: int) -> "Distribution":
+        """Keep each row's best `top_k` tokens, then the fewest of those that hold `top_p`.
+
+        A `top_k` of the vocabulary's size is off. `widest` is the largest one that is on.
+        """
+        logits = self.scores.logits
+        vocab_size = logits.shape[1]
+        width = vocab_size if logits.is_cuda else min(vocab_size, max(widest + 1, _SHORTLIST))
+        floor, cut_short = self._floor(top_k, top_p, width)
+        if width < vocab_size and cut_short.any():
+            floor, _ = self._floor(top_k, top_p, vocab_size)
+        return Distribution(replace(self.scores, floor=floor), self._kernels)
+
+    def _floor(self, top_k: Tensor, top_p: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        """Each row's lowest logit that survives, and whether `width` was too few to tell."""
+        logits, ids = self.scores.logits.topk(width)
+        has_k, has_p = top_k < self.scores.logits.shape[1], top_p < 1
+        allowed = ids != self.scores.banned
+        rank = allowed.cumsum(1)
+        keep = allowed & (rank <= top_k[:, None])
+        mass = self.probability(ids) * keep
+        mass = mass / torch.where(has_k, mass.sum(1), 1)[:, None]
+        keep &= (mass.cumsum(1) - mass < top_p[:, None]) | ~has_p[:, None] | (rank == 1)
+        floor = logits.float().masked_fill(~keep, torch.inf).amin(1)
+        cut_short = has_p & ~has_k & (keep[:, -1] | ~allowed[:, -1])
+        return floor.masked_fill(~(has_k | has_p), -torch.inf), cut_short

@@ -1,0 +1,91 @@
+"""What the mask families share: a canvas of masks, cut into blocks that are decided in turn."""
+
+from dataclasses import dataclass
+
+from denoised.worker.card import ModelCard
+from denoised.worker.decoding.quota import even_quota, timestep_quota
+from denoised.worker.decoding.strategy import Choice, Decision, Strategy
+from denoised.worker.messages import Request
+
+
+@dataclass
+class Block:
+    start: int
+    stop: int
+    total: int  # the count that the schedule spreads over its steps
+    step: int = 0  # in the schedule
+    passes: int = 0
+    edit_steps: int = 0  # passes since its last mask went
+
+
+class Masked(Strategy):
+    def __init__(self, request: Request, card: ModelCard) -> None:
+        super().__init__(request, card)
+        assert card.mask_id is not None
+        self.mask = card.mask_id
+        self.grid = 0 if self.rules.grid_from_zero else self.origin
+        self.stop = self.origin + self.plan.max_tokens
+        if self.rules.rounded:
+            self.stop = self._edge_after(self.stop - 1)
+        self.tokens += [self.mask] * (self.stop - self.settled) + request.suffix
+        self.opened = self.settled
+        self.blocks: list[Block] = []  # the open ones
+
+    def canvas(self) -> list[int]:
+        return self.tokens[self.origin : self.opened]
+
+    def written(self) -> list[int]:
+        return [token for token in self.canvas() if token != self.mask]
+
+    def _edge_before(self, position: int) -> int:
+        return max(0, position - (position - self.grid) % self.plan.block_size)
+
+    def _edge_after(self, position: int) -> int:
+        return position + self.plan.block_size - (position - self.grid) % self.plan.block_size
+
+    def _open_block(self) -> None:
+        start, stop = self._edge_before(self.opened), min(self._edge_after(self.opened), self.stop)
+        total = stop - (start if self.rules.rounded else self.opened)
+        self.blocks.append(Block(start, stop, total))
+        self.opened = stop
+
+    def _masks(self, start: int, stop: int) -> list[int]:
+        return [at for at in range(start, stop) if self.tokens[at] == self.mask]
+
+    def _rows(self, positions: list[int], first_fed: int) -> list[int]:
+        return [position - first_fed - self.rules.shifted for position in positions]
+
+    def _choice(self, block: Block, masks: list[int], first_fed: int, *, forced: bool) -> Choice:
+        """The block's masks under the job's rule. Unless forced, only the threshold applies."""
+        return Choice(
+            masks,
+            self._rows(masks, first_fed),
+            quota=self._quota(block, len(masks)) if forced else 0,
+            threshold=self.plan.accept_threshold,
+            factor=self.plan.accept_factor if forced else None,
+            step=block.passes,
+        )
+
+    def _quota(self, block: Block, left: int) -> int:
+        steps = self.plan.max_denoising_steps
+        if steps is None:
+            return 1
+        if block.step >= steps - 1:
+            return left
+        if self.rules.timestep_quota:
+            return timestep_quota(block.step, steps, left)
+        return even_quota(block.step, steps, block.total)
+
+    def _write(self, choice: Choice, decision: Decision) -> bool:
+        """Write the accepted tokens, and say whether any changed."""
+        changed = False
+        for at, token, ok in zip(choice.positions, decision.tokens, decision.accepted, strict=True):
+            if ok and self.tokens[at] != token:
+                self.tokens[at], changed = token, True
+        return changed
+
+    def _settle(self) -> None:
+        """Make final all that stands before the first mask, and close the finished blocks."""
+        while self.settled < self.opened and self.tokens[self.settled] != self.mask:
+            self.settled += 1
+        self.blocks = [block for block in self.blocks if block.stop > self.settled]

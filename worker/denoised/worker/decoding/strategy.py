@@ -1,0 +1,107 @@
+"""What a strategy asks of a pass, and what it gets back. Host state only: no tensors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from denoised.worker.card import ModelCard
+from denoised.worker.messages import Request
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive positions of one sequence, to be fed."""
+
+    start: int
+    tokens: list[int]
+    ends: Sequence[int]  # each row sees the positions before its end
+    sequence: int = 0  # a guided job owns two
+    keep: bool = True  # a later pass will read these keys and values
+    canvas: bool = False  # the rows play DiffusionGemma's decoder
+    conditioned: bool = False  # they take in the last pass's probabilities
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Positions that compete to be decided: the first `quota`, and all above `threshold`."""
+
+    positions: Sequence[int]
+    rows: Sequence[int]  # the row of the feed that predicts each
+    quota: int
+    threshold: float = 1.0
+    factor: float | None = None
+    entropy_bound: float | None = None  # replaces the quota and the plan's order
+    step: int = 0  # keys the random draws
+    temperature: float | None = None  # replaces the plan's
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One job's part of a pass. With no choices, it is a prefill."""
+
+    spans: list[Span]
+    reach: int  # positions that need KV slots, for this pass and up to the next decision
+    choices: list[Choice] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        return sum(len(span.tokens) for span in self.spans)
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The answer to a choice, position by position."""
+
+    tokens: list[int]
+    accepted: list[bool]
+    best: list[int]  # the most likely token, whatever was drawn
+    mean_entropy: float
+
+
+class Strategy(ABC):
+    """One job's decoding. It starts from a prompt plus the tokens that are already final."""
+
+    def __init__(self, request: Request, card: ModelCard) -> None:
+        self.plan = request.plan
+        self.rules = card.rules
+        self.origin = len(request.prompt)
+        self.tokens = request.prompt + request.final
+        self.settled = len(self.tokens)  # positions that can no longer change
+        self.cached = 0  # positions whose exact keys and values are stored
+
+    @abstractmethod
+    def feed(self, chunk: int) -> Feed:
+        """Describe the next pass, splitting a long prompt into pieces of about `chunk` rows."""
+
+    @abstractmethod
+    def apply(self, feed: Feed, decisions: list[Decision]) -> None:
+        """Take in the outcome of the pass."""
+
+    @abstractmethod
+    def canvas(self) -> list[int]:
+        """The output positions opened so far."""
+
+    def reusable(self) -> int:
+        """How many leading positions could be taken from another job's cache."""
+        return 0
+
+    def sees(self, position: int) -> int:
+        """The end of what a cached position attends to."""
+        return position + 1
+
+    def can_recompute(self) -> bool:
+        """Whether losing the cache now would leave the tokens unchanged."""
+        return True
+
+    def written(self) -> list[int]:
+        """The canvas without its placeholders."""
+        return self.tokens[self.origin :]
+
+    def _prefix_span(self, stop: int) -> Span:
+        """Everything from the end of the cache up to `stop`."""
+        ends = [self.sees(position) for position in range(self.cached, stop)]
+        return Span(self.cached, self.tokens[self.cached : stop], ends)

@@ -1,0 +1,73 @@
+"""Laying the jobs' feeds end to end, as arrays on the host."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from denoised.worker.decoding.ballot import Entry
+from denoised.worker.decoding.strategy import Span
+from denoised.worker.engine.job import Job
+from denoised.worker.kernels.batch import PAGE, Segment
+
+PER_ROW = ("tokens", "positions", "slots", "ends", "anchors", "roles", "memories")
+
+
+@dataclass(frozen=True)
+class Layout:
+    per_row: NDArray[np.int64]  # [PER_ROW, rows]
+    pages: NDArray[np.int64]
+    segments: list[Segment]
+    store: bool
+    entries: list[Entry]
+    remembered: list[int]  # for each row of the head, the row of memory that it fills
+
+
+def lay_out(jobs: list[Job]) -> Layout:
+    feeds = [(job, job.feed) for job in jobs if job.feed is not None]
+    per_row = np.zeros((len(PER_ROW), sum(feed.rows for _, feed in feeds)), np.int64)
+    pages: list[int] = []
+    segments: list[Segment] = []
+    entries: list[Entry] = []
+    remembered: list[int] = []
+    row, store = 0, False
+    for job, feed in feeds:
+        twin_offset = len(feed.spans[0].tokens) if job.plan.cfg_scale else 0
+        entries += [Entry(choice, job.plan, row, twin_offset) for choice in feed.choices]
+        for span in feed.spans:
+            rows, table = slice(row, row + len(span.tokens)), job.tables[span.sequence]
+            _fill(per_row[:, rows], span, table, job)
+            whole = span.start == 0 and span.ends[-1] == span.stop
+            segments.append(Segment(rows, span.ends[-1], len(pages), _pattern(span), whole))
+            pages += table
+            store |= span.keep or not whole
+            if span.canvas:
+                remembered += _memory_rows(span, job)
+            row = rows.stop
+    return Layout(per_row, np.array(pages, np.int64), segments, store, entries, remembered)
+
+
+def _fill(columns: NDArray[Any], span: Span, table: list[int], job: Job) -> None:
+    tokens, positions, slots, ends, anchors, roles, memories = columns
+    tokens[:], ends[:] = span.tokens, span.ends
+    positions[:] = np.arange(span.start, span.stop)
+    first = span.start // PAGE
+    touched = np.array(table[first : (span.stop - 1) // PAGE + 1])
+    slots[:] = touched[positions // PAGE - first] * PAGE + positions % PAGE
+    anchors[:] = span.start if span.canvas else positions
+    roles[:] = span.canvas
+    if span.conditioned:
+        memories[:] = _memory_rows(span, job)
+
+
+def _memory_rows(span: Span, job: Job) -> range:
+    assert job.seat is not None
+    size = len(span.tokens)
+    return range(1 + job.seat * size, 1 + (job.seat + 1) * size)
+
+
+def _pattern(span: Span) -> Literal["full", "causal", "mixed"]:
+    if span.ends[0] == span.ends[-1]:
+        return "full"
+    return "causal" if list(span.ends) == list(range(span.start + 1, span.stop + 1)) else "mixed"

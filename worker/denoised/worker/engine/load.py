@@ -1,0 +1,107 @@
+"""Putting an engine together from the operator's options."""
+
+from dataclasses import replace
+
+import structlog
+import torch
+from pydantic import ValidationError
+
+from denoised.protocol.sampling import SamplingParams
+from denoised.worker.card import ModelCard
+from denoised.worker.decoding.decide import Decider
+from denoised.worker.decoding.draws import Draws
+from denoised.worker.engine.core import Core
+from denoised.worker.engine.memory import pool_bytes
+from denoised.worker.engine.pages import PagePool
+from denoised.worker.engine.runner import Runner
+from denoised.worker.engine.scheduler import Scheduler
+from denoised.worker.errors import JobError, LoadError
+from denoised.worker.kernels import cpu
+from denoised.worker.kernels.batch import PAGE
+from denoised.worker.kernels.choose import choose_device, choose_dtype, choose_kernels
+from denoised.worker.models.load import Model, load_model
+from denoised.worker.options import EngineOptions
+from denoised.worker.plan import resolve, used_by
+
+log = structlog.get_logger()
+
+_STEP_ROWS = {"cpu": 1024, "cuda": 8192}
+
+
+def load_core(options: EngineOptions) -> Core:
+    """Raises LoadError."""
+    device = choose_device(options.device)
+    dtype = choose_dtype(options.dtype, device)
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    kernels, checks = choose_kernels(device, dtype)
+    try:
+        model, card = load_model(options, kernels, device, dtype)
+        _check_defaults(card)
+        if model.conditioning is not None:
+            model.conditioning.allocate(options.max_batch * card.family_defaults["block_size"])
+        pages = _pool_pages(options, model, card, device)
+        model.allocate((pages + 1) * PAGE)
+    except torch.OutOfMemoryError as error:
+        raise LoadError(f"{options.model} does not fit on {device}: {error}") from error
+    if device.type == "cpu":
+        cpu.keep_freed_memory()
+    card = replace(
+        card,
+        context_length=_context_length(card, pages),
+        kernels={check.operation: check.form for check in checks},
+    )
+    end_ids = torch.tensor(card.end_ids, dtype=torch.long, device=device)
+    runner = Runner(
+        model, Decider(kernels, Draws(), card.mask_id, end_ids, model.logit_cap), device
+    )
+    max_rows = options.max_step_tokens or _STEP_ROWS[device.type]
+    log.info(
+        "model loaded",
+        model=card.name,
+        family=card.family,
+        device=card.device,
+        dtype=card.dtype,
+        context_length=card.context_length,
+        kv_tokens=pages * PAGE,
+        tuned={name: form for name, form in card.kernels.items() if form != "plain"},
+    )
+    return Core(card, Scheduler(PagePool(pages), options.max_batch, max_rows), runner)
+
+
+def _check_defaults(card: ModelCard) -> None:
+    """Refuse at start-up what would otherwise refuse every job."""
+    try:
+        resolve(SamplingParams(), card, rid="", prompt_tokens=1)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise LoadError(f"--defaults: {fault['loc'][0]}: {fault['msg']}.") from error
+    except JobError as error:
+        raise LoadError(f"No job could run with these settings: {error.message}") from error
+    if idle := sorted(card.operator_defaults.keys() - set(used_by(card.rules))):
+        raise LoadError(f"--defaults: {idle[0]} has no effect on {card.family} models.")
+    if always := sorted(card.operator_defaults.keys() & {"temperature", "ignore_eos"}):
+        log.warning("these defaults reach only commands that leave them out", parameters=always)
+
+
+def _sequences(card: ModelCard) -> int:
+    return 2 if card.rules.strategy == "full" else 1  # a guided job has two
+
+
+def _pool_pages(options: EngineOptions, model: Model, card: ModelCard, device: torch.device) -> int:
+    if options.kv_tokens:
+        return -(-options.kv_tokens // PAGE)
+    useful = options.max_batch * _sequences(card) * -(-card.context_length // PAGE)
+    return min(useful, pool_bytes(device) // max(1, model.slot_bytes * PAGE))
+
+
+def _context_length(card: ModelCard, pages: int) -> int:
+    """Any job that is accepted must fit in the pool alone, so that none fails for want of pages."""
+    fits = pages // _sequences(card) * PAGE
+    if fits < PAGE:
+        raise LoadError("The KV pool is too small for any job. Free memory, or raise --kv-tokens.")
+    if fits < card.context_length:
+        log.warning("the KV pool shortens the context", context=card.context_length, to=fits)
+    return min(fits, card.context_length)

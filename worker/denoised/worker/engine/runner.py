@@ -1,0 +1,49 @@
+"""One forward pass for a list of jobs, from their feeds to their decisions."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from denoised.worker.decoding.ballot import Ballot
+from denoised.worker.decoding.decide import Decider, read_decisions
+from denoised.worker.decoding.strategy import Decision
+from denoised.worker.engine.job import Job
+from denoised.worker.engine.layout import Layout, lay_out
+from denoised.worker.kernels.batch import Batch
+from denoised.worker.models.load import Model
+
+
+class Runner:
+    def __init__(self, model: Model, decider: Decider, device: torch.device) -> None:
+        self.model, self.decider, self.device = model, decider, device
+
+    @torch.inference_mode()
+    def run(self, jobs: list[Job]) -> list[Decision | None]:
+        """One decision for each choice of each job, in order."""
+        layout = lay_out(jobs)
+        if not layout.entries:  # only prefills
+            self.forward(layout, {"rows": np.zeros(1, np.int64)})
+            return []
+        ballot = Ballot(layout.entries, self.model.vocab_size)
+        remembered = {"remembered": np.array(layout.remembered)} if layout.remembered else {}
+        logits, inputs = self.forward(layout, ballot.arrays | remembered)
+        verdicts, distribution = self.decider.decide(logits, ballot, inputs)
+        if self.model.conditioning is not None:
+            self.model.conditioning.remember(distribution.probabilities(), inputs["remembered"])
+        return read_decisions(verdicts, ballot)
+
+    def forward(
+        self, layout: Layout, arrays: dict[str, NDArray[Any]]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The logits at `arrays["rows"]`, and the arrays on the device."""
+        arrays = {"per_row": layout.per_row, "pages": layout.pages, **arrays}
+        inputs = {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}
+        tokens, positions, slots, ends, anchors, roles, memories = inputs["per_row"]
+        batch = Batch(
+            tokens, positions, slots, ends, anchors, roles, memories,
+            inputs["pages"], layout.segments, layout.store,
+        )  # fmt: skip
+        return self.model.logits(batch, inputs["rows"]), inputs

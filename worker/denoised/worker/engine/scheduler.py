@@ -1,0 +1,108 @@
+"""Who takes part in the next pass. Older jobs come first for pages; turns go round for rows."""
+
+from itertools import islice
+
+from denoised.worker.engine.job import Job
+from denoised.worker.engine.pages import PagePool
+from denoised.worker.kernels.batch import PAGE
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, max_batch: int, max_rows: int) -> None:
+        self.pool = pool
+        self.jobs: dict[str, Job] = {}  # in order of arrival
+        self.max_rows = self.row_budget = max_rows
+        self.waiting = 0
+        self._max_batch = max_batch
+        self._seats = list(reversed(range(max_batch)))
+        self._step = 0
+
+    def add(self, job: Job) -> None:
+        self.jobs[job.key] = job
+
+    def remove(self, job: Job) -> None:
+        del self.jobs[job.key]
+        self._release(job)
+        if job.seat is not None:
+            self._seats.append(job.seat)
+        if not self.jobs:
+            self.row_budget, self.waiting = self.max_rows, 0
+            self.pool.check_idle()
+
+    def schedule(self) -> list[Job]:
+        ready, following = self._secure_pages()
+        self._step += 1
+        chosen: list[Job] = []
+        rows = 0
+        for job in sorted(ready, key=lambda job: job.last_step):
+            assert job.feed is not None
+            # A feed that cannot be split runs alone, however long it is.
+            if not chosen or rows + job.feed.rows <= self.row_budget:
+                chosen.append(job)
+                rows += job.feed.rows
+                job.last_step = self._step
+        self.waiting = len(self.jobs) - len(chosen) - following
+        return chosen
+
+    def publish(self, job: Job) -> None:
+        """Offer the pages that a pass has finished to later jobs with the same prefix."""
+        names = job.page_names()
+        while job.published < min(len(names), job.strategy.cached // PAGE):
+            self.pool.publish(job.tables[0][job.published], names[job.published])
+            job.published += 1
+
+    def _secure_pages(self) -> tuple[list[Job], int]:
+        """The jobs that hold all the pages for their next pass, and how many follow one."""
+        seated = list(islice(self.jobs.values(), self._max_batch))
+        ready: list[Job] = []
+        coming: set[bytes] = set()
+        following, short = 0, False
+        for index, job in enumerate(seated):
+            if job.seat is None:
+                job.seat = self._seats.pop()
+            starting = not job.tables[0]
+            if starting and short:
+                continue  # or small jobs would starve a large one
+            if starting and self._reuse_prefix(job) in coming:
+                following += 1  # an older job is about to compute its next page
+                self._release(job)
+            elif self._grow(job, seated[index + 1 :]):
+                ready.append(job)
+                coming.update(job.page_names()[job.published :])
+                if job.cached_tokens is None:
+                    job.cached_tokens = min(job.strategy.cached, job.strategy.origin)
+            else:
+                short = True
+                if starting:
+                    self._release(job)
+        return ready, following
+
+    def _reuse_prefix(self, job: Job) -> bytes | None:
+        """Take the pages that exist already, and return the name of the first that does not."""
+        for name in job.page_names():
+            if (page := self.pool.share(name)) is None:
+                return name
+            job.tables[0].append(page)
+            job.published += 1
+            job.strategy.cached += PAGE
+        return None
+
+    def _grow(self, job: Job, younger: list[Job]) -> bool:
+        # The piece size is fixed, so that a job's passes do not depend on its batch mates.
+        job.feed = job.feed or job.strategy.feed(max(1, self.max_rows // 2))
+        missing = max(0, -(-job.feed.reach // PAGE) - len(job.tables[0]))
+        while missing * len(job.tables) > self.pool.available:
+            if not younger:
+                return False
+            if (victim := younger.pop()).strategy.can_recompute():
+                self._release(victim)
+        for table in job.tables:
+            table += [self.pool.take() for _ in range(missing)]
+        return True
+
+    def _release(self, job: Job) -> None:
+        for table in job.tables:
+            self.pool.release(table)
+            table.clear()
+        job.published = job.strategy.cached = 0
+        job.feed = None

@@ -1,0 +1,82 @@
+"""Plain attention: norms, rotation, the write to the pages, then one call a segment."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from denoised.worker.kernels.batch import PAGE, Batch, Heads, Segment
+from denoised.worker.kernels.plain import norm
+
+
+def attend(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+    """`cache` is [slots, 2, key heads, head size]. Returns [rows, query heads * head size]."""
+    fused = qkv.view(len(qkv), -1, heads.size)
+    both = heads.queries + heads.keys
+    query, key = fused[:, : heads.queries], fused[:, heads.queries : both]
+    value = key if heads.values_from_keys else fused[:, both:]
+    if heads.value_norm:
+        value = norm(value, None, heads.eps)
+    if heads.query_norm is not None:
+        query.copy_(norm(query, heads.query_norm, heads.eps))
+        key.copy_(norm(key, heads.key_norm, heads.eps))
+    _rotate(fused[:, :both], heads, batch)
+    if batch.store:
+        cache.index_copy_(0, batch.slots, torch.stack([key, value], 1))
+    outputs = []
+    for segment in batch.segments:
+        rows = segment.rows
+        seen = (key[rows], value[rows]) if segment.whole else _gather(cache, segment, batch)
+        outputs.append(_attend_segment(query[rows], *seen, heads, segment, batch))
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1)
+
+
+def rotation(heads: Heads, batch: Batch, dtype: torch.dtype) -> Tensor:
+    """The cosines and the sines of each row's angles, [2, rows, 1, pairs]."""
+    if (name := id(heads.frequencies)) not in batch.shared:
+        angles = batch.positions[:, None, None] * heads.frequencies
+        batch.shared[name] = torch.stack([angles.cos(), angles.sin()]).to(dtype)
+    return batch.shared[name]
+
+
+def _rotate(x: Tensor, heads: Heads, batch: Batch) -> None:
+    """In place, pairing dimension j with j + pairs."""
+    cos, sin = rotation(heads, batch, x.dtype)
+    pairs = cos.shape[-1]
+    first, second = x[..., :pairs], x[..., pairs : 2 * pairs]
+    turned = first * sin
+    first.mul_(cos).addcmul_(second, sin, value=-1)
+    torch.addcmul(turned, second, cos, out=second)
+
+
+def _gather(cache: Tensor, segment: Segment, batch: Batch) -> tuple[Tensor, Tensor]:
+    pages = batch.pages[segment.first_page : segment.first_page - (-segment.keys // PAGE)]
+    held = cache.view(-1, PAGE, *cache.shape[1:]).index_select(0, pages).flatten(0, 1)
+    return held[: segment.keys, 0], held[: segment.keys, 1]
+
+
+def _attend_segment(
+    query: Tensor, key: Tensor, value: Tensor, heads: Heads, segment: Segment, batch: Batch
+) -> Tensor:
+    slides = heads.window is not None and segment.keys > heads.window
+    causal = segment.pattern == "causal" and segment.whole and not slides
+    open_view = segment.pattern == "full" and not slides
+    output = F.scaled_dot_product_attention(
+        query.transpose(0, 1)[None],
+        key.transpose(0, 1)[None],
+        value.transpose(0, 1)[None],
+        attn_mask=None if causal or open_view else _mask(segment, heads.window, batch),
+        is_causal=causal,
+        scale=heads.scale,
+        enable_gqa=heads.queries != heads.keys,
+    )
+    return output[0].transpose(0, 1)
+
+
+def _mask(segment: Segment, window: int | None, batch: Batch) -> Tensor:
+    if (name := (segment.rows.start, window)) not in batch.shared:
+        positions = torch.arange(segment.keys, device=batch.ends.device)
+        visible = positions < batch.ends[segment.rows, None]
+        if window is not None:
+            visible &= positions > batch.anchors[segment.rows, None] - window
+        batch.shared[name] = visible
+    return batch.shared[name]

@@ -1,0 +1,31 @@
+"""The plain forms of the row-wise operations. They are the reference for every tuned one."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import torch.nn.functional as F
+from torch import Tensor
+
+Activation = Literal["silu", "gelu"]
+Linear = Callable[[Tensor], Tensor]
+
+
+def linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    return partial(F.linear, weight=weight, bias=bias)
+
+
+def norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def add_norm(x: Tensor, delta: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The sum, and its norm."""
+    x = x + delta
+    return x, norm(x, weight, eps)
+
+
+def gate(gate_up: Tensor, activation: Activation) -> Tensor:
+    gates, ups = gate_up.chunk(2, dim=-1)
+    active = F.silu(gates) if activation == "silu" else F.gelu(gates, approximate="tanh")
+    return active.mul_(ups)

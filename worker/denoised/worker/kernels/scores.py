@@ -1,0 +1,50 @@
+"""Logits as a sampler sees them, and the plain forms of the passes over them."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CHUNK = 512  # tokens summarised together
+NEVER = -1e30  # a banned token's score: finite, so that no product with it is NaN
+
+
+@dataclass(frozen=True)
+class Scores:
+    logits: Tensor  # [rows, vocabulary]
+    scale: Tensor  # [rows]: 1 / temperature
+    banned: int  # an id, or one outside the vocabulary
+    cap: float | None = None  # logits pass through cap * tanh(x / cap)
+    floor: Tensor | None = None  # [rows]: lower logits are banned
+
+    def values(self, ids: Tensor | None = None) -> Tensor:
+        """The float32 scores of the given ids ([rows, n]), or of all."""
+        logits = (self.logits if ids is None else self.logits.gather(1, ids)).float()
+        capped = logits if self.cap is None else (logits / self.cap).tanh_() * self.cap
+        values = capped * self.scale[:, None]
+        if self.floor is not None:
+            values.masked_fill_(logits < self.floor[:, None], NEVER)
+        if ids is not None:
+            return values.masked_fill_(ids == self.banned, NEVER)
+        if self.banned >= 0:
+            values[:, self.banned].fill_(NEVER)
+        return values
+
+
+def summarise(scores: Scores, entropy: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Per chunk: the best score and, with d = score - best, the sums of e^d and of d e^d."""
+    values = scores.values()
+    if spare := -values.shape[1] % CHUNK:
+        values = F.pad(values, (0, spare), value=NEVER)
+    chunks = values.view(len(values), -1, CHUNK)
+    peaks = chunks.amax(2)
+    gaps = chunks.sub_(peaks[:, :, None])
+    if not entropy:
+        return peaks, gaps.exp_().sum(2), None
+    weights = gaps.exp()
+    return peaks, weights.sum(2), gaps.mul_(weights).sum(2)
+
+
+def probabilities(scores: Scores, log_total: Tensor) -> Tensor:
+    return torch.exp_(scores.values().sub_(log_total[:, None])).to(scores.logits.dtype)

@@ -1,0 +1,24 @@
+"""The operations that a model is built from. The defaults are the plain forms."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from denoised.worker.kernels import attention, plain, scores
+from denoised.worker.kernels.batch import Batch, Heads
+from denoised.worker.kernels.experts import Experts, experts
+from denoised.worker.kernels.plain import Activation, Linear
+from denoised.worker.kernels.scores import Scores
+
+
+@dataclass(frozen=True)
+class Kernels:
+    linear: Callable[[Tensor, Tensor | None], Linear] = plain.linear
+    experts: Callable[[Tensor, Tensor, Activation], Experts] = experts
+    norm: Callable[[Tensor, Tensor | None, float], Tensor] = plain.norm
+    add_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]] = plain.add_norm
+    gate: Callable[[Tensor, Activation], Tensor] = plain.gate
+    attend: Callable[[Tensor, Heads, Tensor, Batch], Tensor] = attention.attend
+    summarise: Callable[[Scores, bool], tuple[Tensor, Tensor, Tensor | None]] = scores.summarise
+    probabilities: Callable[[Scores, Tensor], Tensor] = scores.probabilities

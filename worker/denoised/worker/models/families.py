@@ -1,0 +1,139 @@
+"""The families that we serve: for each, a network, decoding rules and its published setting."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from denoised.worker.card import Rules
+from denoised.worker.errors import LoadError
+from denoised.worker.models import networks
+from denoised.worker.models.architecture import Architecture
+from denoised.worker.models.config import Config
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str  # `architectures[0]` in config.json
+    network: Callable[[Config], Architecture] | None  # None: run by transformers
+    rules: Rules
+    defaults: dict[str, Any] = field(default_factory=dict)
+    # Defaults that a checkpoint may override: parameter -> key in its two config files.
+    configured: dict[str, str] = field(default_factory=dict)
+    mask: int | str | None = None  # the released id or spelling, if no file gives it
+    ends: tuple[int | str, ...] = ()
+    name_hint: str | None = None  # tells it from an earlier family with the same architecture
+
+
+def _blocks(size: int, threshold: float, **more: Any) -> dict[str, Any]:
+    return {"block_size": size, "accept_threshold": threshold, **more}
+
+
+_FULL = Rules("full")
+_ROUNDED = Rules("block", grid_from_zero=True, rounded=True)
+_CAUSAL = Rules("draft")
+_IM_END, _LLADA2_ENDS = ("<|im_end|>",), (156892, "<|role_end|>")
+
+_SDAR = Family(
+    "SDARForCausalLM",
+    networks.qwen3,
+    _ROUNDED,
+    _blocks(4, 0.85),
+    configured={"block_size": "block_size"},
+    mask=151669,
+    ends=_IM_END,
+)
+_LLADA2 = Family(
+    "LLaDA2MoeModelLM", networks.llada2, _ROUNDED, _blocks(32, 0.95), mask=156895, ends=_LLADA2_ENDS
+)
+_A2D = Family(
+    "A2DQwen3LMHeadModel", networks.qwen3, _FULL, _blocks(32, 0.9), mask="<|mask|>", ends=_IM_END
+)
+
+FAMILIES = {
+    "llada": Family(
+        "LLaDAModelLM",
+        networks.llada,
+        _FULL,
+        _blocks(32, 0.9, cache_mode="dual"),
+        mask=126336,
+        ends=(126081, "<|eot_id|>"),
+    ),
+    "llada_moe": Family(
+        "LLaDAMoEModel", networks.llada_moe, _FULL, _blocks(32, 0.9), mask=156895, ends=_LLADA2_ENDS
+    ),
+    "dream": Family(
+        "DreamModel",
+        networks.qwen2,
+        Rules("full", shifted=True, timestep_quota=True),
+        _blocks(32, 0.9, cache_mode="dual"),
+        mask=151666,
+        ends=_IM_END,
+    ),
+    "sdar": _SDAR,
+    "sdar_moe": replace(_SDAR, architecture="SDARMoeForCausalLM", network=networks.qwen3_moe),
+    "llada2": _LLADA2,
+    "llada2_1": replace(
+        _LLADA2,
+        rules=replace(_ROUNDED, editing=True),
+        defaults=_blocks(32, 0.7, edit_threshold=0.5, max_edit_steps=16),
+        name_hint=r"2[._]1(?!\d)",
+    ),
+    "fast_dllm_v2": Family(
+        "Fast_dLLM_QwenForCausalLM",
+        networks.qwen2,
+        replace(_ROUNDED, shifted=True, sub_blocks=True),
+        _blocks(32, 0.9),
+        configured={"block_size": "bd_size"},
+        mask=151665,
+        ends=(151645,),
+    ),
+    "stable_diffcoder": Family(
+        "StableDiffcoderForCausalLM",
+        networks.llama,
+        Rules("block", grid_from_zero=True),
+        _blocks(4, 0.95),
+        mask=5,
+    ),
+    "a2d_qwen3_mdlm": _A2D,
+    "a2d_qwen3_bd3lm": replace(_A2D, rules=Rules("block"), name_hint="bd3lm"),
+    "diffusion_gemma": Family(
+        "DiffusionGemmaForBlockDiffusion",
+        networks.diffusion_gemma,
+        Rules("canvas", rounded=True),
+        {"block_size": 256, "max_denoising_steps": 48},
+        configured={
+            "block_size": "canvas_length",
+            "max_denoising_steps": "max_denoising_steps",
+            "diffusion_eb_t_max": "t_max",
+            "diffusion_eb_t_min": "t_min",
+            "diffusion_eb_entropy_bound": "entropy_bound",
+            "diffusion_eb_confidence": "confidence_threshold",
+        },
+    ),
+    "llama": Family("LlamaForCausalLM", networks.llama, _CAUSAL),
+    "qwen2": Family("Qwen2ForCausalLM", networks.qwen2, _CAUSAL),
+    "qwen3": Family("Qwen3ForCausalLM", networks.qwen3, _CAUSAL),
+    "masked_lm": Family(".+ForMaskedLM", None, Rules("full", cacheable=False), _blocks(32, 0.9)),
+}
+
+
+def recognise(config: Config, model: str, named: str | None) -> str:
+    """The operator's word, else the architecture, with the model's name to settle a tie."""
+    if named is not None:
+        if named not in FAMILIES:
+            raise LoadError(f"There is no family {named!r}. The families: {', '.join(FAMILIES)}.")
+        return named
+    architecture = str((config.get("architectures", None) or ["(none)"])[0])
+    matches = [
+        name
+        for name, family in FAMILIES.items()
+        if re.fullmatch(family.architecture, architecture)
+        and re.search(family.name_hint or "", model, re.IGNORECASE)
+    ]
+    if not matches:
+        raise LoadError(
+            f"The architecture {architecture} is not supported. "
+            f"The families: {', '.join(FAMILIES)}."
+        )
+    return matches[-1]

@@ -1,0 +1,62 @@
+"""Finding a model's files, on disk or on the hub. No code and no pickle is ever fetched."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import snapshot_download
+
+from denoised.worker.errors import LoadError
+
+_SETTINGS = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+_INDEX = "model.safetensors.index.json"
+
+
+class Folder:
+    def __init__(self, model: str, revision: str | None) -> None:
+        self._model, self._revision = model, revision
+        self._local = Path(model).expanduser().is_dir()
+        if self._local and revision is not None:
+            raise LoadError(f"A revision applies to a hub name, but {model} is a folder.")
+        # The weights come later, so that a model we cannot run is refused before they download.
+        self.path = Path(model).expanduser() if self._local else self._download(_SETTINGS)
+        if not (self.path / "config.json").is_file():
+            raise LoadError(f"{model} has no config.json.")
+
+    def read(self, name: str) -> dict[str, Any]:
+        """A JSON file's object, or nothing if there is no such file."""
+        try:
+            values = json.loads((self.path / name).read_bytes())
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError) as error:
+            raise LoadError(f"Cannot read {name} of {self._model}: {error}") from error
+        if not isinstance(values, dict):
+            raise LoadError(f"{name} of {self._model} does not hold a JSON object.")
+        return values
+
+    def shards(self) -> list[Path]:
+        names = sorted(set(self.read(_INDEX).get("weight_map", {}).values()))
+        names = names or ["model.safetensors"]
+        if not self._local:
+            self._download(names)
+        for name in names:
+            if not (self.path / name).is_file():
+                raise LoadError(f"{self._model} has no {name}. Only safetensors are loaded.")
+        return [self.path / name for name in names]
+
+    def _download(self, patterns: list[str]) -> Path:
+        try:
+            path = snapshot_download(
+                self._model, revision=self._revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        except hub_errors.HFValidationError as error:
+            raise LoadError(f"The model {self._model} is not a folder or a hub name.") from error
+        except (hub_errors.HfHubHTTPError, OSError) as error:
+            cause = str(error).strip().splitlines()[0]
+            raise LoadError(
+                f"The model {self._model} is not a folder, and the hub did not supply it. Check "
+                f"its name and revision, and set HF_TOKEN if it is private. ({cause})"
+            ) from error
+        return Path(path)

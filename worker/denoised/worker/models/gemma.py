@@ -1,0 +1,82 @@
+"""What DiffusionGemma adds to the transformer: its own layer, and self-conditioning."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from denoised.worker.kernels.batch import Batch
+from denoised.worker.models.feedforward import Mlp, route_softmax
+from denoised.worker.models.layer import Attention, Norm
+from denoised.worker.models.weights import Weights
+
+
+class GemmaLayer:
+    """A dense MLP beside the experts, with a norm before and after everything."""
+
+    def __init__(self, weights: Weights, index: int, frequencies: Tensor) -> None:
+        name, shape = f"model.layers.{index}", weights.network.layers[index]
+        self._attention_norm = Norm(weights, f"{name}.input_layernorm")
+        self._attention = Attention(weights, f"{name}.self_attn", shape, frequencies)
+        self._attended_norm = Norm(weights, f"{name}.post_attention_layernorm")
+        self._mlp_norm = Norm(weights, f"{name}.pre_feedforward_layernorm")
+        self._mlp = Mlp(weights, f"{name}.mlp", shape.width, "gelu")
+        self._dense_norm = Norm(weights, f"{name}.post_feedforward_layernorm_1")
+        self._experts = _Experts(weights, index)
+        self._both_norm = Norm(weights, f"{name}.post_feedforward_layernorm")
+        owners = (f"encoder.layers.{index}", name)
+        self._scalars = weights.join({f"{owner}.layer_scalar": 1 for owner in owners})
+
+    def __call__(
+        self, x: Tensor, delta: Tensor | None, cache: Tensor, batch: Batch, rows: Tensor | slice
+    ) -> tuple[Tensor, Tensor | None]:
+        x, normed = self._attention_norm.of_sum(x, delta)
+        attended = self._attended_norm(self._attention(normed, cache, batch, rows))
+        x, normed = self._mlp_norm.of_sum(x[rows], attended)
+        _, fed = self._both_norm.of_sum(self._dense_norm(self._mlp(normed)), self._experts(x))
+        return (x + fed) * self._scalars[batch.roles[rows], None], None
+
+
+class _Experts:
+    def __init__(self, weights: Weights, index: int) -> None:
+        name, mixture = f"model.layers.{index}", weights.network.layers[index].mixture
+        assert mixture is not None
+        hidden, count, width = weights.network.hidden_size, mixture.experts, mixture.width
+        self._mixture, self._eps, self._norm = mixture, weights.network.eps, weights.kernels.norm
+        self._router_scale = weights.take(f"{name}.router.scale", hidden) * hidden**-0.5
+        self._router = weights.take(f"{name}.router.proj.weight", count, hidden)
+        self._scales = weights.take(f"{name}.router.per_expert_scale", count)
+        self._before = Norm(weights, f"{name}.pre_feedforward_layernorm_2")
+        self._after = Norm(weights, f"{name}.post_feedforward_layernorm_2")
+        self._experts = weights.kernels.experts(
+            weights.take(f"{name}.experts.gate_up_proj", count, 2 * width, hidden),
+            weights.take(f"{name}.experts.down_proj", count, hidden, width),
+            "gelu",
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        logits = F.linear(self._norm(x, self._router_scale, self._eps), self._router)
+        chosen, shares = route_softmax(logits, self._mixture)
+        return self._after(self._experts(self._before(x), chosen, shares * self._scales[chosen]))
+
+
+class SelfConditioning:
+    """The decoder's input: its tokens, plus what it expected at the last step."""
+
+    def __init__(self, weights: Weights, embedding: Tensor) -> None:
+        network, name = weights.network, "model.self_conditioning"
+        self._embedding, self._eps, self._norm = embedding, network.eps, weights.kernels.norm
+        self._scale = float(torch.tensor(network.hidden_size**0.5, dtype=weights.dtype))
+        self._memory_norm = Norm(weights, f"{name}.pre_norm")
+        self._mlp = Mlp(weights, name, network.layers[0].width, "gelu")
+        self._memory = embedding.new_zeros(1, network.hidden_size)
+
+    def allocate(self, rows: int) -> None:
+        self._memory = self._memory.new_zeros(1 + rows, self._memory.shape[1])
+
+    def remember(self, probabilities: Tensor, rows: Tensor) -> None:
+        self._memory.index_copy_(0, rows, probabilities @ self._embedding * self._scale)
+
+    def __call__(self, embedded: Tensor, batch: Batch) -> Tensor:
+        x = embedded * self._scale
+        expected = self._mlp(self._memory_norm(self._memory[batch.memories]))
+        return torch.where(batch.roles[:, None] > 0, self._norm(x + expected, None, self._eps), x)

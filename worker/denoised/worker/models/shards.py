@@ -1,0 +1,71 @@
+"""Reading tensors from safetensors files, one at a time."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from denoised.worker.errors import LoadError
+
+_SAMPLES = 256  # values of each tensor that go into the fingerprint
+_REMAPS = 200
+
+
+class Source(Protocol):
+    shapes: dict[str, tuple[int, ...]]
+
+    def read(self, name: str) -> Tensor:
+        """The tensor as stored. It may be a view of a file, so copy it."""
+
+
+class Shards:
+    def __init__(self, paths: list[Path], on_read: Callable[[int], object] = int) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.size = sum(path.stat().st_size for path in paths)
+        self._homes: dict[str, Path] = {}
+        self._on_read = on_read
+        self._digests: dict[str, bytes] = {}
+        self._open: tuple[Path, Any] | None = None
+        self._mapped = 0
+        for path in paths:
+            file = _open(path)
+            for name in file.offset_keys():
+                self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                self._homes[name] = path
+
+    def read(self, name: str) -> Tensor:
+        # What was read stays resident until its file is closed, so close it often.
+        home = self._homes[name]
+        if self._open is None or self._open[0] != home or self._mapped > self.size / _REMAPS:
+            self._open, self._mapped = (home, _open(home)), 0
+        tensor: Tensor = self._open[1].get_tensor(name)
+        self._mapped += tensor.nbytes
+        if name not in self._digests:
+            self._digests[name] = _digest(tensor)
+            self._on_read(tensor.nbytes)
+        return tensor
+
+    def fingerprint(self) -> str:
+        """A short hash of the tensors read so far. How they were sharded does not matter."""
+        whole = hashlib.sha256()
+        for name in sorted(self._digests):
+            whole.update(name.encode() + self._digests[name])
+        return whole.hexdigest()[:12]
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise LoadError(f"Cannot read {path}: {error}") from error
+
+
+def _digest(tensor: Tensor) -> bytes:
+    flat = tensor.flatten()
+    # An odd stride, so that the samples do not all fall in one column.
+    sample = flat[:: len(flat) // _SAMPLES | 1].to(torch.float32)
+    return hashlib.sha256(sample.numpy().tobytes()).digest()

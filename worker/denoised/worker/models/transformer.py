@@ -1,0 +1,77 @@
+"""The one transformer that serves every decoder family."""
+
+import torch
+from torch import Tensor
+
+from denoised.worker.kernels import plain
+from denoised.worker.kernels.batch import Batch
+from denoised.worker.kernels.plain import Linear
+from denoised.worker.models.gemma import GemmaLayer, SelfConditioning
+from denoised.worker.models.layer import Layer, Norm
+from denoised.worker.models.weights import Weights
+
+_ALL = slice(None)
+_LARGEST_COPY = 0.2  # of the weights
+
+
+class Transformer:
+    def __init__(self, weights: Weights) -> None:
+        network = self._network = weights.network
+        self._device, self._dtype = weights.device, weights.dtype
+        self.vocab_size, self.context_length = network.vocab_size, network.context_length
+        self.logit_cap = network.logit_cap
+        # The largest tensors come first, while their passing copies cannot raise the peak.
+        self._embedding, self.head = _load_vocabulary(weights)
+        self.conditioning = SelfConditioning(weights, self._embedding) if network.gemma else None
+        rotaries = {shape.rotary for shape in network.layers}
+        frequencies = {rotary: rotary.frequencies().to(self._device) for rotary in rotaries}
+        build = GemmaLayer if network.gemma else Layer
+        self._layers = [
+            build(weights, index, frequencies[shape.rotary])
+            for index, shape in enumerate(network.layers)
+        ]
+        self._norm = Norm(weights, "model.norm")
+        self._caches: list[Tensor] = []
+        weights.check_all_used()
+
+    @property
+    def slot_bytes(self) -> int:
+        """What one position's keys and values take, over all layers."""
+        values = sum(2 * shape.key_heads * shape.head_size for shape in self._network.layers)
+        return values * self._dtype.itemsize
+
+    def allocate(self, slots: int) -> None:
+        self._caches = []  # an old pool goes before the new one comes
+        self._caches = [
+            torch.empty(slots, 2, s.key_heads, s.head_size, device=self._device, dtype=self._dtype)
+            for s in self._network.layers
+        ]
+
+    def hidden(self, batch: Batch, rows: Tensor | slice = _ALL) -> Tensor:
+        """The head's input at `rows`. The last layer spares the other rows all it can."""
+        x, delta = self._embedding[batch.tokens].to(self._dtype), None
+        if self.conditioning is not None:
+            x = self.conditioning(x, batch)
+        for layer, cache in zip(self._layers, self._caches, strict=True):
+            x, delta = layer(x, delta, cache, batch, rows if layer is self._layers[-1] else _ALL)
+        return self._norm.of_sum(x, delta)[1]
+
+    def logits(self, batch: Batch, rows: Tensor) -> Tensor:
+        return self.head(self.hidden(batch, rows))
+
+
+def _load_vocabulary(weights: Weights) -> tuple[Tensor, Linear]:
+    network, name = weights.network, "model.embed_tokens.weight"
+    shape = network.vocab_size, network.hidden_size
+    # A table that is only looked up need not be widened.
+    narrow = min(weights.dtype, weights.read(name, *shape).dtype, key=lambda t: t.itemsize)
+    if network.tied:
+        weights.skip("lm_head.weight")
+        copy = weights.share(name) * narrow.itemsize / weights.dtype.itemsize
+        if weights.device.type != "cpu" or network.gemma or copy > _LARGEST_COPY:
+            table = weights.take(name, *shape)
+            return table, plain.linear(table, None)  # a packed head would be a second copy
+    weight = weights.take(name if network.tied else "lm_head.weight", *shape)
+    head = weights.kernels.linear(weight, None)
+    del weight
+    return weights.take(name, *shape, dtype=narrow), head

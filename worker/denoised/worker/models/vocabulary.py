@@ -1,0 +1,85 @@
+"""A model's tokenizer, and the ids that decoding depends on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from denoised.worker.card import TokenizerFiles
+from denoised.worker.errors import LoadError
+from denoised.worker.models.families import Family
+from denoised.worker.models.folder import Folder
+from denoised.worker.options import EngineOptions
+
+_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: TokenizerFiles | None
+    mask_id: int | None
+    end_ids: tuple[int, ...]
+
+
+def load_vocabulary(
+    folder: Folder, family: Family, options: EngineOptions, size: int
+) -> Vocabulary:
+    tokenizer = _load_tokenizer(folder)
+    configs = [folder.read("config.json"), folder.read("generation_config.json")]
+    configs.append(configs[0].get("text_config") or {})
+    spellings: dict[Any, int] = tokenizer.get_vocab() if tokenizer else {}
+
+    mask_id = None
+    if family.rules.strategy in ("full", "block"):
+        found = [options.mask_token_id, *(config.get("mask_token_id") for config in configs)]
+        found += [tokenizer and tokenizer.mask_token_id, spellings.get(family.mask, family.mask)]
+        mask_id = next((id_ for id_ in found if isinstance(id_, int)), None)
+        if mask_id is None:
+            raise LoadError("The model names no mask token. Give its id with --mask-token-id.")
+        _check("mask", mask_id, size, "--mask-token-id")
+    elif options.mask_token_id is not None:
+        raise LoadError("This model has no mask token, so --mask-token-id does not apply.")
+
+    end_ids = options.eos_token_id
+    if end_ids is None:
+        found = [id_ for config in configs for id_ in _listed(config.get("eos_token_id"))]
+        found += [tokenizer and tokenizer.eos_token_id, *(spellings.get(e, e) for e in family.ends)]
+        end_ids = [id_ for id_ in found if isinstance(id_, int) and 0 <= id_ < size]
+    for end_id in end_ids:
+        _check("end", end_id, size, "--eos-token-id")
+    return Vocabulary(tokenizer and _files(tokenizer), mask_id, tuple(sorted(set(end_ids))))
+
+
+def _listed(ids: Any) -> list[Any]:
+    return ids if isinstance(ids, list) else [ids]
+
+
+def _check(kind: str, token_id: int, size: int, flag: str) -> None:
+    if not 0 <= token_id < size:
+        raise LoadError(
+            f"The {kind} id {token_id} is outside the vocabulary of {size}. Correct it with {flag}."
+        )
+
+
+def _load_tokenizer(folder: Folder) -> Any:
+    if not any((folder.path / name).is_file() for name in _FILES):
+        return None
+    import transformers  # slow to import, and a model that serves ids does not need it
+
+    loader: Any = transformers.AutoTokenizer
+    if (folder.path / "tokenizer.json").is_file():
+        # The file says it all, and a class named in the config may be remote code.
+        loader = transformers.PreTrainedTokenizerFast
+    elif folder.read("tokenizer_config.json").get("tokenizer_class") == "DreamTokenizer":
+        loader = transformers.Qwen2Tokenizer  # Dream's remote class is Qwen2's, renamed
+    try:
+        return loader.from_pretrained(folder.path, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises the base class for a damaged file
+        cause = (str(error).strip() or repr(error)).splitlines()[0]
+        raise LoadError(f"Cannot load the tokenizer in {folder.path}: {cause}") from error
+
+
+def _files(tokenizer: Any) -> TokenizerFiles:
+    template = tokenizer.chat_template
+    if isinstance(template, dict):
+        template = template.get("default")
+    named = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
+    return TokenizerFiles(tokenizer.backend_tokenizer.to_str(), template, named)
