@@ -106,8 +106,7 @@ def resolve(
         values = _as_reference(values, card.rules) | ({} if params.preset else operator)
     values = {name: value for name, value in (values | asked).items() if name in used}
     values.pop("diffusion_kv_cache", None)
-    if "cache_mode" in used:
-        values["cache_mode"] = _cache_mode(values, asked, card.rules)
+    values["cache_mode"] = _cache_mode(values, asked, card.rules)
     if card.rules.sub_blocks:
         values["sub_block_size"] = _sub_block_size(values)
     values["seed"] = _seed(values.get("seed"), values["temperature"], rid)

@@ -17,7 +17,7 @@ class DraftAndVerify(Strategy):
     def __init__(self, request: Request, card: ModelCard) -> None:
         super().__init__(request, card)
         self._stop = self.origin + self.plan.max_tokens
-        self._width = 2
+        self._width = 3
         self._followers: dict[tuple[int, ...], int] = {}  # an n-gram -> where it last went on
         self._indexed = 1
         self._guesses: list[int] = []
@@ -59,7 +59,7 @@ class DraftAndVerify(Strategy):
         if hits < tried:
             self._width = (self._width + hits) // 2
         elif self._guesses[:1] == [first]:
-            self._width = min(_WIDEST, max(2, 2 * self._width))
+            self._width = min(_WIDEST, 2 * self._width + 1)
 
     def _look_up(self) -> list[int]:
         """What followed the last few tokens when they stood earlier in the text."""
