@@ -1,5 +1,6 @@
 """Read a server's URL. No message here quotes it: it may hold a password."""
 
+import math
 import re
 from typing import Any
 from urllib.parse import urlsplit
@@ -8,8 +9,8 @@ from redis.asyncio.connection import ConnectionPool, parse_url
 from redis.exceptions import RedisError
 
 _DEFAULTS = {"socket_timeout": 5.0, "socket_connect_timeout": 5.0}
-# These only shape replies inside this process, which reads one shape.
-_FIXED = {"protocol": 2, "decode_responses": False}
+# A URL shared with other programs may set these. We read one shape of reply, and retry ourselves.
+_FIXED = {"protocol": 2, "decode_responses": False, "retry_on_timeout": False}
 
 
 def connection_options(url: str) -> dict[str, Any]:
@@ -23,6 +24,8 @@ def connection_options(url: str) -> dict[str, Any]:
         raise ValueError(
             "has a bad port or option; in a password, write / ? # @ as %2F %3F %23 %40"
         ) from None
+    if not all(0 < options[name] < math.inf for name in _DEFAULTS):
+        raise ValueError("should have timeouts above 0")
     if parts.scheme == "unix":
         if not parts.path:
             raise ValueError("should name a socket, as in unix:///run/redis.sock")

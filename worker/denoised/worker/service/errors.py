@@ -7,3 +7,7 @@ class WorkerFailure(Exception):
 
 class EngineFailure(WorkerFailure):
     """The engine died or hangs. One of its jobs may be the cause, so each loses an attempt."""
+
+
+class ModelConflict(WorkerFailure):
+    """The queue's live workers serve another model."""

@@ -113,6 +113,10 @@ class Intake:
             )
         except RecordError as error:
             return _refusal(entry.id, data, error)
+        except Exception:
+            # The entry would come back to every worker in turn, and stop the whole queue.
+            log.exception("command hit a bug", entry=entry.id)
+            return _refusal(entry.id, data, RecordError("The command could not be read."))
         match command:
             case Generate():
                 return _admission(command, data) | self._expiry(command)

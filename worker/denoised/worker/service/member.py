@@ -13,7 +13,7 @@ from denoised.protocol.status import WorkerInfo
 from denoised.worker.card import ModelCard
 from denoised.worker.service.batch import Batch
 from denoised.worker.service.claimer import Claimer
-from denoised.worker.service.errors import WorkerFailure
+from denoised.worker.service.errors import ModelConflict
 from denoised.worker.service.link import Link, to_ms
 from denoised.worker.service.settings import WorkerSettings
 
@@ -49,7 +49,7 @@ class Member:
             **self._presence(),
         )
         if served is not None:
-            raise WorkerFailure(self._conflict(served.decode()))
+            raise ModelConflict(self._conflict(served.decode()))
         self._batch.changed.set()
 
     async def beat(self) -> None:
@@ -109,7 +109,8 @@ class Member:
         other = "with another tokenizer" if served == self._card.name else f"not {self._card.name}"
         return (
             f"The live workers of queue {self._settings.queue} serve {served}, {other}. "
-            "A queue has one model: choose another --queue, or stop those workers first."
+            "A queue has one model: choose another --queue, or stop those workers first. "
+            "A worker that was killed counts as live until its lease_s has passed."
         )
 
 

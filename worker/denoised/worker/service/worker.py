@@ -10,7 +10,7 @@ from denoised.worker.card import ModelCard
 from denoised.worker.service.batch import Batch
 from denoised.worker.service.child import EngineChild
 from denoised.worker.service.claimer import Claimer
-from denoised.worker.service.errors import EngineFailure
+from denoised.worker.service.errors import EngineFailure, ModelConflict
 from denoised.worker.service.intake import Intake
 from denoised.worker.service.link import Link
 from denoised.worker.service.member import Member
@@ -38,8 +38,9 @@ class Worker:
         blame = False
         try:
             await race(self._serve(), self._drain(signals))
-        except EngineFailure:
-            blame = True
+        except BaseException as error:
+            # A job may be behind any crash, and must not go round the fleet for ever.
+            blame = not isinstance(error, ServerFault | ModelConflict)
             raise
         finally:
             await self._leave(blame)

@@ -1,0 +1,288 @@
+"""What a client does by itself."""
+
+import gc
+import inspect
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+
+import msgpack
+import pytest
+
+import denoised.client as api
+from denoised.client import (
+    AsyncClient,
+    AsyncJob,
+    Client,
+    Error,
+    InvalidRequest,
+    Job,
+    JobFailed,
+    JobLost,
+    ServerError,
+    ServerUnavailable,
+    SubmitOptions,
+    WaitTimeout,
+)
+from denoised.protocol.commands import ChatInput, Generate, PromptInput
+from denoised.protocol.sampling import SamplingParams
+from tests.support.bare import add, generate, key
+from tests.support.server import RedisServer
+from tests.support.waiting import wait_for
+
+
+def public(thing):
+    return {name for name in dir(thing) if not name.startswith("_")}
+
+
+def test_all_is_the_public_surface():
+    assert set(api.__all__) == public(api)
+    errors = [thing for thing in vars(api).values() if isinstance(thing, type)]
+    assert all(issubclass(e, api.DenoisedError) for e in errors if issubclass(e, Exception))
+
+
+@pytest.mark.parametrize(("blocking", "awaited"), [(Client, AsyncClient), (Job, AsyncJob)])
+def test_both_clients_have_the_same_methods(blocking, awaited):
+    assert public(blocking) == public(awaited)
+    for name in public(blocking) - {"queue"}:
+        ours, theirs = getattr(blocking, name), getattr(awaited, name)
+        assert inspect.signature(ours).parameters == inspect.signature(theirs).parameters
+        assert ours.__doc__ == theirs.__doc__
+
+
+def test_submit_has_a_keyword_for_every_field():
+    models = (Generate, PromptInput, ChatInput, SamplingParams)
+    fields = {name for model in models for name in model.model_fields}
+    built = {"type", "input", "sampling_params", "prompt", "messages"}
+    assert set(SubmitOptions.__annotations__) == fields - built
+
+
+def test_importing_the_client_pulls_in_nothing_heavy():
+    heavy = {"torch", "transformers", "numpy", "tokenizers", "rich", "typer", "structlog"}
+    script = f"import sys, denoised.client; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_submit_writes_the_public_record(bare, client, queue):
+    messages = ({"role": "user", "content": "Hi"},)
+    job = client.submit(messages, rid="r1", max_tokens=7, top_k=0, stop="x", user="ann")
+
+    [(_, fields)] = bare.xrange(key(queue, "commands"))
+    assert job.id == "r1"
+    assert msgpack.unpackb(fields[b"data"]) == {
+        "type": "generate",
+        "rid": "r1",
+        "input": {"type": "chat", "messages": [{"role": "user", "content": "Hi"}]},
+        "sampling_params": {"max_tokens": 7, "top_k": 0, "stop": ["x"]},
+        "stream": True,
+        "stream_mode": "block_append",
+        "user": "ann",
+        "created_time": None,
+    }
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("a", {"temprature": 1}, "is it temperature"),
+        ("a", {"top_p": 2}, "top_p should be less than or equal to 1"),
+        ("a", {"rid": "a b"}, "rid should be 1 to 200"),
+        ("a", {"rid": ""}, "rid should be 1 to 200"),
+        ("a", {"tools": []}, "tools needs a prompt that is a list of messages"),
+        ("a", {"stream": False, "stream_mode": "denoise"}, "need stream=True"),
+        ("a", {"seed": object()}, "seed has the type object"),
+        ([{"role": "user", "content": "a"}], {"suffix": "b"}, "suffix needs"),
+        ([{"role": "user"}], {}, r"messages\[0\].content is missing"),
+        (None, {}, "prompt should be a valid string"),
+        pytest.param("\ud800", {}, "surrogate", id="surrogate"),
+        pytest.param("x" * 2**23, {}, "max_command_bytes", id="large"),
+    ],
+)
+def test_a_bad_submit_queues_nothing(client, prompt, options, message):
+    with pytest.raises(InvalidRequest, match=message):
+        client.submit(prompt, **options)
+    assert client.status().waiting == 0
+
+
+def test_bad_arguments_are_named(client):
+    calls = {
+        "rid": lambda: client.job("{x}"),
+        "name": lambda: next(client.endings("a b")),
+        "after": lambda: next(client.job("a").events(after="$")),
+        "timeout": lambda: client.job("a").result(float("nan")),
+        "queue": lambda: Client("unix:///nowhere", "a}b"),
+    }
+    for param, call in calls.items():
+        with pytest.raises(InvalidRequest, match=param) as refusal:
+            call()
+        assert refusal.value.param == param
+
+
+def test_a_timeout_says_that_no_worker_has_joined(client, queue):
+    with pytest.raises(WaitTimeout, match=f"no worker has joined queue {queue}"):
+        client.submit("a").result(timeout=0.05)
+    with pytest.raises(WaitTimeout, match=f"no worker has joined queue {queue}"):
+        next(client.endings("feed", timeout=0))
+
+
+def test_a_backlog_is_visible_with_no_worker(client, queue):
+    jobs = [client.submit("a") for _ in range(3)]
+    client.submit("again", rid=jobs[0].id)
+
+    assert [(j.info().state, j.info().ahead) for j in jobs] == [("queued", n) for n in range(3)]
+    status = client.status()
+    assert (status.waiting, status.running, status.workers, status.model) == (3, 0, [], None)
+    assert queue in client.queues()
+    with pytest.raises(InvalidRequest, match="has not ended"):
+        jobs[0].forget()
+
+
+def test_an_unknown_job_is_not_waited_for(client):
+    assert client.job("typo").info().state == "unknown"
+    with pytest.raises(JobLost, match="has no job typo"):
+        client.job("typo").result(timeout=None)
+
+
+def test_a_bare_command_may_be_waited_for_before_any_worker_has_seen_it(bare, client, queue):
+    add(bare, queue, generate("bare"))
+    with pytest.raises(WaitTimeout):
+        client.job("bare").result(timeout=0)
+
+
+def test_a_lost_command_is_told_from_a_waiting_one_and_can_be_sent_again(bare, client, queue):
+    job = client.submit("a")
+    bare.delete(key(queue, "commands"))
+    client.submit("b")
+
+    with pytest.raises(JobLost):
+        job.result(timeout=None)
+    assert client.submit("a", rid=job.id).info().state == "queued"
+
+
+@pytest.mark.parametrize(
+    ("second", "symptom"),
+    [
+        ({"type": "delta", "token_offset": 2, "text": "c", "token_ids": [3]}, "token 2, not 1"),
+        ({"type": "delta", "token_offset": 0, "text": "a", "token_ids": [1]}, "token 0, not 1"),
+        ({"type": "reply", "text": "ab", "token_ids": [1, 2]}, "do not add up"),
+        ({"type": "reply", "text": "b", "token_ids": [1]}, "do not add up"),
+    ],
+)
+def test_events_that_do_not_fit_together_raise(bare, client, queue, second, symptom):
+    for event in ({"type": "delta", "token_offset": 0, "text": "a", "token_ids": [1]}, second):
+        bare.xadd(key(queue, "reply:r"), {"data": msgpack.packb(event | {"rid": "r", "nfe": 1})})
+    with pytest.raises(JobLost, match=symptom):
+        client.job("r").result()
+
+
+def test_a_server_that_is_down_is_named_without_its_password():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+        with Client(f"redis://ann:hunter2@{address}", reconnect_s=None) as client:
+            for call in (lambda: client.submit("a"), client.job("a").result):
+                with pytest.raises(ServerUnavailable, match=f"{address}.*refused") as failure:
+                    call()
+                assert "hunter2" not in str(failure.value)
+
+
+def test_a_client_gives_up_on_an_outage_and_works_after_it():
+    with RedisServer() as server, Client(server.url, reconnect_s=0.1) as client:
+        client.submit("a")
+        server.kill()
+        with pytest.raises(ServerUnavailable):
+            client.status()
+        server.start()
+        assert client.status().waiting == 0
+
+
+@pytest.mark.parametrize("login", ["", ":hunter2@", "ann:hunter2@"])
+def test_a_refused_login_is_not_an_outage(login):
+    with RedisServer("--requirepass", "right") as server:
+        with Client(f"unix://{login}{server.socket}") as client:
+            with pytest.raises(ServerError, match="refused the login") as failure:
+                client.status()
+            assert "hunter2" not in str(failure.value)
+        with Client(f"unix://:right@{server.socket}?protocol=3&decode_responses=1") as client:
+            assert client.submit("a").info().state == "queued"
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://:hunter2@host",
+        "redis://ann:hunter2/x@host",
+        "redis://ann:1/hunter2@host",
+        "redis://ann:1#hunter2@host",
+        "redis://ann:1?hunter2@host",
+        "redis://:hunter2@host/one",
+        "redis://:hunter2@host?sockt_timeout=1",
+        "redis://:hunter2@host?socket_timeout=0",
+        "unix://:hunter2@",
+    ],
+)
+def test_a_bad_url_is_refused_without_being_quoted(url):
+    with pytest.raises(InvalidRequest, match="redis_url") as refusal:
+        Client(url)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_variables_fill_in_what_the_caller_leaves_out(bare, redis_url, queue, monkeypatch):
+    monkeypatch.setenv("DENOISED_REDIS_URL", redis_url)
+    monkeypatch.setenv("DENOISED_QUEUE", "overruled")
+    monkeypatch.setenv("DENOISED_KEY_PREFIX", queue)
+    with Client(queue="q") as client:
+        client.submit("a")
+        assert client.queues() == ["q"]
+    assert bare.xlen(f"{queue}:{{q}}:commands") == 1
+
+
+def test_closing_ends_the_waits_of_other_threads(bare, redis_url, queue):
+    client, failures = Client(redis_url, queue), []
+    job = client.submit("a")
+
+    def wait():
+        with pytest.raises(InvalidRequest, match="closed") as failure:
+            job.result(timeout=None)
+        failures.append(failure)
+
+    waiter = threading.Thread(target=wait)
+    waiter.start()
+    wait_for(lambda: bare.info("clients")["blocked_clients"])
+    client.close()
+    waiter.join()
+    assert len(failures) == 1
+    with pytest.raises(InvalidRequest, match="closed"):
+        client.status()
+
+
+def test_a_forgotten_client_stops_its_thread(redis_url, queue):
+    before = set(threading.enumerate())
+    Client(redis_url, queue).status()
+    gc.collect()
+    wait_for(lambda: set(threading.enumerate()) <= before)
+
+
+def test_a_client_survives_a_fork(redis_url, queue, client):
+    script = f"""
+import os
+from denoised.client import Client
+client = Client({redis_url!r}, {queue!r})
+client.submit("parent")
+child = os.fork()
+client.submit("both")
+if child:
+    assert os.waitpid(child, 0)[1] == 0
+    client.submit("parent again")
+"""
+    done = subprocess.run([sys.executable, "-W", "ignore", "-c", script], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert client.status().waiting == 4
+
+
+def test_errors_can_cross_processes():
+    failure = JobFailed(Error(rid="r", message="No.", code="expired"))
+    failure, refusal = pickle.loads(pickle.dumps([failure, InvalidRequest("Bad.", "top_p")]))
+    assert (str(failure), failure.code, refusal.param) == ("No.", "expired", "top_p")
