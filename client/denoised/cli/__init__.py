@@ -1,5 +1,15 @@
 """The `denoised` command."""
 
-from denoised.cli.app import main
+import sys
 
 __all__ = ["main"]
+
+
+def main() -> None:
+    try:
+        # In here, so that a Ctrl-C during the imports prints no traceback either.
+        from denoised.cli.app import run
+
+        run()
+    except KeyboardInterrupt:
+        sys.exit(130)

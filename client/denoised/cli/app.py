@@ -1,6 +1,7 @@
 """The list of commands, and the one place where a failure becomes a message."""
 
 import io
+import os
 import sys
 
 import typer
@@ -36,7 +37,7 @@ for command in (
     app.command()(with_flags(command))
 
 
-def main() -> None:
+def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may not be UTF-8
     try:
@@ -44,3 +45,6 @@ def main() -> None:
     except (CommandError, DenoisedError) as error:
         note(f"Error: {error}", "red")
         sys.exit(error.status if isinstance(error, CommandError) else 1)
+    except OSError as error:  # such as a full disk
+        note(f"Error: {error}", "red")
+        os._exit(1)  # a normal exit would try the failed write again, and complain

@@ -49,14 +49,20 @@ def unwind_on_signals() -> None:
             signal.signal(number, leave)
 
 
+def ignore_signals() -> None:
+    """Once clean-up has begun, an impatient second Ctrl-C must not cut it short."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def last_words(log: Path) -> str:
     lines = log.read_text(errors="replace").strip().splitlines()
     return lines[-1] if lines else "it wrote nothing"
 
 
 def _stop(process: Process, grace_s: float) -> None:
-    # An impatient second Ctrl-C must not leave the process behind.
-    handlers = [signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS]
+    handlers = [signal.getsignal(number) for number in STOP_SIGNALS]
+    ignore_signals()
     try:
         process.terminate()
         process.wait(grace_s)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated
 
 from denoised.cli import tour
-from denoised.cli.children import Process, child, last_words, unwind_on_signals
+from denoised.cli.children import Process, child, ignore_signals, last_words, unwind_on_signals
 from denoised.cli.errors import CommandError
 from denoised.cli.extras import require_extra
 from denoised.cli.flags import Flags
@@ -32,7 +32,7 @@ class _Worker:
 
 
 def demo(settings: Annotated[QueueSettings, Flags()]) -> None:
-    """Take a tour with two small models: infill, shared chats, and an abort."""
+    """Take a tour with two small models. It shows infill, shared chats and an abort."""
     require_extra("worker")
     unwind_on_signals()
     with ExitStack() as stack:
@@ -49,6 +49,7 @@ def demo(settings: Annotated[QueueSettings, Flags()]) -> None:
             _start(stack, folder, chat, "chat-1", CHAT_MODEL, len(tour.QUESTIONS) // 2),
             _start(stack, folder, chat, "chat-2", CHAT_MODEL, len(tour.QUESTIONS) // 2),
         ]
+        stack.callback(ignore_signals)
         run_with(gaps, lambda client: _while_alive(workers, client, chat))
     note(f"\nThe demo's processes have stopped. Next: denoised serve --model {CHAT_MODEL}")
 

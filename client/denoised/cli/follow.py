@@ -20,7 +20,6 @@ from denoised.client import (
     Error,
     JobFailed,
     Reply,
-    WaitTimeout,
 )
 
 _PATIENCE_S = 1.0
@@ -44,13 +43,15 @@ async def follow(client: AsyncClient, job: AsyncJob, view: JobView, display: Dis
     """Show the job and return its reply. Raises JobFailed, or WaitTimeout."""
     with _writer(view, display) as write:
         explaining = asyncio.create_task(_explain_wait(client, job, view, display))
+        readers: list[asyncio.Task[object]] = [asyncio.create_task(_feed(client, job, view, write))]
+        if display.timeout_s is not None:
+            # This one keeps the deadline, and at it says where the job stands.
+            readers.append(asyncio.create_task(job.result(display.timeout_s)))
         try:
-            async with asyncio.timeout(display.timeout_s):
-                await _feed(client, job, view, write)
-        except TimeoutError:
-            write(view.feed(await _last_look(job, display)))
+            await asyncio.gather(*readers)
         finally:
-            explaining.cancel()
+            for task in (explaining, *readers):
+                task.cancel()
     assert view.reply is not None
     if display.as_json:
         print(json.dumps(view.reply.model_dump(), default=list), flush=True)
@@ -69,14 +70,6 @@ async def _feed(client: AsyncClient, job: AsyncJob, view: JobView, write: Write)
                 model, checked = (await client.status()).model, True
                 view.as_ids = model is not None and not model.has_tokenizer
             write(view.feed(event))
-
-
-async def _last_look(job: AsyncJob, display: Display) -> Reply:
-    """The reply if it is there by now. Otherwise the client's error says where the job stands."""
-    try:
-        return await job.result(timeout=0)
-    except WaitTimeout as error:
-        raise WaitTimeout(str(error).replace(" 0 s:", f" {display.timeout_s:g} s:", 1)) from None
 
 
 async def _explain_wait(

@@ -2,7 +2,6 @@
 
 import asyncio
 import uuid
-from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -46,10 +45,11 @@ def generate(
         try:
             job = await client.submit(content, rid=job.id, **options)
             return await follow(client, job, JobView(), display)
-        except (asyncio.CancelledError, OSError) as cause:
-            await _take_back(
-                job, quietly=not isinstance(cause, asyncio.CancelledError | WaitTimeout)
-            )
+        except (asyncio.CancelledError, WaitTimeout):
+            note(await _take_back(job))
+            raise
+        except OSError:  # our reader has gone, as after `| head`
+            await _take_back(job)
             raise
 
     _refuse_aborted(run_with(place.located(), work))
@@ -69,7 +69,7 @@ def submit(
     async def work(client: AsyncClient) -> AsyncJob:
         return await client.submit(form.wrap(given, (await client.status()).model), **options)
 
-    print(run_with(place.located(), work).id)
+    print(run_with(place.located(), work).id, flush=True)
 
 
 def result(rid: JobId, display: Shown, place: Where) -> None:
@@ -101,15 +101,14 @@ def abort(rid: JobId, place: Where) -> None:
     run_with(place.located(), work)
 
 
-async def _take_back(job: AsyncJob, *, quietly: bool) -> None:
-    """Nobody else has this job's id, so nobody would ever read its answer."""
-    with suppress(DenoisedError, TimeoutError):
+async def _take_back(job: AsyncJob) -> str:
+    """Abort a job whose id nobody else has, and say how that went."""
+    try:
         async with asyncio.timeout(_ABORT_WAIT_S):
             await job.abort()
-        if not quietly:
-            note("Aborted the job.")
-        return
-    note(f"Could not abort the job. Try later: denoised abort {job.id}", "yellow")
+    except (DenoisedError, TimeoutError):
+        return f"Could not abort the job. Try later: denoised abort {job.id}"
+    return "Aborted the job."
 
 
 def _refuse_aborted(reply: Reply) -> None:

@@ -60,6 +60,8 @@ Form = Annotated[PromptForm, Flags()]
 
 
 def _standard_input() -> str:
+    if sys.stdin is None:
+        raise UsageError("Standard input is closed.")
     try:
         return sys.stdin.buffer.read().decode("utf-8-sig")
     except UnicodeDecodeError:

@@ -32,7 +32,7 @@ def status(
     queues = run_with(place, work)
     if as_json:
         records = [queue.model_dump(mode="json") for queue in queues]
-        print(json.dumps(records if every else records[0]))
+        print(json.dumps(records if every else records[0]), flush=True)
     elif not queues:
         note("The server has no queues.")
     else:

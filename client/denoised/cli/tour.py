@@ -39,7 +39,8 @@ async def fill_gaps(client: AsyncClient) -> None:
             if isinstance(event, Snapshot):
                 gap = plain(event.draft_text or "", "bold cyan")
                 out.print(plain(f"{event.nfe:>3}  ", "dim") + plain(before) + gap + plain(after))
-        out.print(plain(f"     {view.summary()}\n", "dim"))
+        passes = count(view.nfe, "pass", "passes")
+        out.print(plain(f"     {count(view.tokens, 'token')} in {passes}\n", "dim"))
 
 
 async def share_chats(client: AsyncClient) -> None:

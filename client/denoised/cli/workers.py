@@ -34,7 +34,10 @@ def worker(settings: Settings) -> None:
 
 
 def serve(settings: Settings) -> None:
-    """Run a worker, and a private server for it unless --redis-url names one."""
+    """Run a server and a worker together.
+
+    The server is a private one, unless --redis-url names another.
+    """
     require_extra("worker")
     if settings.has_url:
         raise typer.Exit(_run(settings))

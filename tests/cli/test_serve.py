@@ -1,0 +1,121 @@
+"""`worker`, and `serve` with its private server."""
+
+import json
+import signal
+import stat
+import sys
+
+import pytest
+import redis
+
+from denoised.cli.place import Place
+from denoised.cli.server import is_running, private_server, private_url
+from tests.cli.shell import alive
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def local(shell):
+    """A shell with no server URL. Only `serve` may run in it, or what follows a ready `serve`."""
+    del shell.env["DENOISED_REDIS_URL"]
+    return shell
+
+
+def assert_is_found(folder):
+    """Checked before any command relies on it, or that would go to the default URL."""
+    assert Place(data_dir=folder, _env_file=None).located().redis_url == private_url(folder)
+
+
+def server_of(running):
+    wait_for(lambda: "Started a private server" in running.output)
+    (server,) = [child for child in running.descendants() if "-server" in child.name()]
+    return server
+
+
+def test_a_burst_worker_takes_its_flags_serves_the_backlog_and_exits(shell, client, masked_model):
+    job = client.submit("The sky", temperature=0.0, return_settings=True)
+    defaults = json.dumps({"max_tokens": 5})
+    flags = ("--name", "one", "--defaults", defaults, "--eos-token-id", 0, "--eos-token-id", 2)
+    shell.output("worker", "--burst", *flags, DENOISED_MODEL=str(masked_model))
+    reply = job.result(timeout=0)
+    assert (reply.worker, reply.settings["max_tokens"]) == ("one", 5)
+    assert client.status().model.end_ids == (0, 2)
+
+
+def test_other_commands_find_a_private_server_whose_jobs_outlive_it(local, masked_model):
+    serving = local.start("serve", "--model", masked_model)
+    serving.wait_until_it_says("worker ready")
+    folder, children = local.folder / "data", serving.descendants()
+    assert_is_found(folder)
+    text = local.output("generate", "The sky", "--max-tokens", 8, "--temperature", 0)
+    rid = local.output("submit", "The sky", "--max-tokens", 8, "--temperature", 0).strip()
+    assert local.output("result", rid) == text
+
+    assert server_of(serving).net_connections("inet") == []
+    assert stat.S_IMODE((folder / "server.sock").stat().st_mode) == 0o600
+    second = local.run("serve", "--model", masked_model)
+    assert (second.returncode, "already running" in second.stderr) == (1, True)
+
+    serving.process.send_signal(signal.SIGINT)
+    assert serving.wait() == 0
+    assert alive(children) == []
+    with private_server(folder):
+        assert_is_found(folder)
+        assert local.output("result", rid) == text
+
+
+def test_the_private_server_keeps_its_writes_through_a_crash(shell):
+    url = private_url(shell.folder / "a b")
+    with private_server(shell.folder / "a b") as server, redis.Redis.from_url(url) as connection:
+        connection.set("kept", "yes")
+        server.kill()
+    with private_server(shell.folder / "a b"), redis.Redis.from_url(url) as connection:
+        assert connection.get("kept") == b"yes"
+
+
+def test_a_model_that_does_not_exist_stops_the_server_too(local):
+    serving = local.start("serve", "--model", local.folder / "missing", "--log-format", "console")
+    assert serving.wait() == 1
+    _, message = serving.output.splitlines()
+    assert str(local.folder / "missing") in message
+    assert not is_running(local.folder / "data")
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL], ids=["hangup", "kill"])
+def test_nothing_outlives_serve(local, masked_model, number):
+    if number == signal.SIGKILL and sys.platform != "linux":
+        pytest.skip("only Linux tells a child that its parent has died")
+    serving = local.start("serve", "--model", masked_model)
+    wait_for(lambda: any("engine" in str(child.cmdline()) for child in serving.descendants()))
+    children = serving.descendants()
+    serving.process.send_signal(number)
+    assert serving.wait() != 0
+    assert wait_for(lambda: alive(children) == [])
+    assert "Traceback" not in serving.output
+
+
+def test_serve_ends_when_its_server_dies(local, masked_model):
+    serving = local.start("serve", "--model", masked_model)
+    serving.wait_until_it_says("worker ready")
+    server_of(serving).kill()
+    assert serving.wait() == 1
+    assert serving.output.splitlines()[-1].startswith("Error: The private server stopped")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("file/data", "Not a directory"), ("x" * 100, "too long")]
+)
+def test_an_unusable_data_folder_is_named(local, name, cause):
+    (local.folder / "file").touch()
+    done = local.run("serve", "--model", "m", "--data-dir", name)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert cause in done.stderr
+
+
+def test_with_no_server_program_the_line_that_installs_one_is_printed(local):
+    # The program is also sought beside the interpreter.
+    code = "import sys; sys.executable = './python'; from denoised.cli import main; main()"
+    local.program = (sys.executable, "-c", code)
+    (local.folder / "brew").touch(0o755)
+    done = local.run("serve", "--model", "m", PATH=str(local.folder))
+    assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "  brew install valkey")
