@@ -46,7 +46,7 @@ def test_each_row_keeps_what_transformers_filters_keep(spread):
     settings = [(k, p) for k in (1, 7, 900, 3000) for p in (0.0, 0.3, 0.9, 1.0)]
     distribution, exact = make(len(settings), 3000, spread)
     top_k, top_p = torch.tensor(settings).T
-    kept = distribution.filtered(top_k, top_p, 900).probabilities() > 0
+    kept = distribution.filtered(top_k, top_p).probabilities() > 0
     for row, (k, p) in enumerate(settings):
         expected = TopKLogitsWarper(k)(None, exact[row : row + 1])
         expected = TopPLogitsWarper(p)(None, expected) if p < 1 else expected

@@ -44,8 +44,7 @@ class Ballot:
         self.entries = entries
         self.orders = {entry.order for entry in entries}
         self.sampled = bool(sampled)
-        self.widest_top_k = max((p.top_k for p in sampled if 0 < p.top_k < vocab_size), default=0)
-        self.filtered = bool(self.widest_top_k) or any(plan.top_p < 1 for plan in sampled)
+        self.filtered = any(plan.top_k > 0 or plan.top_p < 1 for plan in sampled)
         self.guided = any(plan.cfg_scale for plan in plans)
         self.ends_last = any(plan.end_tokens_last for plan in plans)
         self.factored = any(entry.choice.factor for entry in entries)

@@ -38,7 +38,7 @@ class Decider:
         if ballot.sampled:
             source = distribution
             if ballot.filtered:
-                source = distribution.filtered(top_k, top_p, ballot.widest_top_k)
+                source = distribution.filtered(top_k, top_p)
             tokens = torch.where(sampled > 0, self.draws.tokens(source, inputs["keys"]), best)
             # From before the filters, or top_k 1 would make every position look certain.
             confidence = distribution.probability(tokens[:, None])[:, 0]

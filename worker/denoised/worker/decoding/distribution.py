@@ -8,9 +8,6 @@ from torch import Tensor
 from denoised.worker.kernels.scores import CHUNK, Scores
 from denoised.worker.kernels.set import Kernels
 
-# A nucleus nearly always lies within this many tokens, which spares a CPU the full sort.
-_SHORTLIST = 512
-
 
 class Distribution:
     def __init__(self, scores: Scores, kernels: Kernels, *, entropy: bool = False) -> None:
@@ -32,7 +29,7 @@ class Distribution:
 
     def probabilities(self) -> Tensor:
         """Of every token, in the logits' type."""
-        return self._kernels.probabilities(self.scores, (self._top + self._total.log())[:, 0])
+        return self._kernels.probabilities(self.scores, self._log_total())
 
     def entropy(self) -> Tensor:
         assert self._moments is not None
@@ -57,29 +54,10 @@ class Distribution:
         within = ids.clamp(max=last)
         return within, (self.scores.values(within) - self._top).masked_fill(ids > last, -torch.inf)
 
-    def filtered(self, top_k: Tensor, top_p: Tensor, widest: int) -> "Distribution":
-        """Keep each row's best `top_k` tokens, then the fewest of those that hold `top_p`.
-
-        A `top_k` of the vocabulary's size is off. `widest` is the largest one that is on.
-        """
-        logits = self.scores.logits
-        vocab_size = logits.shape[1]
-        width = vocab_size if logits.is_cuda else min(vocab_size, max(widest + 1, _SHORTLIST))
-        floor, cut_short = self._floor(top_k, top_p, width)
-        if width < vocab_size and cut_short.any():
-            floor, _ = self._floor(top_k, top_p, vocab_size)
+    def filtered(self, top_k: Tensor, top_p: Tensor) -> "Distribution":
+        """Keep each row's best `top_k` tokens, then the fewest of those that hold `top_p`."""
+        floor = self._kernels.floor(self.scores, self._log_total(), top_k, top_p)
         return Distribution(replace(self.scores, floor=floor), self._kernels)
 
-    def _floor(self, top_k: Tensor, top_p: Tensor, width: int) -> tuple[Tensor, Tensor]:
-        """Each row's lowest logit that survives, and whether `width` was too few to tell."""
-        logits, ids = self.scores.logits.topk(width)
-        has_k, has_p = top_k < self.scores.logits.shape[1], top_p < 1
-        allowed = ids != self.scores.banned
-        rank = allowed.cumsum(1)
-        keep = allowed & (rank <= top_k[:, None])
-        mass = self.probability(ids) * keep
-        mass = mass / torch.where(has_k, mass.sum(1), 1)[:, None]
-        keep &= (mass.cumsum(1) - mass < top_p[:, None]) | ~has_p[:, None] | (rank == 1)
-        floor = logits.float().masked_fill(~keep, torch.inf).amin(1)
-        cut_short = has_p & ~has_k & (keep[:, -1] | ~allowed[:, -1])
-        return floor.masked_fill(~(has_k | has_p), -torch.inf), cut_short
+    def _log_total(self) -> Tensor:
+        return (self._top + self._total.log())[:, 0]

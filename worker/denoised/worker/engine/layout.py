@@ -1,17 +1,27 @@
 """Laying the jobs' feeds end to end, as arrays on the host."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from denoised.worker.decoding.ballot import Entry
-from denoised.worker.decoding.strategy import Span
-from denoised.worker.engine.job import Job
-from denoised.worker.kernels.batch import PAGE, Segment
+from denoised.worker.decoding.strategy import Feed, Span
+from denoised.worker.kernels.batch import PAGE, Segment, tiles_of
+from denoised.worker.plan import Plan
 
 PER_ROW = ("tokens", "positions", "slots", "ends", "anchors", "roles", "memories")
+
+
+class Member(Protocol):
+    """What a pass needs to know of a job."""
+
+    feed: Feed | None
+    plan: Plan
+    tables: list[list[int]]
+    seat: int | None
 
 
 @dataclass(frozen=True)
@@ -23,8 +33,30 @@ class Layout:
     entries: list[Entry]
     remembered: list[int]  # for each row of the head, the row of memory that it fills
 
+    @property
+    def rows(self) -> int:
+        return self.per_row.shape[1]
 
-def lay_out(jobs: list[Job]) -> Layout:
+    @property
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        """The pages come last, as only their size is not fixed by the number of rows."""
+        tiles, used = np.zeros(1 + 3 * self.rows, np.int64), tiles_of(self.segments)
+        tiles[: len(used)] = used
+        return {"per_row": self.per_row, "tiles": tiles, "pages": self.pages}
+
+    def padded(self, rows: int) -> "Layout":
+        """With idle rows at the end, which write and read only the first slot of page 0."""
+        if rows == self.rows:
+            return self
+        per_row = np.zeros((len(PER_ROW), rows), np.int64)
+        per_row[PER_ROW.index("ends")] = 1
+        per_row[:, : self.rows] = self.per_row
+        idle = Segment(slice(self.rows, rows), 1, len(self.pages), "full", whole=False)
+        pages, segments = np.append(self.pages, 0), [*self.segments, idle]
+        return replace(self, per_row=per_row, pages=pages, segments=segments, store=True)
+
+
+def lay_out(jobs: Sequence[Member]) -> Layout:
     feeds = [(job, job.feed) for job in jobs if job.feed is not None]
     per_row = np.zeros((len(PER_ROW), sum(feed.rows for _, feed in feeds)), np.int64)
     pages: list[int] = []
@@ -48,7 +80,7 @@ def lay_out(jobs: list[Job]) -> Layout:
     return Layout(per_row, np.array(pages, np.int64), segments, store, entries, remembered)
 
 
-def _fill(columns: NDArray[Any], span: Span, table: list[int], job: Job) -> None:
+def _fill(columns: NDArray[Any], span: Span, table: list[int], job: Member) -> None:
     tokens, positions, slots, ends, anchors, roles, memories = columns
     tokens[:], ends[:] = span.tokens, span.ends
     positions[:] = np.arange(span.start, span.stop)
@@ -61,7 +93,7 @@ def _fill(columns: NDArray[Any], span: Span, table: list[int], job: Job) -> None
         memories[:] = _memory_rows(span, job)
 
 
-def _memory_rows(span: Span, job: Job) -> range:
+def _memory_rows(span: Span, job: Member) -> range:
     assert job.seat is not None
     size = len(span.tokens)
     return range(1 + job.seat * size, 1 + (job.seat + 1) * size)

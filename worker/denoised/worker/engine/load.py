@@ -11,15 +11,20 @@ from denoised.worker.card import ModelCard
 from denoised.worker.decoding.decide import Decider
 from denoised.worker.decoding.draws import Draws
 from denoised.worker.engine.core import Core
+from denoised.worker.engine.graphs import GraphRunner
 from denoised.worker.engine.memory import pool_bytes
 from denoised.worker.engine.pages import PagePool
 from denoised.worker.engine.runner import Runner
 from denoised.worker.engine.scheduler import Scheduler
+from denoised.worker.engine.trial import TRIAL_SLOTS, capture_checked, run_trial
 from denoised.worker.errors import JobError, LoadError
 from denoised.worker.kernels import cpu
+from denoised.worker.kernels.backend import Backend
 from denoised.worker.kernels.batch import PAGE
-from denoised.worker.kernels.choose import choose_device, choose_dtype, choose_kernels
+from denoised.worker.kernels.choose import choose_backend
 from denoised.worker.models.load import Model, load_model
+from denoised.worker.models.shards import Source
+from denoised.worker.models.transformer import Transformer
 from denoised.worker.options import EngineOptions
 from denoised.worker.plan import resolve, used_by
 
@@ -28,36 +33,31 @@ log = structlog.get_logger()
 _STEP_ROWS = {"cpu": 1024, "cuda": 8192}
 
 
-def load_core(options: EngineOptions) -> Core:
+def load_core(options: EngineOptions, source: Source | None = None) -> Core:
     """Raises LoadError."""
-    device = choose_device(options.device)
-    dtype = choose_dtype(options.dtype, device)
     if options.threads:
         torch.set_num_threads(options.threads)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    kernels, checks = choose_kernels(device, dtype)
+    backend = choose_backend(options.device, options.dtype)
+    max_rows = options.max_step_tokens or _STEP_ROWS[backend.device.type]
     try:
-        model, card = load_model(options, kernels, device, dtype)
+        model, card = load_model(options, backend, source)
         _check_defaults(card)
-        if model.conditioning is not None:
-            model.conditioning.allocate(options.max_batch * card.family_defaults["block_size"])
-        pages = _pool_pages(options, model, card, device)
-        model.allocate((pages + 1) * PAGE)
+        runner = _runner(model, card, backend)
+        pages = _allocate(runner, card, options, max_rows)
     except torch.OutOfMemoryError as error:
-        raise LoadError(f"{options.model} does not fit on {device}: {error}") from error
-    if device.type == "cpu":
+        raise LoadError(
+            f"{options.model} does not fit on {backend.device}. Lower --max-step-tokens or "
+            f"--kv-tokens, or quantize it. ({str(error).partition('. If')[0]})"
+        ) from error
+    if isinstance(runner, GraphRunner):
+        backend.checks.append(capture_checked(runner, card, max_rows))
+    if backend.device.type == "cpu":
         cpu.keep_freed_memory()
     card = replace(
         card,
         context_length=_context_length(card, pages),
-        kernels={check.operation: check.form for check in checks},
+        kernels={check.operation: check.form for check in backend.checks},
     )
-    end_ids = torch.tensor(card.end_ids, dtype=torch.long, device=device)
-    runner = Runner(
-        model, Decider(kernels, Draws(), card.mask_id, end_ids, model.logit_cap), device
-    )
-    max_rows = options.max_step_tokens or _STEP_ROWS[device.type]
     log.info(
         "model loaded",
         model=card.name,
@@ -69,6 +69,30 @@ def load_core(options: EngineOptions) -> Core:
         tuned={name: form for name, form in card.kernels.items() if form != "plain"},
     )
     return Core(card, Scheduler(PagePool(pages), options.max_batch, max_rows), runner)
+
+
+def _runner(model: Model, card: ModelCard, backend: Backend) -> Runner:
+    end_ids = torch.tensor(card.end_ids, dtype=torch.long, device=backend.device)
+    decider = Decider(backend.kernels, Draws(), card.mask_id, end_ids, model.logit_cap)
+    # The plain forms of these two depend on the batch on the host, so they cannot be replayed.
+    if isinstance(model, Transformer) and backend.tuned("attend", "experts"):
+        return GraphRunner(model, decider, backend.device)
+    return Runner(model, decider, backend.device)
+
+
+def _allocate(runner: Runner, card: ModelCard, options: EngineOptions, max_rows: int) -> int:
+    """Give the model its KV pool, and return the number of pages."""
+    model = runner.model
+    if model.conditioning is not None:
+        model.conditioning.allocate(options.max_batch * card.family_defaults["block_size"])
+    if runner.device.type == "cuda":
+        # torch keeps what the largest step used, so the memory then free is free for the pool.
+        torch.cuda.empty_cache()
+        model.allocate(TRIAL_SLOTS)
+        run_trial(runner, card, max_rows)
+    pages = _pool_pages(options, model, card, runner.device)
+    model.allocate((pages + 1) * PAGE)
+    return pages
 
 
 def _check_defaults(card: ModelCard) -> None:

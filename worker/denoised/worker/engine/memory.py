@@ -7,7 +7,7 @@ import torch
 
 # A CPU worker shares its machine, and its pool is only touched as it fills.
 _CPU_SHARE = 0.25
-_CUDA_SHARE = 0.8
+_CUDA_SHARE = 0.9  # the rest is for graphs, and for other shapes of batch
 _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),

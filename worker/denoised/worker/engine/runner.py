@@ -1,5 +1,6 @@
 """One forward pass for a list of jobs, from their feeds to their decisions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,7 @@ from torch import Tensor
 from denoised.worker.decoding.ballot import Ballot
 from denoised.worker.decoding.decide import Decider, read_decisions
 from denoised.worker.decoding.strategy import Decision
-from denoised.worker.engine.job import Job
-from denoised.worker.engine.layout import Layout, lay_out
+from denoised.worker.engine.layout import PER_ROW, Layout, Member, lay_out
 from denoised.worker.kernels.batch import Batch
 from denoised.worker.models.load import Model
 
@@ -21,11 +21,11 @@ class Runner:
         self.model, self.decider, self.device = model, decider, device
 
     @torch.inference_mode()
-    def run(self, jobs: list[Job]) -> list[Decision | None]:
+    def run(self, jobs: Sequence[Member]) -> list[Decision | None]:
         """One decision for each choice of each job, in order."""
         layout = lay_out(jobs)
-        if not layout.entries:  # only prefills
-            self.forward(layout, {"rows": np.zeros(1, np.int64)})
+        if not layout.entries:  # only prefills: nothing to decide, but the pass must finish
+            self.forward(layout, {"rows": np.zeros(1, np.int64)})[0][0, :1].cpu()
             return []
         ballot = Ballot(layout.entries, self.model.vocab_size)
         remembered = {"remembered": np.array(layout.remembered)} if layout.remembered else {}
@@ -39,11 +39,15 @@ class Runner:
         self, layout: Layout, arrays: dict[str, NDArray[Any]]
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits at `arrays["rows"]`, and the arrays on the device."""
-        arrays = {"per_row": layout.per_row, "pages": layout.pages, **arrays}
-        inputs = {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}
-        tokens, positions, slots, ends, anchors, roles, memories = inputs["per_row"]
-        batch = Batch(
-            tokens, positions, slots, ends, anchors, roles, memories,
-            inputs["pages"], layout.segments, layout.store,
-        )  # fmt: skip
-        return self.model.logits(batch, inputs["rows"]), inputs
+        arrays = layout.arrays | arrays
+        inputs = {
+            name: torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
+            for name, array in arrays.items()
+        }
+        return self.model.logits(batch_of(layout, inputs), inputs["rows"]), inputs
+
+
+def batch_of(layout: Layout, inputs: dict[str, Tensor]) -> Batch:
+    tensors: dict[str, Any] = dict(zip(PER_ROW, inputs["per_row"], strict=True))
+    tensors |= {"tiles": inputs["tiles"], "pages": inputs["pages"]}
+    return Batch(**tensors, segments=layout.segments, store=layout.store)

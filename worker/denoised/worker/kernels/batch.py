@@ -6,6 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 PAGE = 16  # positions
+TILE = 64  # rows
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,19 @@ class Segment:
     whole: bool  # its own rows are all that it sees
 
 
+def tiles_of(segments: list[Segment]) -> list[int]:
+    """The segments for a kernel: a count, then each tile's first row, rows and first page."""
+    tiles = [0]
+    for segment in segments:
+        for row in range(segment.rows.start, segment.rows.stop, TILE):
+            tiles += row, min(TILE, segment.rows.stop - row), segment.first_page
+            tiles[0] += 1
+    return tiles
+
+
 @dataclass
 class Batch:
-    """Tensors are per row, except for `pages`."""
+    """Tensors are per row, except for `tiles` and `pages`."""
 
     tokens: Tensor
     positions: Tensor
@@ -30,6 +41,7 @@ class Batch:
     anchors: Tensor  # a sliding window reaches back from here
     roles: Tensor  # 1 for DiffusionGemma's decoder
     memories: Tensor  # the row of the model's memory to take in; row 0 is all zeros
+    tiles: Tensor  # see `tiles_of`
     pages: Tensor
     segments: list[Segment]
     store: bool  # some pass, this one or a later one, reads the pages

@@ -19,7 +19,11 @@ def experts(
     linear: Callable[[Tensor, Tensor | None], Linear] = plain.linear,
 ) -> Experts:
     """`gate_up` is [experts, 2 * width, hidden] and `down` is [experts, hidden, width]."""
-    layers = [(linear(a, None), linear(b, None)) for a, b in zip(gate_up, down, strict=True)]
+    return grouped([linear(w, None) for w in gate_up], [linear(w, None) for w in down], activation)
+
+
+def grouped(gate_ups: list[Linear], downs: list[Linear], activation: Activation) -> Experts:
+    layers = list(zip(gate_ups, downs, strict=True))
 
     def run(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         ids, order = chosen.flatten().sort(stable=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 CHUNK = 512  # tokens summarised together
 NEVER = -1e30  # a banned token's score: finite, so that no product with it is NaN
+_SHORTLIST = 512  # a nucleus nearly always lies within this many tokens, which spares a full sort
 
 
 @dataclass(frozen=True)
@@ -48,3 +49,21 @@ def summarise(scores: Scores, entropy: bool) -> tuple[Tensor, Tensor, Tensor | N
 
 def probabilities(scores: Scores, log_total: Tensor) -> Tensor:
     return torch.exp_(scores.values().sub_(log_total[:, None])).to(scores.logits.dtype)
+
+
+def floor(scores: Scores, log_total: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Each row's lowest logit that both filters keep. A `top_k` of the whole vocabulary is off."""
+    size = scores.logits.shape[1]
+    has_k, has_p = top_k < size, top_p < 1
+    for width in (max(_SHORTLIST, int((top_k * has_k).max()) + 1), size):
+        logits, ids = scores.logits.topk(min(width, size))
+        allowed = ids != scores.banned
+        rank = allowed.cumsum(1)
+        keep = allowed & (rank <= top_k[:, None])
+        mass = (scores.values(ids) - log_total[:, None]).exp() * keep
+        mass = mass / torch.where(has_k, mass.sum(1), 1)[:, None]
+        keep &= (mass.cumsum(1) - mass < top_p[:, None]) | ~has_p[:, None] | (rank == 1)
+        if not (has_p & ~has_k & (keep[:, -1] | ~allowed[:, -1])).any():
+            break
+    lowest = logits.float().masked_fill(~keep, torch.inf).amin(1)
+    return lowest.masked_fill(~(has_k | has_p), -torch.inf)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from denoised.worker.kernels import attention, plain, scores
+from denoised.worker.kernels import attention, fp8, plain, scores
 from denoised.worker.kernels.batch import Batch, Heads
 from denoised.worker.kernels.experts import Experts, experts
+from denoised.worker.kernels.fp8 import Scaled
 from denoised.worker.kernels.plain import Activation, Linear
 from denoised.worker.kernels.scores import Scores
 
@@ -16,9 +17,12 @@ from denoised.worker.kernels.scores import Scores
 class Kernels:
     linear: Callable[[Tensor, Tensor | None], Linear] = plain.linear
     experts: Callable[[Tensor, Tensor, Activation], Experts] = experts
+    fp8_linear: Callable[[Scaled, Tensor | None], Linear] = fp8.linear
+    fp8_experts: Callable[[Scaled, Scaled, Activation], Experts] = fp8.experts
     norm: Callable[[Tensor, Tensor | None, float], Tensor] = plain.norm
     add_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]] = plain.add_norm
     gate: Callable[[Tensor, Activation], Tensor] = plain.gate
     attend: Callable[[Tensor, Heads, Tensor, Batch], Tensor] = attention.attend
     summarise: Callable[[Scores, bool], tuple[Tensor, Tensor, Tensor | None]] = scores.summarise
     probabilities: Callable[[Scores, Tensor], Tensor] = scores.probabilities
+    floor: Callable[[Scores, Tensor, Tensor, Tensor], Tensor] = scores.floor

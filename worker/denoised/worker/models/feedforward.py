@@ -6,6 +6,7 @@ from torch import Tensor
 
 from denoised.worker.kernels.plain import Activation
 from denoised.worker.models.architecture import Mixture
+from denoised.worker.models.matrices import load_experts, load_linear
 from denoised.worker.models.weights import Weights
 
 
@@ -15,8 +16,8 @@ class Mlp:
     ) -> None:
         hidden = weights.network.hidden_size
         parts = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
-        self._gate_up = weights.linear(parts, hidden)
-        self._down = weights.linear({f"{name}.down_proj": hidden}, width)
+        self._gate_up = load_linear(weights, parts, hidden)
+        self._down = load_linear(weights, {f"{name}.down_proj": hidden}, width)
         self._gate = weights.kernels.gate
         self._activation: Activation = activation
 
@@ -26,17 +27,13 @@ class Mlp:
 
 class RoutedMlp:
     def __init__(self, weights: Weights, name: str, mixture: Mixture) -> None:
-        hidden, count, width = weights.network.hidden_size, mixture.experts, mixture.width
+        hidden, count = weights.network.hidden_size, mixture.experts
         self._mixture = mixture
         self._router = weights.take(f"{name}.gate.weight", count, hidden, dtype=torch.float32)
         self._bias = None
         if mixture.scoring == "sigmoid":
             self._bias = weights.take(f"{name}.gate.expert_bias", count, dtype=torch.float32)
-        names = [f"{name}.experts.{expert}" for expert in range(count)]
-        parts = {f"{n}.{half}_proj.weight": width for n in names for half in ("gate", "up")}
-        gate_up = weights.join(parts, hidden).view(count, 2 * width, hidden)
-        down = weights.join({f"{n}.down_proj.weight": hidden for n in names}, width)
-        self._experts = weights.kernels.experts(gate_up, down.view(count, hidden, width), "silu")
+        self._experts = load_experts(weights, f"{name}.experts", mixture, "silu")
         self._shared = None
         if mixture.shared_width:
             self._shared = Mlp(weights, f"{name}.shared_experts", mixture.shared_width)

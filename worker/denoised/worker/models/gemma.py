@@ -7,6 +7,7 @@ from torch import Tensor
 from denoised.worker.kernels.batch import Batch
 from denoised.worker.models.feedforward import Mlp, route_softmax
 from denoised.worker.models.layer import Attention, Norm
+from denoised.worker.models.matrices import load_experts
 from denoised.worker.models.weights import Weights
 
 
@@ -40,18 +41,14 @@ class _Experts:
     def __init__(self, weights: Weights, index: int) -> None:
         name, mixture = f"model.layers.{index}", weights.network.layers[index].mixture
         assert mixture is not None
-        hidden, count, width = weights.network.hidden_size, mixture.experts, mixture.width
+        hidden, count = weights.network.hidden_size, mixture.experts
         self._mixture, self._eps, self._norm = mixture, weights.network.eps, weights.kernels.norm
         self._router_scale = weights.take(f"{name}.router.scale", hidden) * hidden**-0.5
         self._router = weights.take(f"{name}.router.proj.weight", count, hidden)
         self._scales = weights.take(f"{name}.router.per_expert_scale", count)
         self._before = Norm(weights, f"{name}.pre_feedforward_layernorm_2")
         self._after = Norm(weights, f"{name}.post_feedforward_layernorm_2")
-        self._experts = weights.kernels.experts(
-            weights.take(f"{name}.experts.gate_up_proj", count, 2 * width, hidden),
-            weights.take(f"{name}.experts.down_proj", count, hidden, width),
-            "gelu",
-        )
+        self._experts = load_experts(weights, f"{name}.experts", mixture, "gelu")
 
     def __call__(self, x: Tensor) -> Tensor:
         logits = F.linear(self._norm(x, self._router_scale, self._eps), self._router)

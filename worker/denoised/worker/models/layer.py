@@ -5,6 +5,7 @@ from torch import Tensor
 from denoised.worker.kernels.batch import Batch, Heads
 from denoised.worker.models.architecture import LayerShape
 from denoised.worker.models.feedforward import Mlp, RoutedMlp
+from denoised.worker.models.matrices import load_linear
 from denoised.worker.models.weights import Weights
 
 
@@ -32,9 +33,9 @@ class Attention:
             parts[f"{name}.v_proj"] = keys
         if network.fused_qkv:
             parts = {f"{name}.qkv_proj": sum(parts.values())}
-        self._qkv = weights.linear(parts, network.hidden_size, bias=network.qkv_bias)
+        self._qkv = load_linear(weights, parts, network.hidden_size, bias=network.qkv_bias)
         output = {f"{name}.o_proj": network.hidden_size}
-        self._output = weights.linear(output, queries, bias=network.output_bias)
+        self._output = load_linear(weights, output, queries, bias=network.output_bias)
         self._attend = weights.kernels.attend
         self._heads = Heads(
             shape.heads,

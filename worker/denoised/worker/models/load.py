@@ -1,9 +1,9 @@
 """From a name or a folder to a model on its device, and the card that describes it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import ValidationError
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
@@ -11,13 +11,14 @@ from rich.progress import DownloadColumn, Progress
 from denoised.protocol.sampling import SamplingParams
 from denoised.worker.card import ModelCard
 from denoised.worker.errors import LoadError
-from denoised.worker.kernels.set import Kernels
+from denoised.worker.kernels.backend import Backend
 from denoised.worker.models.architecture import Architecture
 from denoised.worker.models.config import Config
 from denoised.worker.models.encoder import Encoder
 from denoised.worker.models.families import FAMILIES, Family, recognise
 from denoised.worker.models.folder import Folder
-from denoised.worker.models.shards import Shards
+from denoised.worker.models.quantization import Quantization, read_quantization
+from denoised.worker.models.shards import Shards, Source
 from denoised.worker.models.transformer import Transformer
 from denoised.worker.models.vocabulary import load_vocabulary
 from denoised.worker.models.weights import Weights
@@ -27,25 +28,32 @@ Model = Transformer | Encoder
 
 
 def load_model(
-    options: EngineOptions, kernels: Kernels, device: torch.device, dtype: torch.dtype
+    options: EngineOptions, backend: Backend, source: Source | None = None
 ) -> tuple[Model, ModelCard]:
+    """A `source` stands in for the folder's weights, as a benchmark's random ones do."""
     folder = Folder(options.model, options.revision)
     config = Config(folder.read("config.json"))
-    config.require(quantization_config=None)
     name = recognise(config, options.model, options.family)
     family = FAMILIES[name]
-    network = family.network and _describe(family, config)
+    network, quantization = _describe(family, config, options, backend)
     size = network.vocab_size if network else config.size("vocab_size")
     vocabulary = load_vocabulary(folder, family, options, size)
     defaults = _family_defaults(family, folder)
-    model, fingerprint = _load_weights(folder, network, kernels, device, dtype)
+
+    def build(source: Source) -> Model:
+        kernels, device, dtype = backend.kernels, backend.device, backend.dtype
+        if network is not None:
+            return Transformer(Weights(source, network, kernels, device, dtype, quantization))
+        return Encoder(folder.path, source, kernels, device, dtype)
+
+    model, fingerprint = (build(source), "unsaved") if source else _from_files(folder, build)
     local = Path(options.model).expanduser()
     return model, ModelCard(
         name=options.served_name or (local.resolve().name if local.is_dir() else options.model),
         family=name,
         fingerprint=fingerprint,
-        device=str(device),
-        dtype=str(dtype).removeprefix("torch."),
+        device=str(backend.device),
+        dtype=str(backend.dtype).removeprefix("torch."),
         vocab_size=model.vocab_size,
         context_length=min(model.context_length, options.max_model_len or model.context_length),
         mask_id=vocabulary.mask_id,
@@ -60,21 +68,34 @@ def load_model(
     )
 
 
-def _describe(family: Family, config: Config) -> Architecture:
-    assert family.network is not None
+def _describe(
+    family: Family, config: Config, options: EngineOptions, backend: Backend
+) -> tuple[Architecture | None, Quantization]:
+    native, asked = backend.tuned("fp8_linear", "fp8_experts"), options.quantize == "fp8"
+    if family.network is None:
+        config.require(quantization_config=None)
+        if asked:
+            raise LoadError("--quantize fp8 does not apply to masked LMs.")
+        return None, Quantization()
+    if asked and not native:
+        raise LoadError(
+            "--quantize fp8 needs bfloat16 on a CUDA device of compute capability 8.9 or more."
+        )
     try:
-        return family.network(config)
+        return family.network(config), read_quantization(config, native=native, asked=asked)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise LoadError(f"config.json has a value of the wrong form: {error!r}") from error
 
 
 def _family_defaults(family: Family, folder: Folder) -> dict[str, Any]:
     files = folder.read("config.json") | folder.read("generation_config.json")
+    if isinstance(sampler := files.get("sampler_config"), dict):
+        files |= sampler
     if family.rules.strategy == "canvas":
-        Config(files).require(stability_threshold=1)
-    files |= files.get("sampler_config") or {}
+        Config(files).require(stability_threshold=1, _cls_name="EntropyBoundSamplerConfig")
     found = {parameter: files.get(key) for parameter, key in family.configured.items()}
-    defaults = family.defaults | {name: v for name, v in found.items() if v is not None}
+    found = {name: value for name, value in found.items() if value is not None}
+    defaults = family.defaults_for(folder.model) | found
     try:
         SamplingParams.model_validate(defaults)
     except ValidationError as error:
@@ -84,13 +105,7 @@ def _family_defaults(family: Family, folder: Folder) -> dict[str, Any]:
     return defaults
 
 
-def _load_weights(
-    folder: Folder,
-    network: Architecture | None,
-    kernels: Kernels,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> tuple[Model, str]:
+def _from_files(folder: Folder, build: Callable[[Source], Model]) -> tuple[Model, str]:
     paths = folder.shards()
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), DownloadColumn())
@@ -99,9 +114,4 @@ def _load_weights(
     ) as bar:
         shards = Shards(paths, lambda size: bar.advance(task, size))
         task = bar.add_task("Loading weights", total=shards.size)
-        if network is not None:
-            model = Transformer(Weights(shards, network, kernels, device, dtype))
-            return model, shards.fingerprint()
-        for name in shards.shapes:
-            shards.read(name)
-    return Encoder(folder.path, kernels, device, dtype), shards.fingerprint()
+        return build(shards), shards.fingerprint()

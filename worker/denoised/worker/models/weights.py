@@ -1,4 +1,4 @@
-"""A checkpoint's tensors under Llama's names: checked, fused, and placed on the device."""
+"""A checkpoint's tensors under Llama's names: checked, and placed on the device."""
 
 import math
 import re
@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from denoised.worker.errors import LoadError
-from denoised.worker.kernels.plain import Linear
+from denoised.worker.kernels.fp8 import FP8
 from denoised.worker.kernels.set import Kernels
 from denoised.worker.models.architecture import Architecture
+from denoised.worker.models.quantization import Quantization
 from denoised.worker.models.shards import Source
+
+_WIDE = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 class Weights:
@@ -21,7 +24,9 @@ class Weights:
         kernels: Kernels,
         device: torch.device,
         dtype: torch.dtype,
+        quantization: Quantization | None = None,
     ) -> None:
+        self.quantization = quantization or Quantization()
         self.network, self.kernels, self.device, self.dtype = network, kernels, device, dtype
         self._source = source
         self._unread = set(source.shapes)
@@ -29,22 +34,14 @@ class Weights:
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.read(name, *shape).to(self.device, dtype or self.dtype, copy=True)
 
-    def join(self, parts: dict[str, int], *shape: int) -> Tensor:
-        """Tensors, given as name and number of rows, one below another."""
-        joined = torch.empty(sum(parts.values()), *shape, device=self.device, dtype=self.dtype)
-        for (name, rows), room in zip(
-            parts.items(), joined.split(list(parts.values())), strict=True
-        ):
-            room.copy_(self.read(name, rows, *shape))
-        return joined
+    def join(self, parts: dict[str, int]) -> Tensor:
+        """Vectors, given with their lengths, end to end."""
+        return torch.cat([self.take(name, length) for name, length in parts.items()])
 
-    def linear(self, parts: dict[str, int], inputs: int, *, bias: bool = False) -> Linear:
-        """One layer that does the work of all the named ones."""
-        weight = self.join({f"{name}.weight": rows for name, rows in parts.items()}, inputs)
-        biases = {f"{name}.bias": rows for name, rows in parts.items()}
-        return self.kernels.linear(weight, self.join(biases) if bias else None)
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self._source.shapes.get(self._stored_name(name))
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, fp8: bool = False) -> Tensor:
         """The tensor as stored, perhaps as a view of its file."""
         stored = self._stored_name(name)
         found = self._source.shapes.get(stored)
@@ -54,7 +51,7 @@ class Weights:
             raise LoadError(f"The tensor {stored} has shape {found}; config.json implies {shape}.")
         self._unread.discard(stored)
         tensor = self._source.read(stored)
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
+        if tensor.dtype not in ((FP8,) if fp8 else _WIDE):
             raise LoadError(f"The tensor {stored} is {tensor.dtype}, which is not implemented.")
         return tensor
 

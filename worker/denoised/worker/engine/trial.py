@@ -1,0 +1,61 @@
+"""Made-up batches that a worker runs at start-up: to size its pool, and to check its graphs."""
+
+from dataclasses import dataclass
+
+import torch
+
+from denoised.worker.card import ModelCard
+from denoised.worker.decoding.ballot import Ballot
+from denoised.worker.decoding.strategy import Choice, Feed, Span
+from denoised.worker.engine.graphs import GraphRunner
+from denoised.worker.engine.layout import lay_out
+from denoised.worker.engine.runner import Runner
+from denoised.worker.kernels.backend import Check
+from denoised.worker.kernels.batch import PAGE
+from denoised.worker.kernels.choose import compare
+from denoised.worker.kernels.probes import relative_error
+from denoised.worker.plan import Plan
+
+_LONGEST = 256
+_COSTLIEST = Plan(temperature=1.0, max_tokens=1, top_p=0.9, unmask_order="entropy")
+TRIAL_SLOTS = PAGE + _LONGEST
+
+
+@dataclass
+class _Dummy:
+    feed: Feed | None
+    tables: list[list[int]]
+    plan: Plan = _COSTLIEST
+    seat: int | None = 0
+
+
+def run_trial(runner: Runner, card: ModelCard, rows: int) -> None:
+    """A pass of `rows` rows, every one of which is decided. It writes to the first pages."""
+    size = min(_LONGEST, card.context_length, rows)
+    if card.rules.strategy == "canvas":
+        size = min(size, card.family_defaults["block_size"])
+    runner.run([_dummy(card, size)] * -(-rows // size))
+
+
+@torch.inference_mode()
+def capture_checked(runner: GraphRunner, card: ModelCard, max_rows: int) -> Check:
+    """Capture the graphs, and keep them if one replays what a direct pass computes."""
+
+    def measure() -> float:
+        layout = lay_out([_dummy(card, min(PAGE - 3, max_rows))])
+        rows = {"rows": Ballot(layout.entries, card.vocab_size).arrays["rows"]}
+        direct = runner.forward(layout, rows)[0].cpu()
+        runner.capture(max_rows)
+        return float(relative_error(runner.forward(layout, rows)[0].cpu(), direct))
+
+    check = compare("step", "cuda-graph", measure, getattr(torch, card.dtype))
+    if check.failure:
+        runner.replays.clear()
+    return check
+
+
+def _dummy(card: ModelCard, size: int) -> _Dummy:
+    tokens = [(7 * position + 1) % card.vocab_size for position in range(size)]
+    span = Span(0, tokens, [size] * size, canvas=card.rules.strategy == "canvas")
+    feed = Feed([span], size, [Choice(range(size), range(size), quota=1)])
+    return _Dummy(feed, [list(range(1, 1 - (-size // PAGE)))])

@@ -1,0 +1,22 @@
+"""Tuned forms for CUDA. None reads from the device, so a whole pass fits in a CUDA graph."""
+
+from typing import Any
+
+from denoised.worker.kernels.cuda import attention, experts, rowwise, scaled, scores
+
+
+def forms(fp8: bool) -> dict[str, tuple[str, Any]]:
+    chosen: dict[str, tuple[str, Any]] = {
+        "experts": ("triton-grouped", experts.experts),
+        "norm": ("triton", rowwise.norm),
+        "add_norm": ("triton", rowwise.add_norm),
+        "gate": ("triton", rowwise.gate),
+        "attend": ("triton-paged", attention.attend),
+        "summarise": ("triton", scores.summarise),
+        "probabilities": ("triton", scores.probabilities),
+        "floor": ("triton-bisection", scores.floor),
+    }
+    if fp8:
+        chosen["fp8_linear"] = ("scaled-mm", scaled.linear)
+        chosen["fp8_experts"] = ("triton-grouped", experts.experts)
+    return chosen

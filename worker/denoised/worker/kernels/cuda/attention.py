@@ -1,0 +1,196 @@
+"""Paged attention for a whole flat batch: one kernel prepares and stores, and one attends.
+
+PyTorch's `varlen_attn` and FlashAttention 2 need pages of 256 positions and heads of at most 256
+dimensions, and they and FlashAttention 3 take one causal flag a call. Here each row has its own
+range of keys, so prompts, commits and blocks share the call.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from denoised.worker.kernels.attention import rotation
+from denoised.worker.kernels.batch import PAGE, TILE, Batch, Heads
+from denoised.worker.kernels.cuda.device import shared_memory
+
+_PAGE = tl.constexpr(PAGE)
+_PROGRAMS = 1024  # enough to fill a device; more tiles than that are taken in turn
+
+
+@triton.jit
+def _turned(
+    heads: tl.tensor,
+    present: tl.tensor,
+    norms: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    EPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Load a column of heads, norm them and rotate them."""
+    own = tl.arange(0, BLOCK)[None, :]
+    turns, inside = own < 2 * PAIRS, own < SIZE
+    other = tl.where(own < PAIRS, own + PAIRS, own - PAIRS)
+    x = tl.load(heads + own, present & inside, 0).to(tl.float32)
+    partner = tl.load(heads + other, present & turns, 0).to(tl.float32)
+    if norms is not None:
+        scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + EPS)
+        x *= scale * tl.load(norms + own, inside, 0).to(tl.float32)
+        partner *= scale * tl.load(norms + other, turns, 0).to(tl.float32)
+    sine = tl.load(sines + own % PAIRS, turns, 0)
+    return x * tl.load(cosines + own % PAIRS, turns, 1) + partner * tl.where(
+        own < PAIRS, -sine, sine
+    )
+
+
+@triton.jit
+def _prepare(
+    fused: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    slots: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    query_norms: tl.tensor,
+    key_norms: tl.tensor,
+    EPS: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
+    HAS_VALUES: tl.constexpr,
+    PAIRS: tl.constexpr,
+    KEYS: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One row's key head, its value head, and the query heads that read them."""
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    fused += row * (KEYS * (GROUP + 1 + HAS_VALUES) * SIZE)
+    cosines, sines = cosines + row * PAIRS, sines + row * PAIRS
+    columns, members = tl.arange(0, BLOCK)[None, :], tl.arange(0, GROUP_BLOCK)[:, None]
+    inside = columns < SIZE
+
+    at = (head * GROUP + members) * SIZE
+    query = _turned(
+        fused + at, members < GROUP, query_norms, cosines, sines, EPS, SIZE, PAIRS, BLOCK
+    )
+    tl.store(
+        queries + row * (KEYS * GROUP * SIZE) + at + columns, query, inside & (members < GROUP)
+    )
+
+    one = tl.arange(0, 1)[:, None]
+    keys = fused + (KEYS * GROUP + head + one) * SIZE
+    key = _turned(keys, one == 0, key_norms, cosines, sines, EPS, SIZE, PAIRS, BLOCK)
+    value = tl.load(keys + HAS_VALUES * KEYS * SIZE + columns, inside, 0).to(tl.float32)
+    if VALUE_NORM:
+        value *= tl.rsqrt(tl.sum(value * value) / SIZE + EPS)
+    home = cache + (tl.load(slots + row) * 2 * KEYS + head) * SIZE + columns
+    tl.store(home, key, inside)
+    tl.store(home + KEYS * SIZE, value, inside)
+
+
+@triton.jit
+def _attend(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    outs: tl.tensor,
+    tiles: tl.tensor,
+    pages: tl.tensor,
+    ends: tl.tensor,
+    anchors: tl.tensor,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KEYS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    QUERY_BLOCK: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+) -> None:
+    """Online softmax. The query heads that share a key head are stacked, to read it once."""
+    first_query, head = tl.program_id(0) * QUERY_BLOCK, tl.program_id(1)
+    stacked, columns = first_query + tl.arange(0, QUERY_BLOCK), tl.arange(0, BLOCK)[None, :]
+    inside = columns < SIZE
+    for tile in range(tl.program_id(2), tl.load(tiles).to(tl.int32), tl.num_programs(2)):
+        count = tl.load(tiles + 3 * tile + 2)
+        if first_query < count * GROUP:
+            table = pages + tl.load(tiles + 3 * tile + 3)
+            # Spare lanes repeat the last row, so they need no mask until the store.
+            rows = tl.load(tiles + 3 * tile + 1) + tl.minimum(stacked // GROUP, count - 1)
+            at = ((rows * KEYS + head) * GROUP + stacked % GROUP)[:, None] * SIZE + columns
+            query = tl.load(queries + at, inside, 0)
+            end = tl.load(ends + rows).to(tl.int32)
+            begin = tl.zeros_like(end)
+            if WINDOW is not None:
+                begin = tl.maximum(tl.load(anchors + rows).to(tl.int32) - WINDOW + 1, 0)
+            last = tl.max(end)
+            peak = tl.full([QUERY_BLOCK], -1e30, tl.float32)
+            total = tl.zeros([QUERY_BLOCK], tl.float32)
+            out = tl.zeros([QUERY_BLOCK, BLOCK], tl.float32)
+            for start in range(tl.min(begin) // KEY_BLOCK * KEY_BLOCK, last, KEY_BLOCK):
+                positions = start + tl.arange(0, KEY_BLOCK)
+                slots = tl.load(table + positions // _PAGE, positions < last, 0) * _PAGE
+                homes = cache + ((slots + positions % _PAGE) * 2 * KEYS + head)[:, None] * SIZE
+                written = (positions < last)[:, None] & inside
+                key = tl.load(homes + columns, written, 0)
+                value = tl.load(homes + KEYS * SIZE + columns, written, 0)
+                score = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
+                seen = positions[None, :] < end[:, None]
+                if WINDOW is not None:
+                    seen &= positions[None, :] >= begin[:, None]
+                score = tl.where(seen, score, -float("inf"))
+                higher = tl.maximum(peak, tl.max(score, 1))
+                weight, fade = tl.exp2(score - higher[:, None]), tl.exp2(peak - higher)
+                total, peak = total * fade + tl.sum(weight, 1), higher
+                out = tl.dot(weight.to(value.dtype), value, out * fade[:, None], "ieee")
+            tl.store(outs + at, out / total[:, None], inside & (stacked < count * GROUP)[:, None])
+
+
+def attend(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+    rows, group = len(qkv), heads.queries // heads.keys
+    block = max(16, triton.next_power_of_2(heads.size))
+    shape = {"KEYS": heads.keys, "GROUP": group, "SIZE": heads.size, "BLOCK": block}
+    queries = qkv.new_empty(rows, heads.queries * heads.size)
+    cosines, sines = rotation(heads, batch, torch.float32)
+    group_block = triton.next_power_of_2(group)
+    _prepare[rows, heads.keys](
+        *(qkv, queries, cache, batch.slots, cosines, sines, heads.query_norm, heads.key_norm),
+        EPS=heads.eps,
+        VALUE_NORM=heads.value_norm,
+        HAS_VALUES=int(not heads.values_from_keys),
+        PAIRS=len(heads.frequencies),
+        GROUP_BLOCK=group_block,
+        num_warps=min(4, max(1, group_block * block // 256)),
+        **shape,
+    )
+    tuning = _tuning(rows * heads.queries, block, qkv)
+    parts = triton.cdiv(min(rows, TILE) * group, tuning["QUERY_BLOCK"])
+    at_once = min(rows, max(triton.cdiv(rows, TILE), _PROGRAMS // (parts * heads.keys)))
+    out = torch.empty_like(queries)
+    _attend[parts, heads.keys, at_once](
+        *(queries, cache, out, batch.tiles, batch.pages, batch.ends, batch.anchors),
+        SCALE=heads.scale * math.log2(math.e),
+        WINDOW=heads.window,
+        **shape,
+        **tuning,
+    )
+    return out
+
+
+def _tuning(queries: int, block: int, like: Tensor) -> dict[str, int]:
+    """Few queries are spread over many programs; keys are read as widely as memory allows."""
+    query_block = 16 if queries <= 2048 else 32 if block > 256 else 64
+    head_bytes = block * like.element_size()
+    room = shared_memory(like.device) // head_bytes - query_block
+    key_block = next((n for n in (64, 32) if 5 * n <= room), 16)
+    return {
+        "QUERY_BLOCK": query_block,
+        "KEY_BLOCK": key_block,
+        "num_warps": 8 if block > 128 else 4,
+        "num_stages": 3 if 5 * key_block <= room else 1,
+    }

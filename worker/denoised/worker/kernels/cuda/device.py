@@ -1,0 +1,15 @@
+"""What a device can do."""
+
+from functools import cache
+
+import torch
+
+_LEAST_SHARED_MEMORY = 99 << 10  # of any device since Ampere
+
+
+@cache
+def shared_memory(device: torch.device) -> int:
+    """The bytes that one program may use."""
+    if device.type != "cuda" or not torch.cuda.is_available():  # Triton's interpreter, or a trace
+        return _LEAST_SHARED_MEMORY
+    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
