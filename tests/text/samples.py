@@ -28,6 +28,7 @@ def _unigram(extra: list[str]) -> Tokenizer:
 
 def _metaspace() -> Tokenizer:
     tokenizer = _unigram([])
+    tokenizer.normalizer = normalizers.Replace("\n", " ")  # as XLM-R's does
     tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
     return tokenizer
 

@@ -90,8 +90,13 @@ async def _while_alive(workers: list[_Worker], gaps: AsyncClient, chat: QueueSet
 async def _tour(gaps: AsyncClient, chat_settings: QueueSettings) -> None:
     async with connect(chat_settings) as chat:
         with err.status("Starting three workers. The first run downloads 0.9 GB of models."):
-            while len((await gaps.status()).workers) < 1 or len((await chat.status()).workers) < 2:  # noqa: ASYNC110
-                await asyncio.sleep(0.1)
+            await _until_joined(gaps, 1)
+            await _until_joined(chat, 2)
         await tour.fill_gaps(gaps)
         await tour.share_chats(chat)
         await tour.abort_a_job(chat)
+
+
+async def _until_joined(client: AsyncClient, workers: int) -> None:
+    while len((await client.status()).workers) < workers:  # noqa: ASYNC110 (nothing announces it)
+        await asyncio.sleep(0.1)

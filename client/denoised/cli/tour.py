@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 
 from rich.console import Group
 from rich.live import Live
@@ -17,7 +18,6 @@ GAPS = (
     ("The days of the week are Monday,", 9, " and Sunday."),
     ("Romeo and Juliet is a tragedy", 4, "."),
     ("Water is made of two", 5, "."),
-    ("import numpy as np; import pandas as pd; import", 7, "; plt.plot(x)"),
 )
 QUESTIONS = (
     "What is the capital of France?",
@@ -38,7 +38,8 @@ async def fill_gaps(client: AsyncClient) -> None:
         async for event in _watch(job, view):
             if isinstance(event, Snapshot):
                 gap = plain(event.draft_text or "", "bold cyan")
-                out.print(plain(f"{event.nfe:>3}  ", "dim") + plain(before) + gap + plain(after))
+                line = plain(before) + gap + plain(after)
+                out.print(plain(f"{event.nfe:>3} ", "dim"), line, soft_wrap=True)
         passes = count(view.nfe, "pass", "passes")
         out.print(plain(f"     {count(view.tokens, 'token')} in {passes}\n", "dim"))
 
@@ -52,7 +53,7 @@ async def share_chats(client: AsyncClient) -> None:
         async for _ in _watch(job, views[question]):
             pass
 
-    with Live(console=out, get_renderable=lambda: _board(views), refresh_per_second=15):
+    with _showing(views):
         await asyncio.gather(*map(ask, QUESTIONS))
     out.line()
 
@@ -63,7 +64,7 @@ async def abort_a_job(client: AsyncClient) -> None:
         _chat(LONG_JOB), max_tokens=LONG_TOKENS, temperature=0, ignore_eos=True
     )
     view, sent_s = JobView(), None
-    with Live(console=out, get_renderable=lambda: _board({LONG_JOB: view}), refresh_per_second=15):
+    with _showing({LONG_JOB: view}):
         async for _ in _watch(job, view):
             if sent_s is None and view.tokens >= ABORT_AFTER:
                 sent_s = time.monotonic()
@@ -73,7 +74,8 @@ async def abort_a_job(client: AsyncClient) -> None:
         raise CommandError("The long job ended before the abort reached it.")
     out.print(
         f"An abort command was queued after {count(ABORT_AFTER, 'token')}, "
-        f"and the job ended {1000 * (ended_s - sent_s):,.0f} ms later."
+        f"and the job ended {1000 * (ended_s - sent_s):,.0f} ms later.",
+        soft_wrap=True,
     )
 
 
@@ -90,6 +92,15 @@ async def _heading(client: AsyncClient, title: str, remark: str) -> None:
     model = (await client.status()).model
     out.print(plain(title + (f", with {model.name}" if model else ""), "bold"))
     out.print(plain(remark + "\n", "dim"))
+
+
+@contextmanager
+def _showing(views: dict[str, JobView]) -> Iterator[None]:
+    with Live(
+        console=out, get_renderable=lambda: _board(views), transient=True, refresh_per_second=15
+    ):
+        yield
+    out.print(_board(views))
 
 
 def _board(views: dict[str, JobView]) -> Group:

@@ -34,6 +34,8 @@ class Vocabulary:
         self._byte_level = '"ByteLevel"' in decoder
         self._byte_fallback = '"ByteFallback"' in decoder
         self._anchor = self._encode("a")
+        # A character that rarely merges with the next. Some tokenizers read a newline as a space.
+        self._fence = "\n" if "\n" in self.decode(self._encode("a\na")) else "|"
         self.head, self.tail = self._wrapping()
 
     def encode(self, text: str) -> list[int]:
@@ -49,7 +51,7 @@ class Vocabulary:
     def encode_continuation(self, text: str) -> list[int]:
         """Encode text from mid-document, where sentencepiece must not put its opening space."""
         encode = self.encode if len(text) > 1 else self._encode
-        before, joined = self._encode("\n"), encode("\n" + text)
+        before, joined = self._encode(self._fence), encode(self._fence + text)
         return joined[len(before) :] if joined[: len(before)] == before else encode(text)
 
     def surely_exceeds(self, text: str, limit: int) -> bool:
