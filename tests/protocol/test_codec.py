@@ -1,6 +1,7 @@
 """Round trips, hostile bytes, and what a refusal says."""
 
 import json
+import tracemalloc
 from contextlib import suppress
 
 import msgpack
@@ -135,7 +136,7 @@ CHAT = {"type": "chat", "messages": [{"role": "user", "content": "a"}, {"role": 
         (generate("r", logit_bias={"x": 1}), "logit_bias", "should match pattern"),
         (generate("r", logit_bias={7: 1}), None, "with strings as keys"),
         (generate("r") | {"stream": 1}, "stream", "stream should be a valid boolean."),
-        (generate("r") | {"created_time": 1.8e12}, "created_time", "less than or equal to"),
+        (generate("r", length_penalty={"decay": 2}), "length_penalty", "decay is not a known"),
         (generate("r\n"), "rid", "rid should be 1 to 200 characters"),
         (generate("r" * 201), "rid", "rid should be 1 to 200 characters"),
         ({"rid": "r"}, "type", "type is missing."),
@@ -155,6 +156,24 @@ def test_an_int_is_fine_for_a_float_and_is_written_as_one():
 
 def test_the_stream_mode_is_checked_only_when_streaming():
     assert decode_command(msgpack.packb(generate("r") | {"stream_mode": "?"})).stream_mode == "?"
+
+
+@pytest.mark.parametrize("write", [msgpack.packb, lambda record: json.dumps(record).encode()])
+def test_a_flood_of_empty_lists_is_refused(write):
+    with pytest.raises(RecordError, match="250000 maps and lists"):
+        decode_command(write(generate("r") | {"extra": [[]] * 250_000}))
+
+
+def test_lengths_that_lie_set_no_memory_aside():
+    size = 100_000
+    data = (b"\xdd" + size.to_bytes(4)) * 500 + bytes(size)
+    tracemalloc.start()
+    try:
+        with pytest.raises(RecordError):
+            decode_command(data)
+        assert tracemalloc.get_traced_memory()[1] < 10 * size
+    finally:
+        tracemalloc.stop()
 
 
 def test_limits_are_exact():

@@ -33,7 +33,7 @@ REFUSED = {
     "model": (generate("model") | {"model": "m" * 9999}, "This queue serves scripted"),
     "mode": (generate("mode") | {"stream": True, "stream_mode": "words"}, "not 'words'"),
     "deep": (with_raw("deep", b"\x91" * 5000 + b"\x01"), "max_depth"),
-    "ext": (with_raw("ext", b"\xd4\x05\x00"), "ExtType"),
+    "ext": (with_raw("ext", b"\xd4\x05\x00"), "extension type 5"),
     "latin": (with_raw("latin", b"\xa1\xe9"), "UTF-8"),
     "cut": (with_raw("cut", b"\xdd\xff\xff\xff\xff"), "msgpack"),
     "json-deep": (with_json("json-deep", "[" * 50_000 + "]" * 50_000), "max_depth"),

@@ -10,13 +10,7 @@ from tests.support.bare import add, generate, key, read_events
 from tests.support.checks import check_stream, stalled
 from tests.support.scripted import STALL_AFTER, letters
 from tests.support.waiting import wait_for
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from tests.support.workers import has_ended
 
 
 def test_a_burst_spreads_over_idle_workers(bare, client, queue, start_worker):

@@ -10,11 +10,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 from tests.support.waiting import wait_for
 
 SCRIPTED = "scripted"  # as a model: the engine of `scripted.py`, which needs no torch
 
 _ROOT = Path(__file__).parents[2]
+
+
+def has_ended(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class WorkerProcess:

@@ -12,11 +12,12 @@ from denoised.protocol.events import ServingEvent
 from denoised.protocol.faults import RecordError, explain, fault_at, unknown_name
 from denoised.protocol.fields import Record, quoted
 from denoised.protocol.limits import DEPTH_CEILING, MAX_COMMAND_BYTES, MAX_DEPTH
-from denoised.protocol.sampling import SamplingParams
-from denoised.protocol.values import check_values
+from denoised.protocol.sampling import LengthPenalty, SamplingParams
+from denoised.protocol.values import Counter, check_values, container_counter
 
 Encoding = Literal["msgpack", "json"]
 _R = TypeVar("_R", bound=Record)
+_SMALL_BYTES = 1024
 
 _COMMANDS: dict[str, type[ServingCommand]] = {
     model.model_fields["type"].default: model for model in get_args(ServingCommand)
@@ -46,15 +47,16 @@ def decode_command(
     """Read a command from any bytes. Raises RecordError and nothing else."""
     if len(data) > max_bytes:
         raise too_large(len(data), max_bytes)
-    return validate_command(_unpack(data, max_depth), max_depth)
+    return validate_command(_unpack(data, max_depth, container_counter()), max_depth)
 
 
 def validate_command(record: dict[str, Any], max_depth: int = MAX_DEPTH) -> ServingCommand:
     """Make a command of plain values. Raises RecordError."""
-    check_values(record, max_depth)
+    check_values(record, max_depth, container_counter())
     model = _model(record, _COMMANDS)
     if record["type"] == "generate":
-        _refuse_unknown_params(record.get("sampling_params"))
+        _refuse_unknown(record, "sampling_params", SamplingParams)
+        _refuse_unknown(record.get("sampling_params"), "length_penalty", LengthPenalty)
     return _validate(model, record, "msgpack")
 
 
@@ -71,23 +73,41 @@ def too_large(size: int, limit: int) -> RecordError:
     return RecordError(f"The command has {size} bytes; the limit is {limit} (max_command_bytes).")
 
 
-def _unpack(data: bytes, max_depth: int) -> dict[str, Any]:
+def _unpack(data: bytes, max_depth: int, counter: Counter | None = None) -> dict[str, Any]:
     is_json = encoding_of(data) == "json"
     try:
-        record = json.loads(data.decode()) if is_json else msgpack.unpackb(data, raw=False)
+        record = json.loads(data.decode()) if is_json else _unpack_msgpack(data, counter)
+    except RecordError:
+        raise
     except (RecursionError, msgpack.StackError):
         raise fault_at([], f"is nested more than {max_depth} deep, the limit (max_depth)") from None
     except UnicodeDecodeError:
         raise fault_at([], "holds text that is not valid UTF-8") from None
     except json.JSONDecodeError as error:
         raise fault_at([], f"is not valid JSON: {error}") from None
-    except (ValueError, OverflowError):
+    except (ValueError, OverflowError, msgpack.OutOfData):
         if is_json:
             raise fault_at([], "holds a number that does not fit in 64 bits") from None
         raise fault_at([], "is not one msgpack map with strings as keys, nor JSON") from None
     if not isinstance(record, dict):
         raise fault_at([], "should be a msgpack map or a JSON object")
     return record
+
+
+def _unpack_msgpack(data: bytes, counter: Counter | None) -> Any:
+    if len(data) > _SMALL_BYTES:
+        # Room is set aside for the length that an array claims, so a thousand nested lies would
+        # cost gigabytes. Skipping builds nothing, and fails unless every length is true.
+        unpacker = msgpack.Unpacker(max_buffer_size=len(data))
+        unpacker.feed(data)
+        unpacker.skip()
+    return msgpack.unpackb(
+        data, raw=False, list_hook=counter, object_hook=counter, ext_hook=_no_ext
+    )
+
+
+def _no_ext(code: int, _: bytes) -> None:
+    raise fault_at([], f"holds the msgpack extension type {code}")
 
 
 def _model(record: dict[str, Any], models: Mapping[str, type[_R]]) -> type[_R]:
@@ -100,11 +120,12 @@ def _model(record: dict[str, Any], models: Mapping[str, type[_R]]) -> type[_R]:
     raise fault_at(["type"], f"should be one of {', '.join(models)}{given}")
 
 
-def _refuse_unknown_params(params: object) -> None:
-    known = SamplingParams.model_fields
-    for name in params if isinstance(params, dict) else ():
-        if name not in known:
-            raise unknown_name(["sampling_params", name], known)
+def _refuse_unknown(parent: object, field: str, model: type[Record]) -> None:
+    """Stop at the first unknown key, where pydantic would list a million."""
+    given = parent.get(field) if isinstance(parent, dict) else None
+    for name in given if isinstance(given, dict) else ():
+        if name not in model.model_fields:
+            raise unknown_name([field, name], model.model_fields)
 
 
 def _validate(model: type[_R], record: dict[str, Any], encoding: Encoding) -> _R:

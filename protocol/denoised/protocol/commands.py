@@ -44,7 +44,7 @@ class Generate(Record):
     stream: bool = False
     stream_mode: str = "denoise"
     user: str | None = Field(default=None, max_length=MAX_USER_LENGTH)
-    created_time: float | None = Field(default=None, ge=0, le=1e11)
+    created_time: float | None = None
 
     model: str | None = added()
     traceparent: str | None = added()

@@ -6,3 +6,6 @@ MAX_WAITING = 100_000
 
 # No setting goes past this: the validators and serializers recurse.
 DEPTH_CEILING = 200
+
+# An empty list takes one byte to send and 56 to hold. No real command has nearly this many.
+MAX_CONTAINERS = 250_000

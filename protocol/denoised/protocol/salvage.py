@@ -15,6 +15,7 @@ from denoised.protocol.commands import MAX_USER_LENGTH
 from denoised.protocol.fields import is_name
 
 _MAX_KEYS = 64
+_MAX_JSON_BYTES = 32 * 2**20  # JSON cannot be skipped without being built
 _PUNCTUATION = re.compile(r"\s*[{:,]\s*")
 
 
@@ -56,7 +57,7 @@ def _msgpack_items(data: bytes) -> Iterator[tuple[Any, Any]]:
 
 
 def _json_items(data: bytes) -> Iterator[tuple[Any, Any]]:
-    text = data.decode(errors="replace")
+    text = data[:_MAX_JSON_BYTES].decode(errors="replace")
     decoder = json.JSONDecoder(strict=False, parse_int=len)  # no number is needed
     position = 0
 

@@ -1,24 +1,42 @@
 """The plain values that a record may hold, whichever encoding it came in."""
 
 import math
+from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 from denoised.protocol.faults import fault_at
+from denoised.protocol.limits import MAX_CONTAINERS
 
 _HARMLESS = (bool, bytes, type(None))
+Counter = Callable[[Any], Any]
 
 
-def check_values(record: dict[str, Any], max_depth: int) -> None:
-    """Refuse what could not be written again, or would exhaust a recursive reader."""
-    _check(record, [], max_depth)
+def container_counter() -> Counter:
+    """A hook that passes maps and lists through until there have been too many."""
+    seen = count(1)
+
+    def counted(container: Any) -> Any:
+        if next(seen) > MAX_CONTAINERS:
+            raise fault_at([], f"has more than {MAX_CONTAINERS} maps and lists, the limit")
+        return container
+
+    return counted
 
 
-def _check(value: Any, path: list[str | int], max_depth: int) -> None:
+def check_values(record: dict[str, Any], max_depth: int, counter: Counter | None = None) -> None:
+    """Refuse what could not be written again, or would exhaust its reader."""
+    _check(record, [], max_depth, counter)
+
+
+def _check(value: Any, path: list[str | int], max_depth: int, counter: Counter | None) -> None:
     kind = type(value)
     if kind is not dict and kind is not list:
         if problem := _scalar_problem(value):
             raise fault_at(path, problem)
         return
+    if counter:
+        counter(value)
     if len(path) >= max_depth:
         raise fault_at(path[:2], f"is nested more than {max_depth} deep, the limit (max_depth)")
     if kind is dict and not all(type(key) is str and _is_text(key) for key in value):
@@ -26,7 +44,7 @@ def _check(value: Any, path: list[str | int], max_depth: int) -> None:
     for key, item in value.items() if kind is dict else enumerate(value):
         if type(item) is not int or not 0 <= item < 2**63:  # token ids are the bulk
             path.append(key)
-            _check(item, path, max_depth)
+            _check(item, path, max_depth, counter)
             path.pop()
 
 
