@@ -60,7 +60,7 @@ def test_submit_has_a_keyword_for_every_field():
 
 
 def test_importing_the_client_pulls_in_nothing_heavy():
-    heavy = {"torch", "transformers", "numpy", "tokenizers", "rich", "typer", "structlog"}
+    heavy = {"torch", "transformers", "numpy", "tokenizers", "rich", "typer", "redis"}
     script = f"import sys, denoised.client; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 

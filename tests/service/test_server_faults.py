@@ -1,5 +1,7 @@
 """A server that restarts, fills up, loses writes or loses replies."""
 
+import signal
+
 import pytest
 import redis
 
@@ -24,7 +26,7 @@ def redis_url(server):
 
 
 def test_jobs_ride_out_a_restart_at_no_cost_in_attempts(server, client, start_worker):
-    workers = [start_worker(lease_s=1) for _ in range(2)]
+    workers = [start_worker(lease_s=3) for _ in range(2)]
     job = client.submit("slow", max_tokens=200)
     events = job.events()
     seen = [next(events) for _ in range(5)]
@@ -35,6 +37,21 @@ def test_jobs_ride_out_a_restart_at_no_cost_in_attempts(server, client, start_wo
     *deltas, reply = [*seen, *events]
     assert "".join(delta.text for delta in deltas) == reply.text == letters(200)
     assert job.info().attempt == 1
+
+
+def test_an_outage_longer_than_the_lease_expires_no_lease(bare, client, start_worker):
+    owner = start_worker(lease_s=1.5, max_batch=1)
+    job = stalled(client)
+    judge = start_worker(lease_s=1.5)
+    client.submit("slow", max_tokens=160).result()  # by now the judge has served a whole lease
+    owner.signal(signal.SIGSTOP)  # so that the judge is the first to reach the server again
+    bare.client_pause(2000)
+    client.submit("slow", max_tokens=5).result()
+    owner.signal(signal.SIGCONT)
+
+    job.abort()
+    assert (job.result().worker, job.info().attempt) == (owner.name, 1)
+    assert not judge.logged("took back the jobs of a lost worker")
 
 
 def test_a_server_that_lost_its_data_is_noticed_and_used_again(bare, client, start_worker):

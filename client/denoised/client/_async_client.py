@@ -17,7 +17,7 @@ from denoised.client._views import Ended, QueueStatus
 from denoised.protocol.codec import too_large
 from denoised.protocol.keys import commands_pattern, queue_of
 from denoised.protocol.limits import MAX_COMMAND_BYTES, MAX_WAITING
-from denoised.protocol.server import Entry
+from denoised.protocol.streams import Entry
 
 DEFAULT_RECONNECT_S = 30.0
 

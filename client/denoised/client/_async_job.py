@@ -18,7 +18,7 @@ from denoised.protocol.codec import decode_event, encode
 from denoised.protocol.commands import Abort
 from denoised.protocol.events import Error, Reply, ServingEvent
 from denoised.protocol.faults import RecordError
-from denoised.protocol.server import Entry, id_order
+from denoised.protocol.streams import Entry, id_order
 
 DEFAULT_TIMEOUT_S = 600.0
 

@@ -3,20 +3,26 @@
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import ValidationError
 
 from denoised.client._errors import InvalidRequest, Overloaded, ServerError, ServerUnavailable
 from denoised.client._reader import Reader
 from denoised.protocol.faults import explain
-from denoised.protocol.server import Entry, Server, ServerDown, ServerFault, persist
-from denoised.protocol.settings import QueueSettings
+from denoised.protocol.outage import ServerDown, ServerFault, persist
+from denoised.protocol.streams import Entry
+
+# redis and pydantic-settings take longer to import than all the rest, so they wait for a client.
+if TYPE_CHECKING:
+    from denoised.protocol.settings import QueueSettings
 
 _T = TypeVar("_T")
 
 
-def queue_settings(url: str | None, queue: str | None, key_prefix: str | None) -> QueueSettings:
+def queue_settings(url: str | None, queue: str | None, key_prefix: str | None) -> "QueueSettings":
+    from denoised.protocol.settings import QueueSettings
+
     given: dict[str, Any] = {"redis_url": url, "queue": queue, "key_prefix": key_prefix}
     try:
         return QueueSettings(**{name: value for name, value in given.items() if value is not None})
@@ -34,7 +40,9 @@ def deadline_in(seconds: float | None, name: str = "timeout") -> float:
 
 
 class Link:
-    def __init__(self, settings: QueueSettings, reconnect_s: float | None) -> None:
+    def __init__(self, settings: "QueueSettings", reconnect_s: float | None) -> None:
+        from denoised.protocol.server import Server
+
         self.keys = settings.keys
         self._server = Server(settings.redis_url, self.keys)
         self._reader = Reader(self._server)

@@ -4,7 +4,7 @@ import re
 
 from denoised.client._errors import InvalidRequest
 from denoised.protocol.fields import NAME_RULE, is_name
-from denoised.protocol.server import id_order
+from denoised.protocol.streams import id_order
 
 START = "0-0"
 

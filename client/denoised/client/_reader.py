@@ -4,8 +4,13 @@ import asyncio
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from denoised.protocol.server import Entry, Server, ServerFault, entries, id_order
+from denoised.protocol.outage import ServerFault
+from denoised.protocol.streams import Entry, entries, id_order
+
+if TYPE_CHECKING:
+    from denoised.protocol.server import Server
 
 _CONNECTIONS = 4
 _COUNT = 256
@@ -24,7 +29,7 @@ class Reader:
     When all are blocked, a nudge ends their reads, so that they pool their waits and make room.
     """
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: "Server") -> None:
         self._server = server
         self._id = uuid.uuid4().hex
         self._nudge_key = server.keys.nudge(self._id)

@@ -1,20 +1,19 @@
 """One queue on one server. Every call and every Redis error passes through here."""
 
-import asyncio
 import hashlib
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import msgpack
 from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Redis
 
 from denoised.protocol.keys import Keys
+from denoised.protocol.outage import ServerDown, ServerFault
+from denoised.protocol.streams import Entry, entries
 from denoised.protocol.url import address, connection_options
-
-_T = TypeVar("_T")
 
 # Error wording differs between servers, so only the code word is matched.
 _PASSING_CODES = ("UNBLOCKED", "BUSY", "MISCONF", "NOREPLICAS")
@@ -26,23 +25,6 @@ _PASSING = (
     exceptions.ClusterDownError,
     exceptions.TryAgainError,
 )
-
-
-class ServerFault(Exception):
-    """The server refused a call. `code` is the first word of its answer."""
-
-    def __init__(self, message: str, code: str = "") -> None:
-        super().__init__(message)
-        self.code = code
-
-
-class ServerDown(ServerFault):
-    """A call failed for a reason that may pass. It may have been carried out all the same."""
-
-
-class Entry(NamedTuple):
-    id: str
-    fields: dict[bytes, bytes]
 
 
 class Server:
@@ -116,34 +98,6 @@ class Server:
         # A server that does not know a command echoes its arguments, which may be a password.
         answer = str(error).partition(", with args")[0]
         return ServerFault(f"{server} refused a call: {answer}", code)
-
-
-async def persist(
-    call: Callable[[], Awaitable[_T]], go_on: Callable[[ServerDown], bool], max_pause_s: float = 1.0
-) -> _T:
-    """Repeat a call that is safe to repeat, for as long as the server is down and `go_on`."""
-    pause_s = 0.02
-    while True:
-        try:
-            return await call()
-        except ServerDown as fault:
-            if not go_on(fault):
-                raise
-        await asyncio.sleep(pause_s)
-        pause_s = min(2 * pause_s, max_pause_s)
-
-
-def entries(reply: list[Any]) -> list[Entry]:
-    return [Entry(entry_id.decode(), pairs(fields or [])) for entry_id, fields in reply]
-
-
-def pairs(flat: list[Any]) -> dict[bytes, Any]:
-    return dict(zip(flat[::2], flat[1::2], strict=True))
-
-
-def id_order(entry_id: str) -> tuple[int, int]:
-    time_ms, _, sequence = entry_id.partition("-")
-    return int(time_ms), int(sequence or 0)
 
 
 def _cause(error: Exception) -> str:

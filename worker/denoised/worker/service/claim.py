@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self, cast
 
 from denoised.protocol.codec import Encoding
-from denoised.protocol.server import id_order, pairs
+from denoised.protocol.streams import id_order, pairs
 from denoised.worker.text.transcript import Checkpoint
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from denoised.protocol.codec import decode_event
 from denoised.protocol.events import Delta, Error, Reply
 from denoised.protocol.faults import RecordError
-from denoised.protocol.server import entries
+from denoised.protocol.streams import entries
 from denoised.worker.service.claim import Claim
 from denoised.worker.service.link import Link
 

@@ -11,8 +11,9 @@ from denoised.protocol.codec import decode_command, encoding_of
 from denoised.protocol.commands import Abort, Generate, Shutdown
 from denoised.protocol.faults import RecordError
 from denoised.protocol.keys import INTAKE_GROUP
+from denoised.protocol.outage import ServerDown, ServerFault
 from denoised.protocol.salvage import sender_of
-from denoised.protocol.server import Entry, ServerDown, ServerFault, entries, id_order
+from denoised.protocol.streams import Entry, entries, id_order
 from denoised.worker.service.link import Link, to_ms
 from denoised.worker.service.settings import WorkerSettings
 

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import structlog
 
-from denoised.protocol.server import Server, ServerDown, persist
+from denoised.protocol.outage import ServerDown, persist
+from denoised.protocol.server import Server
 from denoised.worker.service.settings import WorkerSettings
 
 log = structlog.get_logger()

@@ -7,7 +7,7 @@ from contextlib import aclosing
 
 import structlog
 
-from denoised.protocol.server import ServerFault
+from denoised.protocol.outage import ServerFault
 from denoised.worker.errors import LoadError
 from denoised.worker.service.child import ENGINE_MODULE, engine_child
 from denoised.worker.service.errors import WorkerFailure

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import structlog
 
-from denoised.protocol.server import ServerFault
+from denoised.protocol.outage import ServerFault
 from denoised.worker.card import ModelCard
 from denoised.worker.service.batch import Batch
 from denoised.worker.service.child import EngineChild
