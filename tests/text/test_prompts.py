@@ -81,7 +81,6 @@ def test_truncation_and_padding_saved_with_a_tokenizer_are_off():
         ([5, MASK_ID], {}, INVALID, "prompt"),
         ("half a pair \ud83d", {}, INVALID, "prompt"),
         ("why", {"model": "other"}, "model_not_found", "model"),
-        ("why", {"stream": True, "stream_mode": "fast"}, INVALID, "stream_mode"),
         ("why", {"source": {"suffix": "."}}, UNSUPPORTED, "suffix"),
         (HELLO, {"source": {"messages": []}}, INVALID, "messages"),
         (HELLO, {"source": {"tools": [{"type": "function"}]}}, UNSUPPORTED, "tools"),

@@ -24,7 +24,7 @@ class Frontend:
         self, command: Generate, *, key: str, arrived_s: float, resume: Checkpoint | None = None
     ) -> Transcript:
         """Check, template and tokenize a job. `arrived_s` is Unix time. Raises JobError."""
-        self._check_address(command)
+        self._check_model(command)
         prompt = self._prompts.build(command.input)
         params = command.sampling_params
         plan = resolve(params, self._card, command.rid, len(prompt.ids), len(prompt.suffix))
@@ -45,13 +45,10 @@ class Frontend:
             resume=resume,
         )
 
-    def _check_address(self, command: Generate) -> None:
+    def _check_model(self, command: Generate) -> None:
         if command.model not in (None, self._card.name):
             message = f"This queue serves {self._card.name}, not {command.model!s:.200}."
             raise JobError("model_not_found", message, "model")
-        if command.stream and command.stream_mode not in ("denoise", "block_append"):
-            message = "stream_mode must be denoise or block_append."
-            raise JobError("invalid_request", message, "stream_mode")
 
     def _starting_point(self, resume: Checkpoint | None, plan: Plan) -> tuple[list[int], int]:
         """The final tokens to go on from, and the passes that they took."""
