@@ -29,9 +29,9 @@ def load(model, **options):
     return load_core(EngineOptions(model=str(model), **options))
 
 
-def request(core, key, prompt, *, suffix=(), final=(), nfe=0, **params):
+def request(core, key, prompt, *, suffix=(), final=(), nfe=0, snapshots=True, **params):
     plan = resolve(SamplingParams(**params), core.card, str(key), len(prompt), len(suffix))
-    return Request(str(key), list(prompt), plan, list(suffix), list(final), nfe, snapshots=True)
+    return Request(str(key), list(prompt), plan, list(suffix), list(final), nfe, snapshots)
 
 
 def step(core, outcomes):

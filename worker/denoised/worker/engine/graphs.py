@@ -1,6 +1,8 @@
 """The runner for CUDA: batches padded to a few sizes, in static buffers, replayed as graphs."""
 
+from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,23 +31,32 @@ class GraphRunner(Runner):
         super().__init__(model, decider, device)
         self.replays: dict[int, Replay] = {}
         self._staging = Staging(_STAGING_BYTES, device)
+        self._pool: Any = None  # of memory, shared by the graphs
 
     @torch.inference_mode()
     def capture(self, max_rows: int) -> None:
         """The KV pool must be in place: a graph holds on to its address."""
-        pool = torch.cuda.graph_pool_handle()
-        needed = [
-            size for size, before in zip(SIZES, (0, *SIZES), strict=False) if before < max_rows
-        ]
+        needed = SIZES[: bisect_left(SIZES, max_rows) + 1]
         for size in reversed(needed):  # the smaller ones then fit in the largest one's memory
             layout = lay_out([]).padded(size)
-            inputs = self._staging.views(layout.arrays, self._staging.upload(layout.arrays))
-            self.model.hidden(batch_of(layout, inputs))  # compiles, which a capture cannot
-            torch.cuda.synchronize()
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                hidden = self.model.hidden(batch_of(layout, inputs))
-            self.replays[size] = _replay(graph, hidden)
+            places = self._staging.upload(layout.arrays)
+            inputs = self._staging.views(layout.arrays, places)
+            inputs["pages"] = self._staging.all_from(places["pages"].start)
+            self.replays[size] = self.record(partial(self._hidden, layout, inputs))
+
+    def record(self, work: Replay) -> Replay:
+        work()  # Triton compiles, which it cannot do during a capture
+        torch.cuda.synchronize()
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            output = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
 
     def forward(
         self, layout: Layout, arrays: dict[str, NDArray[Any]]
@@ -64,10 +75,5 @@ class GraphRunner(Runner):
         inputs = staging.views(arrays, places)
         return self.model.head(hidden[inputs["rows"]]), inputs
 
-
-def _replay(graph: torch.cuda.CUDAGraph, output: Tensor) -> Replay:
-    def replay() -> Tensor:
-        graph.replay()
-        return output
-
-    return replay
+    def _hidden(self, layout: Layout, inputs: dict[str, Tensor]) -> Tensor:
+        return self.model.hidden(batch_of(layout, inputs))

@@ -35,7 +35,7 @@ class Layout:
 
     @property
     def rows(self) -> int:
-        return self.per_row.shape[1]
+        return len(self.per_row[0])
 
     @property
     def arrays(self) -> dict[str, NDArray[Any]]:

@@ -124,7 +124,7 @@ def _load_core(options: EngineOptions) -> Stepper:
     try:
         from denoised.worker.engine.load import load_core
     except ModuleNotFoundError as error:
-        advice = 'Install it with: pip install "denoised[worker]"'
+        advice = 'In a clone of Denoised, install it with: pip install ".[worker]"'
         raise LoadError(f"A worker needs {error.name}. {advice}") from None
     return load_core(options)
 

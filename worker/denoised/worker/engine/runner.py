@@ -28,12 +28,16 @@ class Runner:
             self.forward(layout, {"rows": np.zeros(1, np.int64)})[0][0, :1].cpu()
             return []
         ballot = Ballot(layout.entries, self.model.vocab_size)
+        return read_decisions(self.launch(layout, ballot), ballot)
+
+    def launch(self, layout: Layout, ballot: Ballot) -> Tensor:
+        """Queue all of a step's work on the device, without waiting for any of it."""
         remembered = {"remembered": np.array(layout.remembered)} if layout.remembered else {}
         logits, inputs = self.forward(layout, ballot.arrays | remembered)
         verdicts, distribution = self.decider.decide(logits, ballot, inputs)
         if self.model.conditioning is not None:
             self.model.conditioning.remember(distribution.probabilities(), inputs["remembered"])
-        return read_decisions(verdicts, ballot)
+        return verdicts
 
     def forward(
         self, layout: Layout, arrays: dict[str, NDArray[Any]]

@@ -39,3 +39,7 @@ class Staging:
             name: self._device[places[name]].view(_TYPES[array.dtype]).view(array.shape)
             for name, array in arrays.items()
         }
+
+    def all_from(self, offset: int) -> Tensor:
+        """The rest of the device's buffer as integers, for an array whose length varies."""
+        return self._device[offset:].view(torch.int64)

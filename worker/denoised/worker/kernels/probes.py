@@ -70,16 +70,16 @@ def _attend(form: Any, inputs: Inputs) -> Iterator[Tensor]:
         Segment(slice(86, 87), 78, 8, "full", whole=False),
     ]
     pages, tiles = inputs.of([page for t in tables for page in t]), inputs.of(tiles_of(segments))
-    per_row = positions, positions, inputs.of(slots), inputs.of(ends), *[positions] * 3
+    per_row = positions, positions, inputs.of(slots), inputs.of(ends), positions
     frequencies = inputs.normal(16).float().abs()
-    norms = {"query_norm": inputs.normal(48), "key_norm": inputs.normal(48), "value_norm": True}
+    norms = inputs.normal(48), inputs.normal(48)
     for heads in (
         Heads(2, 2, 32, 0.2, frequencies, 1e-6),
-        Heads(6, 2, 48, 0.1, frequencies, 0.1, window=21, values_from_keys=True, **norms),  # type: ignore[arg-type]
+        Heads(6, 2, 48, 0.1, frequencies, 0.1, *norms, 21, value_norm=True, values_from_keys=True),
     ):
         width = (heads.queries + heads.keys * (2 - heads.values_from_keys)) * heads.size
         cache = inputs.normal(14 * PAGE, 2, heads.keys, heads.size)
-        batch = Batch(*per_row, tiles, pages, segments, store=True)  # type: ignore[arg-type]
+        batch = Batch(*per_row, positions, positions, tiles, pages, segments, store=True)
         yield form(inputs.normal(87, width), heads, cache, batch)
         yield cache
 

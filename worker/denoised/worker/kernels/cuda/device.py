@@ -1,6 +1,7 @@
 """What a device can do."""
 
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -12,4 +13,5 @@ def shared_memory(device: torch.device) -> int:
     """The bytes that one program may use."""
     if device.type != "cuda" or not torch.cuda.is_available():  # Triton's interpreter, or a trace
         return _LEAST_SHARED_MEMORY
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    properties: Any = torch.cuda.get_device_properties(device)
+    return int(properties.shared_memory_per_block_optin)

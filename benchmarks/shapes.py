@@ -1,0 +1,94 @@
+"""Released models' shapes, with seeded random weights that are made on the device as needed."""
+
+import json
+import tempfile
+import zlib
+from pathlib import Path
+
+import torch
+import transformers as hf
+
+from benchmarks import as_llada
+from denoised.worker.engine.load import load_core
+from denoised.worker.options import EngineOptions
+
+LLADA_MASK = 126336
+
+
+def llada_8b(layers=32):
+    config = hf.LlamaConfig(
+        vocab_size=126464,
+        hidden_size=4096,
+        intermediate_size=12288,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        max_position_embeddings=4096,
+        rms_norm_eps=1e-5,
+        rope_parameters={"rope_type": "default", "rope_theta": 500_000.0},
+    )
+    config.is_causal = False
+    return Shape(
+        hf.LlamaForCausalLM, config, as_llada.config(config, LLADA_MASK), as_llada.tensor_name
+    )
+
+
+def diffusion_gemma(layers=30):
+    text = {
+        "vocab_size": 262144,
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "num_global_key_value_heads": 2,
+        "sliding_window": 1024,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    }
+    vision = {"model_type": "gemma4_vision", "num_hidden_layers": 1}  # never run
+    config = hf.DiffusionGemmaConfig(text_config=text, vision_config=vision, canvas_length=256)
+    ours = config.to_dict() | {"architectures": ["DiffusionGemmaForBlockDiffusion"]}
+    return Shape(hf.DiffusionGemmaForBlockDiffusion, config, ours, str)
+
+
+class Shape:
+    """A source of weights for our engine, and the same weights in transformers' model."""
+
+    def __init__(self, peer_class, peer_config, config, rename):
+        self._peer_class, self._peer_config = peer_class, peer_config
+        self.config, self._rename = config, rename
+        self._device = "cuda"
+        stored = self._empty_peer().state_dict()
+        self.shapes = {rename(name): tuple(tensor.shape) for name, tensor in stored.items()}
+
+    def read(self, name):
+        shape, kind = self.shapes[name], {"device": self._device, "dtype": torch.bfloat16}
+        if len(shape) == 1:
+            # A weak attention keeps positions unlike each other, so they spread over the experts.
+            weak = "post_attention_layernorm" in name
+            return torch.full(shape, 0.1 if weak else 1.0, **kind)
+        # Tied tensors get the same values.
+        key = name.replace("encoder.language_model", "decoder")
+        key = key.replace("lm_head", "model.decoder.embed_tokens")
+        torch.manual_seed(zlib.crc32(key.encode()))
+        return torch.empty(shape, **kind).normal_(0, 0.02)
+
+    def core(self, **options):
+        with tempfile.TemporaryDirectory() as folder:
+            (Path(folder) / "config.json").write_text(json.dumps(self.config))
+            options = EngineOptions(model=folder, device="cuda", dtype="bfloat16", **options)
+            return load_core(options, self)
+
+    def peer(self):
+        with torch.device(self._device):
+            model = self._peer_class._from_config(self._peer_config, dtype=torch.bfloat16)
+        for name, tensor in model.state_dict().items():
+            tensor.copy_(self.read(self._rename(name)))
+        return model.eval()
+
+    def _empty_peer(self):
+        with torch.device("meta"):
+            return self._peer_class(self._peer_config)

@@ -1,0 +1,99 @@
+"""The padded, static buffers that graphs replay, run on the CPU; and the start-up checks."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from structlog.testing import capture_logs
+
+from denoised.worker.engine import graphs
+from denoised.worker.engine.graphs import GraphRunner
+from denoised.worker.engine.trial import capture_checked, run_trial
+from denoised.worker.kernels import plain
+from denoised.worker.kernels.choose import checked
+from tests.support import cores, golden, oracles
+
+
+class Replayer(GraphRunner):
+    """Replays on the very tensors that it recorded, as a graph does."""
+
+    replayed = 0
+
+    def record(self, work):
+        return work
+
+    def forward(self, layout, arrays):
+        self.coming = layout
+        return super().forward(layout, arrays)
+
+    def _hidden(self, layout, inputs):
+        # Triton's attention reads the segments from the buffers; the plain one needs them here.
+        self.replayed += 1
+        segments = self.coming.padded(layout.rows).segments
+        return super()._hidden(replace(layout, segments=segments), inputs)
+
+
+def with_replays(core, kind=Replayer):
+    core.runner = kind(core.runner.model, core.runner.decider, core.runner.device)
+    return capture_checked(core.runner, core.card, 128)
+
+
+@pytest.mark.parametrize("family", golden.FAMILIES)
+def test_golden_cases_pass_alone_and_together(family):
+    core, cases = cores.load(**golden.options(family)), golden.cases(family)
+    assert with_replays(core).failure is None
+    jobs = [(case.prompt, case.params) for case in cases]
+    alone = [cores.run(core, [job])[0] for job in jobs]
+    assert core.runner.replayed == 1 + sum(outcome.nfe for outcome in alone)
+    for outcomes in (alone, cores.run(core, jobs)):
+        assert [outcome.tokens for outcome in outcomes] == [case.tokens for case in cases]
+
+
+def test_diffusion_gemma_is_unchanged_by_a_trial_and_by_padding(tmp_path):
+    oracles.gemma(tmp_path)
+    core = cores.load(tmp_path)
+    jobs = [([5 + n] * n, {"seed": n, "max_tokens": 12, "max_denoising_steps": 4}) for n in (3, 20)]
+    expected = [outcome.tokens for outcome in cores.run(cores.load(tmp_path), jobs)]
+    run_trial(core.runner, core.card, 100)
+    assert with_replays(core).failure is None
+    assert [outcome.tokens for outcome in cores.run(core, jobs)] == expected
+
+
+def test_a_batch_that_outgrows_the_buffers_runs_without_a_graph(monkeypatch):
+    monkeypatch.setattr(graphs, "_STAGING_BYTES", 11_000)
+    core, cases = cores.load(**golden.options("sdar")), golden.cases("sdar")
+    with_replays(core)
+    outcomes = cores.run(core, [(case.prompt, case.params) for case in cases])
+    assert [outcome.tokens for outcome in outcomes] == [case.tokens for case in cases]
+
+
+def test_a_graph_that_replays_stale_results_is_dropped_with_a_warning():
+    class Stale(GraphRunner):
+        def record(self, work):
+            output = work()
+            return lambda: output
+
+    core, case = cores.load(**golden.options("sdar")), golden.cases("sdar")[0]
+    with capture_logs() as logs:
+        assert "off by" in with_replays(core, Stale).failure
+    assert [(log["log_level"], log["operation"]) for log in logs] == [("warning", "step")]
+    assert cores.run_one(core, case.prompt, **case.params).tokens == case.tokens
+
+
+@pytest.mark.parametrize(
+    ("broken", "reason"),
+    [
+        (lambda x, weight, eps: plain.norm(x, weight, 1e-6), "off by"),
+        (lambda x, weight, eps: x * torch.nan, "off by nan"),
+        (lambda x, weight, eps: 1 / 0, "ZeroDivisionError"),
+    ],
+)
+def test_a_kernel_that_fails_its_check_gives_way_to_the_plain_one(broken, reason):
+    def sound(gate_up, activation):
+        return plain.gate(gate_up, activation)
+
+    forms = {"norm": ("broken", broken), "gate": ("sound", sound)}
+    with capture_logs() as logs:
+        backend = checked(forms, torch.device("cpu"), torch.float32)
+    assert (backend.kernels.norm, backend.kernels.gate) == (plain.norm, sound)
+    assert len(logs) == 1 and reason in logs[0]["reason"]
