@@ -8,6 +8,7 @@ import typer
 
 from denoised.cli import jobs, workers
 from denoised.cli.demo import demo
+from denoised.cli.doctor import doctor
 from denoised.cli.errors import CommandError
 from denoised.cli.flags import with_flags
 from denoised.cli.screen import note
@@ -32,6 +33,7 @@ for command in (
     jobs.result,
     jobs.abort,
     status,
+    doctor,
     demo,
 ):
     app.command()(with_flags(command))

@@ -1,0 +1,116 @@
+"""The `doctor` command: this machine's device and kernels, and the server's health."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+from pydantic import Field
+from rich.table import Table
+
+from denoised.cli.errors import CommandError
+from denoised.cli.extras import require_extra
+from denoised.cli.flags import Flags
+from denoised.cli.place import Place
+from denoised.cli.screen import count, out, plain
+from denoised.cli.session import run_with
+from denoised.client import AsyncClient, DenoisedError
+from denoised.protocol.keys import Keys
+from denoised.protocol.outage import ServerFault
+from denoised.protocol.server import Server
+from denoised.worker.errors import LoadError
+from denoised.worker.options import EngineOptions
+
+Report = dict[str, Any]
+
+
+class Examined(Place, EngineOptions):
+    model_config = Place.model_config
+
+    model: str = Field(default="")
+
+
+_FLAGS = Flags(only=(*Place.model_fields, "device", "dtype"))
+
+
+def doctor(
+    settings: Annotated[Examined, _FLAGS],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Check this machine's device and kernels, and the server."""
+    require_extra("worker")
+    machine, server = _examine_machine(settings), _examine_server(settings.located())
+    if as_json:
+        print(json.dumps({"machine": machine, "server": server}), flush=True)
+    else:
+        _show_machine(machine)
+        out.line()
+        _show_server(server)
+    if "error" in server or any(kernel["failure"] for kernel in machine["kernels"]):
+        raise typer.Exit(1)
+
+
+def _examine_machine(settings: Examined) -> Report:
+    from denoised.worker.doctor import examine  # needs the worker extra
+    from denoised.worker.service.logs import configure_logging
+
+    configure_logging("error", "auto")  # the report has each warning
+    try:
+        return examine(settings.device, settings.dtype)
+    except LoadError as error:
+        raise CommandError(str(error)) from None
+
+
+def _examine_server(place: Place) -> Report:
+    async def work(client: AsyncClient) -> Report:
+        status = await client.status()
+        queue = {"queue": status.queue, "workers": len(status.workers), "waiting": status.waiting}
+        return await _read_info(place) | queue
+
+    try:
+        return run_with(place, work)
+    except DenoisedError as error:
+        return {"error": str(error)}
+
+
+async def _read_info(place: Place) -> Report:
+    server = Server(place.redis_url, Keys(place.key_prefix, place.queue))
+    report: Report = {"address": server.address, "version": None}
+    try:
+        lines = (await server.call("INFO")).decode(errors="replace").splitlines()
+    except ServerFault as fault:  # an ACL may keep INFO from us
+        return report | {"warnings": [f"Its settings are unknown. {fault}"]}
+    finally:
+        await server.close()
+    info = dict(line.split(":", 1) for line in lines if ":" in line)
+    warnings = []
+    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+        warnings.append(f"maxmemory-policy is {policy}, which can drop jobs. Use noeviction.")
+    if info.get("aof_enabled") == "0":
+        warnings.append("appendonly is off, so a crash loses the jobs since the last snapshot.")
+    name = "Valkey" if "valkey_version" in info else "Redis"
+    version = f"{name} {info.get(f'{name.lower()}_version')}"
+    return report | {"version": version, "warnings": warnings}
+
+
+def _show_machine(machine: Report) -> None:
+    out.print(plain(f"Device {machine['device']}", "bold") + plain(f": {machine['name']}"))
+    free = f"{machine['free_bytes'] / 1e9:.1f} GB free"
+    out.print(f"{machine['dtype']} · {free} · torch {machine['torch']}")
+    table = Table("Operation", "Kernel", "Error", box=None, pad_edge=False, header_style="dim")
+    for kernel in machine["kernels"]:
+        error = "" if kernel["error"] is None else f"{kernel['error']:.1e}"
+        verdict = plain(kernel["failure"], "red") if kernel["failure"] else error
+        table.add_row(kernel["operation"], kernel["form"], verdict)
+    out.print(table)
+
+
+def _show_server(server: Report) -> None:
+    if "error" in server:
+        out.print(plain(server["error"], "red"), soft_wrap=True)
+        return
+    title = plain(f"Server {server['address']}", "bold")
+    out.print(title + plain(f": {server['version'] or 'answers'}"), soft_wrap=True)
+    workers = count(server["workers"], "worker")
+    out.print(plain(f"Queue {server['queue']}: {workers}, {server['waiting']:,} waiting"))
+    for warning in server["warnings"]:
+        out.print(plain(warning, "yellow"), soft_wrap=True)
