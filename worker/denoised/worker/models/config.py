@@ -1,5 +1,6 @@
 """A checkpoint's `config.json`, read so that nothing we do not implement slips through."""
 
+import math
 from typing import Any
 
 from denoised.worker.errors import LoadError
@@ -25,6 +26,22 @@ class Config:
             raise LoadError(f"config.json has {key} = {value!r}; it must be a positive integer.")
         return value
 
+    def number(self, key: str, default: Any = _REQUIRED) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise LoadError(f"config.json has {key} = {value!r}; it must be a positive number.")
+        return float(value)
+
+    def flag(self, key: str, default: Any = _REQUIRED) -> bool:
+        value = self.get(key, default)
+        if value not in (True, False):
+            raise LoadError(f"config.json has {key} = {value!r}; it must be true or false.")
+        return bool(value)
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """For keys whose absence means something else to this family than to Llama."""
+        return Config(self.values | {key: self.get(key, value) for key, value in defaults.items()})
+
     def require(self, **implemented: Any) -> None:
         """Refuse each option that is set to anything but its implemented value."""
         for key, value in implemented.items():
@@ -33,20 +50,28 @@ class Config:
                     f"config.json sets {key} to {self.values[key]!r}, which is not implemented."
                 )
 
-    def rotary(self, head_size: int, theta: float = 10_000.0, share: float = 1.0) -> Rotary:
+    def rotary(self, head_size: int, *, partial: bool = False) -> Rotary:
         """Older configs have `rope_theta` and `rope_scaling`; newer ones `rope_parameters`."""
         key = "rope_scaling" if self.get("rope_scaling", None) else "rope_parameters"
-        rope = Config(self.values | self.get(key, {}))
-        kind = rope.get("rope_type", Config(self.get(key, {})).get("type", "default"))
-        theta, share = rope.get("rope_theta", theta), rope.get("partial_rotary_factor", share)
-        if kind == "default":
-            return Rotary(theta, int(head_size * share))
+        own = Config(self.get(key, {}))
+        rope = Config(self.values | own.values)
+        kind = own.get("rope_type", own.get("type", "default"))
+        theta, share = rope.number("rope_theta", 10_000), rope.number("partial_rotary_factor", 1)
         if kind == "proportional" and rope.get("factor", 1) == 1:
             return Rotary(theta, head_size, share)
-        if kind == "llama3":
-            factors = (rope.get(name) for name in ("factor", "low_freq_factor", "high_freq_factor"))
-            factor, low, high = factors
-            context = rope.size("original_max_position_embeddings")
-            scaling = Llama3Scaling(factor, low, high, context)
-            return Rotary(theta, int(head_size * share), scaling=scaling)
-        raise LoadError(f"config.json sets {key} of type {kind!r}, which is not implemented.")
+        if kind not in ("default", "llama3") or any(type(v) is dict for v in own.values.values()):
+            raise LoadError(f"config.json sets {key} to {own.values!r}, which is not implemented.")
+        if not partial:
+            rope.require(partial_rotary_factor=1)
+        dimensions = int(head_size * share)
+        if dimensions % 2 or not 0 < dimensions <= head_size:
+            raise LoadError(
+                f"config.json implies that {dimensions} of a head's {head_size} dimensions rotate, "
+                "which is not a number of pairs. Check head_dim and partial_rotary_factor."
+            )
+        return Rotary(theta, dimensions, scaling=_llama3(rope) if kind == "llama3" else None)
+
+
+def _llama3(rope: Config) -> Llama3Scaling:
+    factor, low, high = map(rope.number, ("factor", "low_freq_factor", "high_freq_factor"))
+    return Llama3Scaling(factor, low, high, rope.size("original_max_position_embeddings"))

@@ -1,5 +1,6 @@
 """Masked LMs such as ModernBERT, which transformers runs for us."""
 
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from denoised.worker.errors import LoadError
+from denoised.worker.kernels import plain
 from denoised.worker.kernels.batch import Batch
 from denoised.worker.kernels.set import Kernels
+from denoised.worker.models.quiet import quiet_transformers
+from denoised.worker.models.shards import Source
+
+# Heads for other pretraining tasks, and index tables that older versions saved.
+_UNUSED = r"pooler|seq_relationship|sop_classifier|position_ids|token_type_ids"
+_LARGEST_COPY = 0.27  # of the weights, so that the peak stays under 1.3 times their size
 
 
 class Encoder:
@@ -18,17 +26,15 @@ class Encoder:
     slot_bytes = 0  # it has no cache
 
     def __init__(
-        self, path: Path, kernels: Kernels, device: torch.device, dtype: torch.dtype
+        self, path: Path, source: Source, kernels: Kernels, device: torch.device, dtype: torch.dtype
     ) -> None:
-        model = self._model = _load(path, dtype).to(device)
+        with quiet_transformers():
+            model = self._model = _load(path, source, device, dtype)
+            _tune_linears(model, kernels)
         self.vocab_size: int = model.config.vocab_size
         self.context_length = _context_length(model)
         self._rows: Tensor | None = None
         model.base_model.register_forward_hook(self._keep_rows)
-        for module in model.modules():
-            if type(module) is nn.Linear:
-                # The weight stays too: some models read it instead of calling the layer.
-                vars(module)["forward"] = kernels.linear(module.weight, module.bias)
 
     def allocate(self, slots: int) -> None:
         """There is nothing to keep between passes."""
@@ -52,23 +58,71 @@ class Encoder:
         return output
 
 
-def _load(path: Path, dtype: torch.dtype) -> Any:
-    from transformers import AutoModelForMaskedLM  # slow to import, and only needed here
+def _load(path: Path, source: Source, device: torch.device, dtype: torch.dtype) -> Any:
+    import transformers  # slow to import, and only needed here
 
     try:
-        model, report = AutoModelForMaskedLM.from_pretrained(
-            path,
+        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+        kind: Any = transformers.MODEL_FOR_MASKED_LM_MAPPING[type(config)]
+        model, report = kind.from_pretrained(
+            None,
+            config=config,
+            # Our own copies: views of the file would stay resident beside the packed weights.
+            state_dict={name: _copy(source.read(name), device, dtype) for name in source.shapes},
             dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
         )
-    except (OSError, ValueError, RuntimeError) as error:
-        cause = str(error).strip().splitlines()[0]
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a bad config value can fail anywhere in a model's constructor
+        cause = (str(error).strip() or repr(error)).splitlines()[0]
         raise LoadError(f"transformers cannot load this as a masked LM: {cause}") from error
+    _check_report(report)
+    return model.to(device).eval().requires_grad_(False)
+
+
+def _copy(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+
+def _check_report(report: dict[str, Any]) -> None:
     if missing := sorted(report["missing_keys"]):
         raise LoadError(f"The checkpoint lacks the tensor {missing[0]}.")
-    return model.eval().requires_grad_(False)
+    if misshapen := sorted(report["mismatched_keys"]):
+        name, found, implied = misshapen[0]
+        raise LoadError(
+            f"The tensor {name} has shape {tuple(found)}; config.json implies {tuple(implied)}."
+        )
+    if extra := sorted(name for name in report["unexpected_keys"] if not re.search(_UNUSED, name)):
+        raise LoadError(f"The checkpoint has the tensor {extra[0]}, which nothing uses.")
+
+
+def _tune_linears(model: Any, kernels: Kernels) -> None:
+    """Hand each linear layer's weight over to the tuned kernel, so that only one copy stays."""
+    table = model.get_input_embeddings().weight
+    copy_is_small = table.numel() <= _LARGEST_COPY * model.num_parameters()
+    layers = [
+        layer
+        for layer in model.modules()
+        if type(layer) is nn.Linear and (copy_is_small or layer.weight is not table)
+    ]
+    weights = {layer: layer.weight for layer in layers}
+    for layer in layers:
+        vars(layer)["forward"] = plain.linear(weights[layer], layer.bias)
+        layer.weight = _hollow(weights[layer])
+    # A few models read a weight instead of calling its layer. They keep the plain ones.
+    reads_weights = model(input_ids=table.new_zeros(1, 8, dtype=torch.long)).logits.isnan().any()
+    for layer in layers:
+        if reads_weights:
+            layer.weight = weights[layer]
+        else:
+            vars(layer)["forward"] = kernels.linear(weights.pop(layer), layer.bias)
+
+
+def _hollow(weight: Tensor) -> nn.Parameter:
+    """The weight's shape, type and device, with NaN for values and no memory behind them."""
+    return nn.Parameter(weight.new_full((), torch.nan).expand_as(weight), requires_grad=False)
 
 
 def _context_length(model: Any) -> int:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from denoised.worker.card import Rules
@@ -22,7 +23,14 @@ class Family:
     configured: dict[str, str] = field(default_factory=dict)
     mask: int | str | None = None  # the released id or spelling, if no file gives it
     ends: tuple[int | str, ...] = ()
-    name_hint: str | None = None  # tells it from an earlier family with the same architecture
+    name_hint: str | None = None  # tells it from another family with the same architecture
+    block_hint: str | None = None  # finds the block size of a variant in its name
+    thinks: bool = True  # if not, the chat template's `enable_thinking` defaults to false
+
+    def defaults_for(self, model: str) -> dict[str, Any]:
+        if self.block_hint and (found := _search_names(self.block_hint, model)):
+            return self.defaults | {"block_size": int(found[1])}
+        return self.defaults
 
 
 def _blocks(size: int, threshold: float, **more: Any) -> dict[str, Any]:
@@ -42,12 +50,26 @@ _SDAR = Family(
     configured={"block_size": "block_size"},
     mask=151669,
     ends=_IM_END,
+    block_hint=r"(?:chat|sci)-b([1-9]\d*)\b",
 )
 _LLADA2 = Family(
-    "LLaDA2MoeModelLM", networks.llada2, _ROUNDED, _blocks(32, 0.95), mask=156895, ends=_LLADA2_ENDS
+    "LLaDA2MoeModelLM",
+    networks.llada2,
+    _ROUNDED,
+    _blocks(32, 0.95),
+    mask=156895,
+    ends=_LLADA2_ENDS,
+    name_hint=r"(?<![\d.])2[._]0(?!\d)",
 )
 _A2D = Family(
-    "A2DQwen3LMHeadModel", networks.qwen3, _FULL, _blocks(32, 0.9), mask="<|mask|>", ends=_IM_END
+    "A2DQwen3LMHeadModel",
+    networks.qwen3,
+    _FULL,
+    _blocks(32, 0.9),
+    mask="<|mask|>",
+    ends=_IM_END,
+    name_hint="mdlm",
+    thinks=False,
 )
 
 FAMILIES = {
@@ -77,7 +99,7 @@ FAMILIES = {
         _LLADA2,
         rules=replace(_ROUNDED, editing=True),
         defaults=_blocks(32, 0.7, edit_threshold=0.5, max_edit_steps=16),
-        name_hint=r"2[._]1(?!\d)",
+        name_hint=r"(?<![\d.])2[._]1(?!\d)",
     ),
     "fast_dllm_v2": Family(
         "Fast_dLLM_QwenForCausalLM",
@@ -120,20 +142,37 @@ FAMILIES = {
 
 def recognise(config: Config, model: str, named: str | None) -> str:
     """The operator's word, else the architecture, with the model's name to settle a tie."""
-    if named is not None:
-        if named not in FAMILIES:
-            raise LoadError(f"There is no family {named!r}. The families: {', '.join(FAMILIES)}.")
-        return named
-    architecture = str((config.get("architectures", None) or ["(none)"])[0])
-    matches = [
-        name
-        for name, family in FAMILIES.items()
-        if re.fullmatch(family.architecture, architecture)
-        and re.search(family.name_hint or "", model, re.IGNORECASE)
-    ]
+    if named is not None and named not in FAMILIES:
+        raise LoadError(f"There is no family {named!r}. The families: {', '.join(FAMILIES)}.")
+    name = named or _settle_tie(_by_architecture(config), model)
+    config.require(quantization=None)  # MLX's key
+    if FAMILIES[name].rules.strategy == "draft":
+        config.require(is_causal=True)
+    return name
+
+
+def _by_architecture(config: Config) -> list[str]:
+    listed = config.get("architectures")
+    architecture = str(listed[0] if listed and isinstance(listed, list) else listed)
+    matches = [name for name, f in FAMILIES.items() if re.fullmatch(f.architecture, architecture)]
     if not matches:
         raise LoadError(
             f"The architecture {architecture} is not supported. "
             f"The families: {', '.join(FAMILIES)}."
         )
-    return matches[-1]
+    return matches
+
+
+def _settle_tie(matches: list[str], model: str) -> str:
+    hints = [f"(?P<{name}>{hint})" for name in matches if (hint := FAMILIES[name].name_hint)]
+    found = _search_names("|".join(hints), model)
+    return (found and found.lastgroup) or matches[0]
+
+
+def _search_names(pattern: str, model: str) -> re.Match[str] | None:
+    """Look in the checkpoint's own name first, then in each folder above it."""
+    path = Path(model).expanduser()
+    # A link has two names: its own, and that of what it points to.
+    paths = [path.absolute(), path.resolve()] if path.is_dir() else [path]
+    names = [path.name for path in paths] + [up.name for path in paths for up in path.parents]
+    return next(filter(None, (re.search(pattern, name, re.IGNORECASE) for name in names)), None)

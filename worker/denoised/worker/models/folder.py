@@ -1,6 +1,7 @@
 """Finding a model's files, on disk or on the hub. No code and no pickle is ever fetched."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
 
 from denoised.worker.errors import LoadError
+from denoised.worker.models.quiet import quiet_hub
 
 _SETTINGS = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
 _INDEX = "model.safetensors.index.json"
@@ -15,8 +17,10 @@ _INDEX = "model.safetensors.index.json"
 
 class Folder:
     def __init__(self, model: str, revision: str | None) -> None:
-        self._model, self._revision = model, revision
+        self.model, self._revision = model, revision
         self._local = Path(model).expanduser().is_dir()
+        if Path(model).expanduser().is_file():
+            raise LoadError(f"{model} is a file. Name the folder that holds its config.json.")
         if self._local and revision is not None:
             raise LoadError(f"A revision applies to a hub name, but {model} is a folder.")
         # The weights come later, so that a model we cannot run is refused before they download.
@@ -31,32 +35,48 @@ class Folder:
         except FileNotFoundError:
             return {}
         except (OSError, ValueError) as error:
-            raise LoadError(f"Cannot read {name} of {self._model}: {error}") from error
+            raise LoadError(f"Cannot read {name} of {self.model}: {error}") from error
         if not isinstance(values, dict):
-            raise LoadError(f"{name} of {self._model} does not hold a JSON object.")
+            raise LoadError(f"{name} of {self.model} does not hold a JSON object.")
         return values
 
     def shards(self) -> list[Path]:
-        names = sorted(set(self.read(_INDEX).get("weight_map", {}).values()))
-        names = names or ["model.safetensors"]
+        names = self._indexed() if (self.path / _INDEX).is_file() else ["model.safetensors"]
         if not self._local:
             self._download(names)
         for name in names:
             if not (self.path / name).is_file():
-                raise LoadError(f"{self._model} has no {name}. Only safetensors are loaded.")
+                raise LoadError(f"{self.model} has no {name}. Only safetensors are loaded.")
         return [self.path / name for name in names]
+
+    def _indexed(self) -> list[str]:
+        homes = self.read(_INDEX).get("weight_map")
+        if not isinstance(homes, dict) or not homes:
+            raise LoadError(f"{_INDEX} of {self.model} has no weight_map.")
+        names = sorted({str(name) for name in homes.values()})
+        for name in names:
+            if not re.fullmatch(r"[^/\\*?]+\.safetensors", name):
+                raise LoadError(
+                    f"{_INDEX} of {self.model} lists {name!r}, "
+                    "which is not a safetensors file in its folder."
+                )
+        return names
 
     def _download(self, patterns: list[str]) -> Path:
         try:
-            path = snapshot_download(
-                self._model, revision=self._revision, allow_patterns=patterns, ignore_patterns="*/*"
-            )
+            with quiet_hub():
+                path = snapshot_download(
+                    self.model,
+                    revision=self._revision,
+                    allow_patterns=patterns,
+                    ignore_patterns="*/*",
+                )
         except hub_errors.HFValidationError as error:
-            raise LoadError(f"The model {self._model} is not a folder or a hub name.") from error
+            raise LoadError(f"The model {self.model} is not a folder or a hub name.") from error
         except (hub_errors.HfHubHTTPError, OSError) as error:
-            cause = str(error).strip().splitlines()[0]
+            cause = (str(error).strip() or repr(error)).splitlines()[0]
             raise LoadError(
-                f"The model {self._model} is not a folder, and the hub did not supply it. Check "
+                f"The model {self.model} is not a folder, and the hub did not supply it. Check "
                 f"its name and revision, and set HF_TOKEN if it is private. ({cause})"
             ) from error
         return Path(path)

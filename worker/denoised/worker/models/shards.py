@@ -34,6 +34,8 @@ class Shards:
         for path in paths:
             file = _open(path)
             for name in file.offset_keys():
+                if name in self._homes:
+                    raise LoadError(f"The tensor {name} is in {self._homes[name]} and in {path}.")
                 self.shapes[name] = tuple(file.get_slice(name).get_shape())
                 self._homes[name] = path
 

@@ -7,9 +7,11 @@ from denoised.worker.card import TokenizerFiles
 from denoised.worker.errors import LoadError
 from denoised.worker.models.families import Family
 from denoised.worker.models.folder import Folder
+from denoised.worker.models.quiet import quiet_transformers
 from denoised.worker.options import EngineOptions
 
 _FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
+_NO_THINKING = "{% if enable_thinking is undefined %}{% set enable_thinking = false %}{% endif %}"
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,10 @@ class Vocabulary:
 def load_vocabulary(
     folder: Folder, family: Family, options: EngineOptions, size: int
 ) -> Vocabulary:
-    tokenizer = _load_tokenizer(folder)
+    tokenizer = _load_tokenizer(folder, family)
     configs = [folder.read("config.json"), folder.read("generation_config.json")]
-    configs.append(configs[0].get("text_config") or {})
+    if isinstance(text_config := configs[0].get("text_config"), dict):
+        configs.append(text_config)
     spellings: dict[Any, int] = tokenizer.get_vocab() if tokenizer else {}
 
     mask_id = None
@@ -45,7 +48,7 @@ def load_vocabulary(
         end_ids = [id_ for id_ in found if isinstance(id_, int) and 0 <= id_ < size]
     for end_id in end_ids:
         _check("end", end_id, size, "--eos-token-id")
-    return Vocabulary(tokenizer and _files(tokenizer), mask_id, tuple(sorted(set(end_ids))))
+    return Vocabulary(tokenizer and _files(tokenizer, family), mask_id, tuple(sorted(set(end_ids))))
 
 
 def _listed(ids: Any) -> list[Any]:
@@ -59,27 +62,41 @@ def _check(kind: str, token_id: int, size: int, flag: str) -> None:
         )
 
 
-def _load_tokenizer(folder: Folder) -> Any:
+def _load_tokenizer(folder: Folder, family: Family) -> Any:
     if not any((folder.path / name).is_file() for name in _FILES):
         return None
-    import transformers  # slow to import, and a model that serves ids does not need it
-
-    loader: Any = transformers.AutoTokenizer
-    if (folder.path / "tokenizer.json").is_file():
-        # The file says it all, and a class named in the config may be remote code.
-        loader = transformers.PreTrainedTokenizerFast
-    elif folder.read("tokenizer_config.json").get("tokenizer_class") == "DreamTokenizer":
-        loader = transformers.Qwen2Tokenizer  # Dream's remote class is Qwen2's, renamed
     try:
-        return loader.from_pretrained(folder.path, trust_remote_code=False)
+        with quiet_transformers():
+            loader = _tokenizer_class(folder, family)
+            tokenizer = loader.from_pretrained(folder.path, trust_remote_code=False)
     except Exception as error:  # tokenizers raises the base class for a damaged file
         cause = (str(error).strip() or repr(error)).splitlines()[0]
         raise LoadError(f"Cannot load the tokenizer in {folder.path}: {cause}") from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise LoadError(f"{type(tokenizer).__name__} has no tokenizer.json form, which we need.")
+    return tokenizer
 
 
-def _files(tokenizer: Any) -> TokenizerFiles:
+def _tokenizer_class(folder: Folder, family: Family) -> Any:
+    import transformers  # slow to import, and a model that serves ids does not need it
+
+    if family.network is None:
+        # BERT and its kin leave their special tokens, the mask among them, to the class.
+        return transformers.AutoTokenizer
+    if (folder.path / "tokenizer.json").is_file():
+        # The file says it all, and a class named in the config may be remote code.
+        return transformers.PreTrainedTokenizerFast
+    named = folder.read("tokenizer_config.json").get("tokenizer_class")
+    if named in ("DreamTokenizer", "Qwen2Tokenizer"):
+        return transformers.Qwen2Tokenizer  # Dream's and SDAR's remote classes are copies of it
+    return transformers.AutoTokenizer
+
+
+def _files(tokenizer: Any, family: Family) -> TokenizerFiles:
     template = tokenizer.chat_template
     if isinstance(template, dict):
         template = template.get("default")
+    if template and not family.thinks:
+        template = _NO_THINKING + template
     named = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
     return TokenizerFiles(tokenizer.backend_tokenizer.to_str(), template, named)

@@ -1,0 +1,299 @@
+"""Facts about the released checkpoints: config values, tensor names and shapes, and totals.
+
+Names are those of each weight index or, where we have none, of the family's modeling code.
+Shapes are those of the modeling code. Nothing here comes from our loader. Each entry says what
+its facts rest on, as the hub's own files were not at hand:
+
+INDEX   a copy of its config.json and weight index (github.com/yjyddq/DARE, under models/)
+CONFIG  a copy of its config.json, and a parameter count reported from the hub's metadata
+QUOTED  config values and a parameter count as other public projects quote them
+BASE    no file of its own: the sizes and count of the model that it was trained from
+"""
+
+# ruff: noqa: C408
+from dataclasses import dataclass, field
+
+INDEX, CONFIG, QUOTED, BASE = "index", "config", "quoted", "base"
+
+
+@dataclass(frozen=True)
+class Release:
+    names: dict  # hub name -> what its facts rest on
+    family: str
+    config: dict
+    tensors: dict  # name -> shape
+    count: int | None  # of tensors, where a source gives it
+    parameters: int
+    mask: int | None
+    ends: tuple  # without those that only the tokenizer gives
+    generation: dict = field(default_factory=dict)
+
+
+def under(prefix, tensors):
+    return {f"{prefix}.{name}": shape for name, shape in tensors.items()}
+
+
+def numbered(prefix, groups):
+    return {f"{prefix}.{n}.{k}": v for n, group in enumerate(groups) for k, v in group.items()}
+
+
+def weights(**shapes):
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def mlp(hidden, width):
+    return weights(gate_proj=(width, hidden), up_proj=(width, hidden), down_proj=(hidden, width))
+
+
+def experts(hidden, width, count):
+    return weights(gate=(count, hidden)) | numbered("experts", [mlp(hidden, width)] * count)
+
+
+def attention(hidden, queries, keys, *, bias=False, norm=None):
+    rows = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+    tensors = weights(**{name: (n, hidden) for name, n in rows.items()}, o_proj=(hidden, queries))
+    tensors |= {f"{name}.bias": (n,) for name, n in rows.items() if bias}
+    return tensors | (weights(q_norm=(norm,), k_norm=(norm,)) if norm else {})
+
+
+def norms(hidden):
+    return weights(input_layernorm=(hidden,), post_attention_layernorm=(hidden,))
+
+
+def decoder(vocab, hidden, layers, attend, feed, *, head=True):
+    layer = norms(hidden) | under("self_attn", attend) | under("mlp", feed)
+    body = weights(embed_tokens=(vocab, hidden), norm=(hidden,))
+    tensors = under("model", body | numbered("layers", [layer] * layers))
+    return tensors | (weights(lm_head=(vocab, hidden)) if head else {})
+
+
+def sizes(architecture, vocab, hidden, layers, heads, key_heads, context, theta, **more):
+    return {
+        "architectures": [architecture],
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "max_position_embeddings": context,
+        "rope_theta": theta,
+        "rope_scaling": None,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": False,
+    } | more
+
+
+# fmt: off
+def llada():
+    config = dict(
+        architectures=["LLaDAModelLM"], model_type="llada", d_model=4096, n_layers=32, n_heads=32,
+        n_kv_heads=32, mlp_hidden_size=12288, mlp_ratio=4, vocab_size=126464,
+        embedding_size=126464, max_sequence_length=4096, activation_type="silu",
+        block_type="llama", block_group_size=1, layer_norm_type="rms", rms_norm_eps=1e-5,
+        layer_norm_with_affine=True, attention_layer_norm=False,
+        attention_layer_norm_with_affine=True, bias_for_layer_norm=False, include_bias=False,
+        include_qkv_bias=False, input_emb_norm=False, multi_query_attention=None, alibi=False,
+        alibi_bias_max=8.0, rope=True, rope_full_precision=True, rope_theta=500000.0,
+        scale_logits=False, weight_tying=False, mask_token_id=126336, eos_token_id=126081,
+    )
+    square, wide, table = (4096, 4096), (12288, 4096), (126464, 4096)
+    block = weights(
+        attn_norm=(4096,), q_proj=square, k_proj=square, v_proj=square, attn_out=square,
+        ff_norm=(4096,), ff_proj=wide, up_proj=wide, ff_out=(4096, 12288),
+    )
+    body = weights(wte=table, ln_f=(4096,), ff_out=table) | numbered("blocks", [block] * 32)
+    names = {
+        "GSAI-ML/LLaDA-8B-Instruct": INDEX,
+        "GSAI-ML/LLaDA-8B-Base": QUOTED,
+        "GSAI-ML/LLaDA-1.5": BASE,
+    }
+    tensors = under("model.transformer", body)
+    return Release(names, "llada", config, tensors, 291, 16_031_162_368 // 2, 126336, (126081,))
+
+
+def llada_moe():
+    config = sizes(
+        "LLaDAMoEModel", 157184, 2048, 16, 16, 16, 8192, 50000, model_type="llada",
+        dense_intermediate_size=8192, expert_intermediate_size=1024, num_experts=64,
+        num_experts_per_tok=8, moe_layer_freq=[1] * 16, norm_topk_prob=None, qk_layernorm=True,
+        shared_expert_intermediate_size=None, rms_norm_eps=1e-5, eos_token_id=156892,
+    )
+    attend = attention(2048, 2048, 2048, norm=128)
+    tensors = decoder(157184, 2048, 16, attend, experts(2048, 1024, 64))
+    names = {f"inclusionAI/LLaDA-MoE-7B-A1B-{kind}": QUOTED for kind in ("Base", "Instruct")}
+    return Release(names, "llada_moe", config, tensors, None, 7_356_880_896, 156895, (156892,))
+
+
+def qwen2_7b(names, family, architecture, context, mask, end, **more):
+    config = sizes(
+        architecture, 152064, 3584, 28, 28, 4, context, 1e6, intermediate_size=18944,
+        sliding_window=None, use_sliding_window=False, max_window_layers=28, eos_token_id=end,
+        **more,
+    )
+    tensors = decoder(152064, 3584, 28, attention(3584, 3584, 512, bias=True), mlp(3584, 18944))
+    return Release(names, family, config, tensors, 339, 15_231_233_024 // 2, mask, (end,))
+
+
+def sdar(name, source, hidden, width, layers, heads, count, parameters):
+    # The copies that we read add `block_size` 4 and the mask id, for training. The authors' own
+    # repository also has the file without them, which is the harder case.
+    config = sizes(
+        "SDARForCausalLM", 151936, hidden, layers, heads, 8, 32768, 1000000, model_type="sdar",
+        intermediate_size=width, head_dim=128, attention_bias=False, sliding_window=None,
+        use_sliding_window=False, max_window_layers=layers, eos_token_id=151643,
+    )
+    attend = attention(hidden, heads * 128, 1024, norm=128)
+    tensors = decoder(151936, hidden, layers, attend, mlp(hidden, width))
+    names = {f"JetLM/{name}": source, f"JetLM/{name}-b32": BASE}
+    return Release(names, "sdar", config, tensors, count, parameters, *SDAR_IDS)
+
+
+def sdar_moe():
+    config = sizes(
+        "SDARMoeForCausalLM", 151936, 2048, 48, 32, 4, 32768, 1e6, model_type="sdar_moe",
+        intermediate_size=6144, moe_intermediate_size=768, head_dim=128, num_experts=128,
+        num_experts_per_tok=8, norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[],
+        attention_bias=False, sliding_window=None, use_sliding_window=False, eos_token_id=151643,
+    )
+    attend = attention(2048, 4096, 512, norm=128)
+    tensors = decoder(151936, 2048, 48, attend, experts(2048, 768, 128))
+    names = {"JetLM/SDAR-30B-A3B-Chat": INDEX, "JetLM/SDAR-30B-A3B-Sci": BASE}
+    return Release(names, "sdar_moe", config, tensors, 18867, 61_064_245_248 // 2, *SDAR_IDS)
+
+
+def llada2(names, family, hidden, dense, width, layers, heads, context, count, parameters):
+    config = sizes(
+        "LLaDA2MoeModelLM", 157184, hidden, layers, heads, 4, context, 600000,
+        model_type="llada2_moe", intermediate_size=dense, moe_intermediate_size=width,
+        head_dim=128, partial_rotary_factor=0.5, rotary_dim=64, first_k_dense_replace=1,
+        num_experts=256, num_experts_per_tok=8, num_shared_experts=1, n_group=8, topk_group=4,
+        routed_scaling_factor=2.5, score_function="sigmoid", router_dtype="fp32",
+        moe_router_enable_expert_bias=True, norm_topk_prob=True, norm_head=False,
+        norm_softmax=False, use_bias=False, use_qkv_bias=False, use_qk_norm=True, use_rmsnorm=True,
+        using_split_qkv_in_self_attention=False, sliding_window=4096, use_sliding_window=False,
+        max_window_layers=28,
+    )
+    shared = norms(hidden) | under("attention", weights(
+        query_key_value=((heads + 8) * 128, hidden), dense=(hidden, heads * 128),
+        query_layernorm=(128,), key_layernorm=(128,),
+    ))
+    routed = experts(hidden, width, 256) | under("shared_experts", mlp(hidden, width))
+    feeds = [mlp(hidden, dense)] + [routed | {"gate.expert_bias": (256,)}] * (layers - 1)
+    body = numbered("layers", [shared | under("mlp", feed) for feed in feeds])
+    body |= weights(word_embeddings=(157184, hidden), norm=(hidden,))
+    tensors = under("model", body) | weights(lm_head=(157184, hidden))
+    return Release(names, family, config, tensors, count, parameters, 156895, (156892,))
+
+
+def stable_diffcoder():
+    config = sizes(
+        "StableDiffcoderForCausalLM", 155136, 4096, 32, 32, 8, 8192, 500000.0, model_type="llama",
+        intermediate_size=14336, attention_bias=False, mlp_bias=False, eos_token_id=2,
+    )
+    tensors = decoder(155136, 4096, 32, attention(4096, 4096, 1024), mlp(4096, 14336))
+    names = {f"ByteDance-Seed/Stable-DiffCoder-8B-{kind}": BASE for kind in ("Base", "Instruct")}
+    return Release(names, "stable_diffcoder", config, tensors, None, 8_250_462_208, 5, (2,))
+
+
+def a2d(kind):
+    # The released mask id is in the tokenizer, and the count is Qwen3-0.6B's.
+    config = sizes(
+        "A2DQwen3LMHeadModel", 151936, 1024, 28, 16, 8, 40960, 1000000, model_type="a2d-qwen3",
+        intermediate_size=3072, head_dim=128, tie_word_embeddings=True, mask_token_id=151669,
+    )
+    attend = attention(1024, 2048, 1024, norm=128)
+    tensors = decoder(151936, 1024, 28, attend, mlp(1024, 3072), head=False)
+    names = {f"dllm-hub/Qwen3-0.6B-diffusion-{kind}-v0.1": QUOTED}
+    return Release(names, f"a2d_qwen3_{kind}", config, tensors, 310, 596_049_920, 151669, ())
+
+
+def gemma_layer(kind):
+    slides = kind == "sliding_attention"
+    size, key_heads = (256, 8) if slides else (512, 2)
+    attend = attention(2816, 16 * size, key_heads * size, norm=size)
+    if not slides:
+        del attend["v_proj.weight"]
+    more_norms = ("pre_feedforward_layernorm", "pre_feedforward_layernorm_2")
+    more_norms += tuple(f"post_feedforward_layernorm{end}" for end in ("", "_1", "_2"))
+    return {
+        **norms(2816), **weights(**dict.fromkeys(more_norms, (2816,))),
+        **under("self_attn", attend), **under("mlp", mlp(2816, 2112)), "layer_scalar": (1,),
+        "router.proj.weight": (128, 2816), "router.scale": (2816,),
+        "router.per_expert_scale": (128,),
+        "experts.gate_up_proj": (128, 1408, 2816), "experts.down_proj": (128, 2816, 704),
+    }
+
+
+def diffusion_gemma():
+    """Its text tensors, as a public audit of its shard headers gives them."""
+    kinds = (["sliding_attention"] * 5 + ["full_attention"]) * 5
+    rope = dict(
+        sliding_attention=dict(rope_type="default", rope_theta=1e4),
+        full_attention=dict(rope_type="proportional", rope_theta=1e6, partial_rotary_factor=0.25),
+    )
+    text = dict(
+        vocab_size=262144, hidden_size=2816, intermediate_size=2112, num_hidden_layers=30,
+        num_attention_heads=16, num_key_value_heads=8, head_dim=256, global_head_dim=512,
+        num_global_key_value_heads=2, layer_types=kinds, sliding_window=1024, num_experts=128,
+        top_k_experts=8, moe_intermediate_size=704, max_position_embeddings=262144,
+        rope_parameters=rope, hidden_activation="gelu_pytorch_tanh", attention_bias=False,
+        rms_norm_eps=1e-6, final_logit_softcapping=30.0, tie_word_embeddings=True,
+        use_bidirectional_attention="vision", eos_token_id=1,
+    )
+    config = dict(
+        architectures=["DiffusionGemmaForBlockDiffusion"], model_type="diffusion_gemma",
+        canvas_length=256, tie_word_embeddings=True, text_config=text,
+    )
+    generation = dict(
+        max_denoising_steps=48, t_max=0.8, t_min=0.4, confidence_threshold=0.005,
+        stability_threshold=1, eos_token_id=[1, 106, 50],
+        sampler_config=dict(_cls_name="EntropyBoundSamplerConfig", entropy_bound=0.1),
+    )
+    body = weights(embed_tokens=(262144, 2816), norm=(2816,))
+    body |= under("self_conditioning", weights(pre_norm=(2816,)) | mlp(2816, 2112))
+    tensors = under("model.decoder", body | numbered("layers", map(gemma_layer, kinds)))
+    tensors |= numbered("model.encoder.language_model.layers", [{"layer_scalar": (1,)}] * 30)
+    return Release(
+        {"google/diffusiongemma-26B-A4B-it": QUOTED}, "diffusion_gemma", config, tensors,
+        1047 - 356, 25_250_986_812, None, (1, 50, 106), generation,  # less the vision tower
+    )
+
+
+SDAR_IDS = 151669, (151643, 151645), {"eos_token_id": [151645, 151643]}
+DREAMS = {
+    "Dream-org/Dream-v0-Instruct-7B": INDEX,
+    "Dream-org/Dream-v0-Base-7B": BASE,
+    "Dream-org/Dream-Coder-v0-Instruct-7B": BASE,
+    "apple/DiffuCoder-7B-Instruct": BASE,
+}
+MINI = 2048, 5120, 512, 20, 16, 32768, 14813, 32_511_286_784 // 2
+# The config is from github.com/inclusionAI/dFactory. The count is that of Ling-flash-2.0, its base.
+FLASH = 4096, 9216, 1024, 32, 32, 16384, None, 102_889_705_216
+
+RELEASES = [
+    llada(),
+    llada_moe(),
+    qwen2_7b(
+        DREAMS, "dream", "DreamModel", 131072, 151666, 151643, model_type="Dream",
+        mask_token_id=151666, use_mrope=False,
+    ),
+    qwen2_7b(
+        {"Efficient-Large-Model/Fast_dLLM_v2_7B": BASE}, "fast_dllm_v2",
+        "Fast_dLLM_QwenForCausalLM", 32768, 151665, 151645, model_type="Fast_dLLM_Qwen",
+        bd_size=32, layer_types=["full_attention"] * 28,
+    ),
+    sdar("SDAR-1.7B-Chat", CONFIG, 2048, 6144, 28, 16, None, 2_031_739_904),
+    sdar("SDAR-4B-Chat", INDEX, 2560, 9728, 36, 32, 399, 8_822_848_512 // 2),
+    sdar("SDAR-8B-Chat", INDEX, 4096, 12288, 36, 32, 399, 16_381_470_720 // 2),
+    sdar_moe(),
+    llada2({"inclusionAI/LLaDA2.0-mini": INDEX}, "llada2", *MINI),
+    llada2({"inclusionAI/LLaDA2.1-mini": INDEX}, "llada2_1", *MINI),
+    llada2({"inclusionAI/LLaDA2.0-flash": CONFIG}, "llada2", *FLASH),
+    llada2({"inclusionAI/LLaDA2.1-flash": BASE}, "llada2_1", *FLASH),
+    stable_diffcoder(),
+    a2d("mdlm"),
+    a2d("bd3lm"),
+    diffusion_gemma(),
+]
+# fmt: on

@@ -1,0 +1,107 @@
+"""Tokenizers in the forms that released checkpoints ship them, and the ids that follow."""
+
+import pytest
+import transformers as hf
+from tokenizers import Tokenizer
+
+from denoised.worker import Engine
+from tests.engine.folders import amend, write
+from tests.support import cores, oracles, tiny_models
+from tests.support.tiny_models import END_ID, MASK_ID, TURN_END_ID
+
+TEXT = "Why is the sky blue?  Café 12<|im_end|>\n"
+THINKING = (
+    "{% if enable_thinking is defined and enable_thinking is false %}<think></think>{% endif %}"
+)
+SHAPE = oracles.DECODER | {"vocab_size": tiny_models.VOCAB_SIZE, "eos_token_id": END_ID}
+
+
+def checkpoint(folder, config, architecture):
+    """Like a release: its config names a model type and classes that only its own code has."""
+    oracles.saved(hf.AutoModelForCausalLM.from_config(config), folder)
+    code = dict.fromkeys(("AutoConfig", "AutoModel", "AutoModelForCausalLM"), "remote.Model")
+    amend(folder / "config.json", architectures=[architecture], model_type="own", auto_map=code)
+    add_remote_code(folder)
+    return folder
+
+
+def add_remote_code(folder):
+    (folder / "remote.py").write_text(f"open({str(folder / 'ran')!r}, 'w').close()")
+
+
+def add_tokenizer(folder, named, *, whole, **more):
+    tokenizer = tiny_models.byte_level_tokenizer()
+    tokenizer.save(str(folder / "tokenizer.json")) if whole else tokenizer.model.save(str(folder))
+    added = tokenizer.get_added_tokens_decoder()
+    config = {
+        "tokenizer_class": named,
+        "auto_map": {"AutoTokenizer": [f"remote.{named}", None]},
+        "added_tokens_decoder": {
+            i: {"content": t.content, "special": True} for i, t in added.items()
+        },
+        "eos_token": tiny_models.END,
+        "unk_token": None,
+    }
+    write(folder / "tokenizer_config.json", config | more)
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["tokenizer.json", "vocab-and-merges"])
+@pytest.mark.parametrize("named", ["DreamTokenizer", "Qwen2Tokenizer"])
+def test_a_remote_tokenizer_class_loads_without_its_code(named, whole, tmp_path):
+    checkpoint(tmp_path, hf.Qwen2Config(**SHAPE), "DreamModel")
+    add_tokenizer(tmp_path, named, whole=whole, mask_token=tiny_models.MASK)
+    card = cores.load(tmp_path).card
+    ours = Tokenizer.from_str(card.tokenizer.json)
+    assert ours.encode(TEXT).ids == tiny_models.byte_level_tokenizer().encode(TEXT).ids
+    assert (card.mask_id, card.end_ids) == (MASK_ID, (END_ID, TURN_END_ID))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_ids_come_from_the_operator_then_the_configs_then_the_tokenizer(tmp_path):
+    checkpoint(tmp_path, hf.Qwen3Config(**SHAPE, head_dim=16), "A2DQwen3LMHeadModel")
+    add_tokenizer(tmp_path, "Qwen2Tokenizer", whole=True)
+
+    def ids(**options):
+        card = cores.load(tmp_path, **options).card
+        return card.mask_id, card.end_ids
+
+    assert ids() == (MASK_ID, (END_ID, TURN_END_ID))  # by the family's spellings
+    amend(tmp_path / "tokenizer_config.json", mask_token=tiny_models.TURN_START)
+    assert ids()[0] == tiny_models.TURN_START_ID
+    write(tmp_path / "generation_config.json", {"mask_token_id": 7, "eos_token_id": [8, 9]})
+    assert ids() == (7, (END_ID, TURN_END_ID, 8, 9))
+    amend(tmp_path / "config.json", mask_token_id=6)
+    assert ids()[0] == 6
+    assert ids(mask_token_id=5, eos_token_id=[11]) == (5, (11,))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "asked", "closed"),
+    [
+        ("A2DQwen3LMHeadModel", {}, True),
+        ("A2DQwen3LMHeadModel", {"enable_thinking": True}, False),
+        ("SDARForCausalLM", {}, False),
+    ],
+)
+def test_the_qwen3_conversions_do_not_think_unless_asked(architecture, asked, closed, tmp_path):
+    checkpoint(tmp_path, hf.Qwen3Config(**SHAPE, head_dim=16), architecture)
+    add_tokenizer(tmp_path, "Qwen2Tokenizer", whole=True, mask_token=tiny_models.MASK)
+    (tmp_path / "chat_template.jinja").write_text(tiny_models.CHAT_TEMPLATE + THINKING)
+    chat = [{"role": "user", "content": "Hi"}]
+    params = {"max_tokens": 1, "return_prompt": True, "chat_template_kwargs": asked}
+    (reply,) = Engine(tmp_path, device="cpu").generate([chat], **params)
+    opening = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert reply.prompt_text == opening + "<think></think>" * closed
+
+
+def test_berts_mask_token_comes_from_its_tokenizer_class(tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "sky", "blue"]
+    hf.BertTokenizer({word: n for n, word in enumerate(words)}).save_pretrained(tmp_path)
+    write(tmp_path / "tokenizer_config.json", {"do_lower_case": True})  # all that BERT's says
+    oracles.saved(hf.BertForMaskedLM(hf.BertConfig(**oracles.DECODER)), tmp_path)
+    amend(tmp_path / "config.json", auto_map={"AutoConfig": "remote.Config"})
+    add_remote_code(tmp_path)
+    card = cores.load(tmp_path).card
+    assert card.mask_id == 4
+    assert Tokenizer.from_str(card.tokenizer.json).encode("Blue sky").ids == [2, 6, 5, 3]
+    assert not (tmp_path / "ran").exists()
