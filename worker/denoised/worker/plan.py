@@ -43,8 +43,15 @@ _DIFFUSION = (*_MASKED, *_EDITING, *_MULTI_BLOCK, *_ENTROPY_BOUND, "cfg_scale", 
 
 _MOST_STEPS = 100_000  # a block
 
-# Every rule that trades quality for speed, turned off.
-_REFERENCE: dict[str, Any] = {"accept_threshold": 1.0, "buffer_size": 1}
+# The rules that trade quality for speed. The reference preset leaves them all off.
+_SHORTCUTS = (
+    "accept_threshold",
+    "accept_factor",
+    "max_denoising_steps",
+    "cache_mode",
+    "buffer_size",
+    *_ENTROPY_BOUND,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,15 +107,14 @@ def resolve(
     operator = _given(SamplingParams.model_validate(card.operator_defaults))
     _refuse_unbuilt(operator | asked)
 
-    values = {"temperature": params.temperature, **card.family_defaults, **operator}
-    if (operator | asked).get("preset") == "reference":
-        # A preset is outranked only by what its own sender says.
-        values = _as_reference(values, card.rules) | ({} if params.preset else operator)
-    values = {name: value for name, value in (values | asked).items() if name in used}
+    # A preset is outranked only by what its own sender says.
+    standing = _with_preset(card.family_defaults, operator, card)
+    values = {"temperature": params.temperature} | _with_preset(standing, asked, card)
+    values = {name: value for name, value in values.items() if name in used}
     values.pop("diffusion_kv_cache", None)
-    values["cache_mode"] = _cache_mode(values, asked, card.rules)
+    values |= _cache_and_guidance(values, asked, operator, card.rules)
     if card.rules.sub_blocks:
-        values["sub_block_size"] = _sub_block_size(values)
+        values["sub_block_size"] = _sub_block_size(values, asked)
     values["seed"] = _seed(values.get("seed"), values["temperature"], rid)
     if "max_tokens" not in params.model_fields_set:
         values.setdefault("max_tokens", params.max_tokens)
@@ -116,7 +122,8 @@ def resolve(
     if card.rules.strategy == "canvas":
         values["block_size"] = card.family_defaults["block_size"]
 
-    plan = Plan(**values, warnings=tuple(n for n in _DIFFUSION if n in asked and n not in used))
+    sent = [name for name in _DIFFUSION if getattr(params, name) is not None]
+    plan = Plan(**values, warnings=tuple(name for name in sent if name not in used))
     _refuse_conflicts(plan)
     return plan
 
@@ -156,34 +163,45 @@ def _refuse_unbuilt(given: dict[str, Any]) -> None:
             raise JobError("unsupported", f"This version does not support {name}.", name)
 
 
-def _as_reference(values: dict[str, Any], rules: Rules) -> dict[str, Any]:
-    exact = values | _REFERENCE | {"cache_mode": "none" if rules.strategy == "full" else "prefix"}
-    exact.pop("accept_factor", None)
-    if rules.strategy != "canvas":
-        exact.pop("max_denoising_steps", None)
-    return exact
+def _with_preset(base: dict[str, Any], own: dict[str, Any], card: ModelCard) -> dict[str, Any]:
+    """One sender's values, over its preset, over what stood before."""
+    if own.get("preset") != "reference":
+        return base | own
+    exact = {name: value for name, value in base.items() if name not in _SHORTCUTS}
+    if card.rules.strategy == "canvas":
+        exact |= card.family_defaults  # its sampler has no slower form: these are the reference
+    return exact | own
 
 
-def _cache_mode(values: dict[str, Any], asked: dict[str, Any], rules: Rules) -> str:
-    mode: str = values.get("cache_mode", "none" if rules.strategy == "full" else "prefix")
-    if values.get("cfg_scale") and mode != "none":
-        if "cache_mode" in asked:
-            message = f"cfg_scale needs cache_mode none, not {mode}."
-            raise JobError("invalid_request", message, "cfg_scale")
-        return "none"
+def _cache_and_guidance(
+    values: dict[str, Any], asked: dict[str, Any], operator: dict[str, Any], rules: Rules
+) -> dict[str, Any]:
+    """Guidance and a cache exclude each other. The one from the higher rank wins."""
+    mode = values.get("cache_mode", "none" if rules.strategy == "full" else "prefix")
     if mode == "dual" and rules.strategy != "full" and not rules.sub_blocks:
         message = "cache_mode dual does not apply to this model, whose prefix cache is exact."
         raise JobError("invalid_request", message, "cache_mode")
-    return mode
+    if mode == "none" or not values.get("cfg_scale"):
+        return {"cache_mode": mode}
+    sender = asked if "cfg_scale" in asked else operator
+    if "cache_mode" in sender and (sender is asked or "cache_mode" not in asked):
+        message = f"cfg_scale needs cache_mode none, not {mode}."
+        raise JobError("invalid_request", message, "cfg_scale")
+    if "cache_mode" in asked:
+        return {"cache_mode": mode, "cfg_scale": 0.0}
+    return {"cache_mode": "none"}
 
 
-def _sub_block_size(values: dict[str, Any]) -> int:
+def _sub_block_size(values: dict[str, Any], asked: dict[str, Any]) -> int:
     block: int = values["block_size"]
-    size: int = values.get("sub_block_size", block if block % 8 else 8)
-    if block % size:
-        message = f"sub_block_size {size} does not divide block_size {block}."
-        raise JobError("invalid_request", message, "sub_block_size")
-    return size
+    usual = block if block % 8 else 8
+    size: int = values.get("sub_block_size", usual)
+    if block % size == 0:
+        return size
+    if "block_size" in asked and "sub_block_size" not in asked:
+        return usual  # the operator's was meant for another block size
+    message = f"sub_block_size {size} does not divide block_size {block}."
+    raise JobError("invalid_request", message, "sub_block_size")
 
 
 def _seed(seed: int | None, temperature: float, rid: str) -> int:
