@@ -5,14 +5,23 @@ A finished block is committed by the next block's first pass, which feeds both.
 
 from dataclasses import replace
 
+from denoised.worker.card import ModelCard
 from denoised.worker.decoding.masked import Block, Masked
 from denoised.worker.decoding.strategy import Choice, Decision, Feed, Span
+from denoised.worker.messages import Request
 
 
 class BlockCausal(Masked):
+    def __init__(self, request: Request, card: ModelCard) -> None:
+        super().__init__(request, card)
+        self._end_ids = frozenset(() if self.plan.ignore_eos else card.end_ids)
+
     def feed(self, chunk: int) -> Feed:
         if not self.blocks:
+            first = self.opened == self.origin
             self._open_block()
+            if first and self._wants_another_block():  # the prompt may fill enough of it
+                self._open_block()
         if prefill := self._prefill(chunk):
             return prefill
         choices = [choice for block in self.blocks for choice in self._choices(block)]
@@ -84,8 +93,9 @@ class BlockCausal(Masked):
             self.settled = self.blocks.pop(0).stop
 
     def _share_decided(self, block: Block) -> float:
-        output = block.stop - max(block.start, self.origin)
-        return 1 - len(self._masks(block.start, block.stop)) / output
+        """Prompt tokens in the block count as decided, as in Diffulex."""
+        size = block.stop - block.start
+        return (size - len(self._masks(block.start, block.stop))) / size
 
     def _is_forced(self, block: Block) -> bool:
         at = self.blocks.index(block)
@@ -98,4 +108,6 @@ class BlockCausal(Masked):
             0 < len(self.blocks) < self.plan.buffer_size
             and self.opened < self.stop
             and self._share_decided(self.blocks[-1]) >= self.plan.add_block_threshold
+            # Whatever follows an end token is padding.
+            and self._end_ids.isdisjoint(self.tokens[self.settled : self.opened])
         )
