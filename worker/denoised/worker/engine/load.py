@@ -39,6 +39,8 @@ def load_core(options: EngineOptions, source: Source | None = None) -> Core:
         torch.set_num_threads(options.threads)
     backend = choose_backend(options.device, options.dtype)
     max_rows = options.max_step_tokens or _STEP_ROWS[backend.device.type]
+    if backend.device.type == "cpu":
+        cpu.return_freed_memory()
     try:
         model, card = load_model(options, backend, source)
         _check_defaults(card)

@@ -27,6 +27,12 @@ def has_bfloat16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
+def return_freed_memory() -> None:
+    """Make glibc return the passing copies of a load, which would leave holes in its heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+
+
 def keep_freed_memory() -> None:
     """Stop glibc returning each activation to the system, only to fault it in again."""
     if platform.libc_ver()[0] == "glibc":
