@@ -3,7 +3,6 @@
 import time
 from itertools import islice
 
-import structlog
 import torch
 
 from denoised.worker.card import ModelCard
@@ -12,9 +11,8 @@ from denoised.worker.decoding.strategy import Decision
 from denoised.worker.engine.job import Job
 from denoised.worker.engine.runner import Runner
 from denoised.worker.engine.scheduler import Scheduler
+from denoised.worker.log import logger
 from denoised.worker.messages import Failure, Progress, Request, StepReport
-
-log = structlog.get_logger()
 
 
 class Core:
@@ -73,7 +71,7 @@ class Core:
             self._fail(jobs[0], f"The worker ran out of memory on this job's {rows} rows alone.")
         else:
             self.scheduler.row_budget = rows // 2
-            log.warning("out of memory: shrinking the batch", rows=rows, jobs=len(jobs))
+            logger().warning("out of memory: shrinking the batch", rows=rows, jobs=len(jobs))
         return None
 
     def _advance(self, job: Job, decisions: list[Decision | None], seconds: float) -> None:

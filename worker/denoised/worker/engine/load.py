@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import structlog
 import torch
 from pydantic import ValidationError
 
@@ -22,13 +21,12 @@ from denoised.worker.kernels import cpu
 from denoised.worker.kernels.backend import Backend
 from denoised.worker.kernels.batch import PAGE
 from denoised.worker.kernels.choose import choose_backend
+from denoised.worker.log import logger
 from denoised.worker.models.load import Model, load_model
 from denoised.worker.models.shards import Source
 from denoised.worker.models.transformer import Transformer
 from denoised.worker.options import EngineOptions
 from denoised.worker.plan import resolve, used_by
-
-log = structlog.get_logger()
 
 _STEP_ROWS = {"cpu": 1024, "cuda": 8192}
 
@@ -60,7 +58,7 @@ def load_core(options: EngineOptions, source: Source | None = None) -> Core:
         context_length=_context_length(card, pages),
         kernels={check.operation: check.form for check in backend.checks},
     )
-    log.info(
+    logger().info(
         "model loaded",
         model=card.name,
         family=card.family,
@@ -109,7 +107,9 @@ def _check_defaults(card: ModelCard) -> None:
     if idle := sorted(card.operator_defaults.keys() - set(used_by(card.rules))):
         raise LoadError(f"--defaults: {idle[0]} has no effect on {card.family} models.")
     if always := sorted(card.operator_defaults.keys() & {"temperature", "ignore_eos"}):
-        log.warning("these defaults reach only commands that leave them out", parameters=always)
+        logger().warning(
+            "these defaults reach only commands that leave them out", parameters=always
+        )
 
 
 def _sequences(card: ModelCard) -> int:
@@ -129,5 +129,5 @@ def _context_length(card: ModelCard, pages: int) -> int:
     if fits < PAGE:
         raise LoadError("The KV pool is too small for any job. Free memory, or raise --kv-tokens.")
     if fits < card.context_length:
-        log.warning("the KV pool shortens the context", context=card.context_length, to=fits)
+        logger().warning("the KV pool shortens the context", context=card.context_length, to=fits)
     return min(fits, card.context_length)

@@ -6,7 +6,6 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-import structlog
 import torch
 
 from denoised.worker.errors import LoadError
@@ -15,8 +14,7 @@ from denoised.worker.kernels.backend import Backend, Check
 from denoised.worker.kernels.fp8 import FP8
 from denoised.worker.kernels.probes import measure_error
 from denoised.worker.kernels.set import Kernels
-
-log = structlog.get_logger()
+from denoised.worker.log import logger
 
 # Relative errors. A wrong kernel is off by about 1, and TF32 by 3e-4.
 _TOLERANCE = {torch.float32: 5e-5, torch.bfloat16: 2e-2, FP8: 5e-2}
@@ -52,7 +50,9 @@ def choose_backend(device_name: str, dtype_name: str) -> Backend:
         return checked(cpu.forms(), device, dtype)
     torch.cuda.set_device(device)
     if torch.cuda.get_device_capability(device) < (8, 0) or not find_spec("triton"):
-        log.warning("using plain kernels: the tuned ones need Triton and compute capability 8.0")
+        logger().warning(
+            "using plain kernels: the tuned ones need Triton and compute capability 8.0"
+        )
         return checked({}, device, dtype)
     from denoised.worker.kernels import cuda
 
@@ -83,5 +83,5 @@ def compare(operation: str, form: str, measure: Callable[[], float], dtype: torc
         failure = f"{form} is off by {error:.2g}"
     except Exception as fault:  # whatever is wrong with it, the plain form still serves
         failure = f"{form} raised {fault!r:.300}"
-    log.warning("falling back to the plain form", operation=operation, reason=failure)
+    logger().warning("falling back to the plain form", operation=operation, reason=failure)
     return Check(operation, "plain", error, failure)

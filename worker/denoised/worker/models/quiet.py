@@ -6,19 +6,18 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import structlog
 from huggingface_hub.utils.tqdm import (
     are_progress_bars_disabled,
     disable_progress_bars,
     enable_progress_bars,
 )
 
-log = structlog.get_logger()
+from denoised.worker.log import logger
 
 
 class _Relay(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        log.debug("library message", library=record.name, message=record.getMessage())
+        logger().debug("library message", library=record.name, message=record.getMessage())
 
 
 @contextmanager
