@@ -17,7 +17,7 @@ from denoised.worker.models.shards import Source
 
 # Heads for other pretraining tasks, and index tables that older versions saved.
 _UNUSED = r"pooler|seq_relationship|sop_classifier|position_ids|token_type_ids"
-_LARGEST_COPY = 0.27  # of the weights, so that the peak stays under 1.3 times their size
+_LARGEST_COPY = 0.2  # of the weights: a larger tied head stays plain, as packing would copy it
 
 
 class Encoder:
