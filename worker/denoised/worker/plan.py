@@ -109,7 +109,8 @@ def resolve(
 
     # A preset is outranked only by what its own sender says.
     standing = _with_preset(card.family_defaults, operator, card)
-    values = {"temperature": params.temperature} | _with_preset(standing, asked, card)
+    values = _with_preset(standing, asked, card)
+    values.setdefault("temperature", params.temperature)
     values = {name: value for name, value in values.items() if name in used}
     values.pop("diffusion_kv_cache", None)
     values |= _cache_and_guidance(values, asked, operator, card.rules)
