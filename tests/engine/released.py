@@ -197,7 +197,7 @@ def stable_diffcoder():
 
 
 def a2d(kind):
-    # The released mask id is in the tokenizer, and the count is Qwen3-0.6B's.
+    # The count and the context are Qwen3-0.6B's. `mask_token_id` stands in for the tokenizer's.
     config = sizes(
         "A2DQwen3LMHeadModel", 151936, 1024, 28, 16, 8, 40960, 1000000, model_type="a2d-qwen3",
         intermediate_size=3072, head_dim=128, tie_word_embeddings=True, mask_token_id=151669,
