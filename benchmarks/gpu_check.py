@@ -47,7 +47,7 @@ def measure_card():
 
 def check_kernels():
     backends = {dtype: choose_backend("cuda", dtype) for dtype in ("float32", "bfloat16")}
-    return {dtype: [vars(check) for check in b.checks] for dtype, b in backends.items()}
+    return {dtype: [vars(check) for check in b.checks.values()] for dtype, b in backends.items()}
 
 
 def check_golden():

@@ -27,7 +27,8 @@ from denoised.worker.engine.layout import lay_out
 from denoised.worker.engine.pages import PagePool
 from denoised.worker.engine.runner import Runner
 from denoised.worker.engine.scheduler import Scheduler
-from denoised.worker.kernels import choose, cpu, cuda, fp8, probes
+from denoised.worker.kernels import backend as backends
+from denoised.worker.kernels import cpu, cuda, fp8, probes
 from denoised.worker.kernels.backend import Backend, Check
 from denoised.worker.kernels.cuda import attention, experts, scaled
 from denoised.worker.kernels.set import Kernels
@@ -92,7 +93,7 @@ def quantize_error():
 def interpret_golden(family, name):
     """A case through every Triton kernel, from the padded buffers alone, as a graph would."""
     cpu.forms = lambda: cuda.forms(fp8=False)
-    choose.measure_error = lambda *_: 0.0  # `interpret_probes` has done that
+    backends.measure_error = lambda *_: 0.0  # `interpret_probes` has done that
     GraphRunner.record = lambda self, work: work
     core = cores.load(**golden.options(family), max_step_tokens=32)
     (case,) = [case for case in golden.cases(family) if case.name == name]
@@ -104,7 +105,7 @@ def compile_probes(capability):
     compiled = compile_instead_of_launching(int(capability))
     for operation, (_, form) in cuda.forms(fp8=capability == "90").items():
         for dtype in (torch.bfloat16,) if "fp8" in operation else (torch.bfloat16, torch.float32):
-            list(probes.probe(operation, form, CPU, dtype))
+            list(probes.probe(operation, form, probes.Inputs(CPU, dtype)))
     return [(k.name, len(k.asm["cubin"]), k.metadata.shared) for k in compiled.values()]
 
 
@@ -150,8 +151,8 @@ class Stored:
 def trace_step(config, source, quantized, jobs):
     source.read = lambda name: torch.empty(source.shapes[name], device=GPU, dtype=torch.bfloat16)
     forms = {operation: form for operation, (_, form) in cuda.forms(quantized).items()}
-    checks = [Check(operation, "tuned") for operation in forms]
-    backend = Backend(GPU, torch.bfloat16, Kernels(**forms), checks)
+    backend = Backend(GPU, torch.bfloat16, Kernels(**forms))
+    backend.checks |= {operation: Check(operation, "tuned") for operation in forms}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         mask = None if "text_config" in config else 100

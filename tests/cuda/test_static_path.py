@@ -1,5 +1,6 @@
 """The padded, static buffers that graphs replay, run on the CPU; and the start-up checks."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -9,8 +10,12 @@ from structlog.testing import capture_logs
 from denoised.worker.engine import graphs
 from denoised.worker.engine.graphs import GraphRunner
 from denoised.worker.engine.trial import capture_checked, run_trial
-from denoised.worker.kernels import plain
-from denoised.worker.kernels.choose import checked
+from denoised.worker.kernels import attention, experts, plain
+from denoised.worker.kernels.backend import Backend
+from denoised.worker.models import networks
+from denoised.worker.models.config import Config
+from denoised.worker.models.quantization import Quantization
+from denoised.worker.models.recheck import recheck_kernels
 from tests.support import cores, golden, oracles
 
 
@@ -92,8 +97,25 @@ def test_a_kernel_that_fails_its_check_gives_way_to_the_plain_one(broken, reason
     def sound(gate_up, activation):
         return plain.gate(gate_up, activation)
 
-    forms = {"norm": ("broken", broken), "gate": ("sound", sound)}
+    backend = Backend(torch.device("cpu"), torch.float32)
     with capture_logs() as logs:
-        backend = checked(forms, torch.device("cpu"), torch.float32)
+        backend.adopt("norm", "broken", broken)
+        backend.adopt("gate", "sound", sound)
     assert (backend.kernels.norm, backend.kernels.gate) == (plain.norm, sound)
     assert len(logs) == 1 and reason in logs[0]["reason"]
+
+
+def test_kernels_that_are_wrong_only_at_a_models_own_sizes_give_way_too():
+    def attend(qkv, heads, cache, batch):
+        return attention.attend(qkv, heads, cache, batch) * (heads.size != 16 or len(qkv) < 500)
+
+    def grouped(gate_up, down, activation):
+        return experts.experts(gate_up, down * (down.shape[2] != 12), activation)
+
+    backend = Backend(torch.device("cpu"), torch.float32)
+    backend.adopt("attend", "tuned", attend)
+    backend.adopt("experts", "tuned", grouped)
+    assert backend.tuned("attend", "experts")
+    config = json.loads((golden.GOLDEN / "llada2" / "config.json").read_text())
+    recheck_kernels(backend, networks.llada2(Config(config)), Quantization())
+    assert (backend.kernels.attend, backend.kernels.experts) == (attention.attend, experts.experts)

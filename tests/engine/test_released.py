@@ -8,14 +8,13 @@ import pytest
 import torch
 
 from denoised.worker.kernels.backend import Backend
-from denoised.worker.kernels.set import Kernels
 from denoised.worker.models.config import Config
 from denoised.worker.models.families import FAMILIES, recognise
 from denoised.worker.models.load import load_model
 from denoised.worker.options import EngineOptions
 from tests.engine.released import RELEASES
 
-META = Backend(torch.device("meta"), torch.bfloat16, Kernels(), [])
+META = Backend(torch.device("meta"), torch.bfloat16)
 NAMED = [(name, release) for release in RELEASES for name in release.names]
 TWINS = ("LLaDA2.1-mini", "LLaDA2.0-flash", "LLaDA2.1-flash")  # of LLaDA2.0-mini, and as slow
 

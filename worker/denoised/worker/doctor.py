@@ -26,5 +26,5 @@ def examine(device_name: str, dtype_name: str) -> dict[str, Any]:
         "free_bytes": free,
         "dtype": str(backend.dtype).removeprefix("torch."),
         "torch": str(torch.__version__),
-        "kernels": [asdict(check) for check in backend.checks],
+        "kernels": [asdict(check) for check in backend.checks.values()],
     }

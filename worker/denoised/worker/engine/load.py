@@ -50,13 +50,13 @@ def load_core(options: EngineOptions, source: Source | None = None) -> Core:
             f"--kv-tokens, or quantize it. ({str(error).partition('. If')[0]})"
         ) from error
     if isinstance(runner, GraphRunner):
-        backend.checks.append(capture_checked(runner, card, max_rows))
+        backend.checks["step"] = capture_checked(runner, card, max_rows)
     if backend.device.type == "cpu":
         cpu.keep_freed_memory()
     card = replace(
         card,
         context_length=_context_length(card, pages),
-        kernels={check.operation: check.form for check in backend.checks},
+        kernels={operation: check.form for operation, check in backend.checks.items()},
     )
     logger().info(
         "model loaded",

@@ -10,9 +10,8 @@ from denoised.worker.decoding.strategy import Choice, Feed, Span
 from denoised.worker.engine.graphs import GraphRunner
 from denoised.worker.engine.layout import lay_out
 from denoised.worker.engine.runner import Runner
-from denoised.worker.kernels.backend import Check
+from denoised.worker.kernels.backend import Check, compare
 from denoised.worker.kernels.batch import PAGE
-from denoised.worker.kernels.choose import compare
 from denoised.worker.kernels.probes import relative_error
 from denoised.worker.plan import Plan
 

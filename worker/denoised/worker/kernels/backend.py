@@ -1,10 +1,19 @@
-"""Where and how a model computes."""
+"""Where a model computes, and with which kernels. A tuned one must first match the plain one."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from typing import Any
 
 import torch
 
+from denoised.worker.kernels.fp8 import FP8
+from denoised.worker.kernels.probes import Sizes, measure_error
 from denoised.worker.kernels.set import Kernels
+from denoised.worker.log import logger
+
+# Relative errors. A wrong kernel is off by about 1, and TF32 by 3e-4.
+_TOLERANCE = {torch.float32: 5e-5, torch.bfloat16: 2e-2, FP8: 5e-2}
 
 
 @dataclass(frozen=True)
@@ -15,12 +24,40 @@ class Check:
     failure: str | None = None  # why the plain form is used instead
 
 
-@dataclass(frozen=True)
+def _all_plain() -> dict[str, Check]:
+    return {operation.name: Check(operation.name, "plain") for operation in fields(Kernels)}
+
+
+@dataclass
 class Backend:
     device: torch.device
     dtype: torch.dtype
-    kernels: Kernels
-    checks: list[Check]
+    kernels: Kernels = field(default_factory=Kernels)
+    checks: dict[str, Check] = field(default_factory=_all_plain)
 
     def tuned(self, *operations: str) -> bool:
-        return all(check.form != "plain" for check in self.checks if check.operation in operations)
+        return all(self.checks[operation].form != "plain" for operation in operations)
+
+    def adopt(self, operation: str, form: str, tuned: Any, sizes: Sizes | None = None) -> None:
+        """Use a tuned form if it agrees with the plain one on a probe, and else the plain one."""
+        measure = partial(measure_error, operation, tuned, self.device, self.dtype, sizes)
+        check = compare(operation, form, measure, FP8 if "fp8" in operation else self.dtype)
+        chosen = getattr(Kernels(), operation) if check.failure else tuned
+        self.kernels, self.checks[operation] = replace(self.kernels, **{operation: chosen}), check
+
+    def recheck(self, operation: str, sizes: Sizes) -> None:
+        if self.tuned(operation):
+            tuned = getattr(self.kernels, operation)
+            self.adopt(operation, self.checks[operation].form, tuned, sizes)
+
+
+def compare(operation: str, form: str, measure: Callable[[], float], dtype: torch.dtype) -> Check:
+    error = None
+    try:
+        if (error := measure()) <= _TOLERANCE[dtype]:  # which NaN is not
+            return Check(operation, form, error)
+        failure = f"{form} is off by {error:.2g}"
+    except Exception as fault:  # whatever is wrong with it, the plain form still serves
+        failure = f"{form} raised {fault!r:.300}"
+    logger().warning("falling back to the plain form", operation=operation, reason=failure)
+    return Check(operation, "plain", error, failure)

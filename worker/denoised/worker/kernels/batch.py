@@ -7,6 +7,7 @@ from torch import Tensor
 
 PAGE = 16  # positions
 TILE = 64  # rows
+FEW_QUERIES = 2048  # rows times heads, up to which attention is spread thinly to fill a GPU
 
 
 @dataclass(frozen=True)

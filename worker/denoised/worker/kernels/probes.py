@@ -1,7 +1,9 @@
 """A small, awkward input for each operation, on which a tuned form must match the plain one."""
 
+import random
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import cycle, product
 from typing import Any
 
 import torch
@@ -13,11 +15,35 @@ from denoised.worker.kernels.scores import Scores
 from denoised.worker.kernels.set import Kernels
 
 
+@dataclass(frozen=True)
+class HeadSizes:
+    queries: int
+    keys: int
+    size: int
+    pairs: int
+    normed: bool = False
+    slides: bool = False
+    values_from_keys: bool = False
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Of the probes whose kernels choose their tiles by size. A model has them run at its own."""
+
+    heads: tuple[HeadSizes, ...] = (HeadSizes(2, 2, 32, 16), HeadSizes(6, 2, 48, 16, *[True] * 3))
+    prompts: tuple[int, ...] = (70,)
+    hidden: int = 144
+    expert_widths: tuple[int, ...] = (80,)
+    expert_rows: tuple[int, ...] = (3, 75)
+
+
 class Inputs:
     """Random tensors that are the same each time."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, sizes: Sizes | None = None
+    ) -> None:
+        self.device, self.dtype, self.sizes = device, dtype, sizes or Sizes()
         self._generator = torch.Generator().manual_seed(0)
 
     def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
@@ -33,12 +59,13 @@ def _linear(form: Any, inputs: Inputs, store: Any = lambda weight: weight) -> It
 
 
 def _experts(form: Any, inputs: Inputs, store: Any = lambda weight: weight) -> Iterator[Tensor]:
-    for rows, activation in ((3, "silu"), (75, "gelu")):
-        gate_up, down = inputs.normal(6, 160, 144, scale=0.1), inputs.normal(6, 144, 80, scale=0.1)
-        shares, chosen = inputs.normal(rows, 5).float().softmax(1).topk(2)  # one is never chosen
-        yield form(store(gate_up), store(down), activation)(
-            inputs.normal(rows, 144), chosen, shares
-        )
+    hidden = inputs.sizes.hidden
+    for width in inputs.sizes.expert_widths:
+        gate_up = store(inputs.normal(6, 2 * width, hidden, scale=hidden**-0.5))
+        down = store(inputs.normal(6, hidden, width, scale=width**-0.5))
+        for rows, activation in zip(inputs.sizes.expert_rows, cycle(("silu", "gelu"))):
+            shares, chosen = inputs.normal(rows, 5).float().softmax(1).topk(2)  # one is left idle
+            yield form(gate_up, down, activation)(inputs.normal(rows, hidden), chosen, shares)
 
 
 def _norm(form: Any, inputs: Inputs) -> Iterator[Tensor]:
@@ -56,32 +83,47 @@ def _gate(form: Any, inputs: Inputs) -> Iterator[Tensor]:
 
 
 def _attend(form: Any, inputs: Inputs) -> Iterator[Tensor]:
-    """A causal prompt, a block with its commit, and one row, on scattered pages."""
-    tables = [[9, 2, 7, 4, 11], [3, 12, 1], [10, 5, 8, 6, 13]]
-    spans = [range(70), range(24, 40), range(77, 78)]
-    positions = inputs.of([at for span in spans for at in span])
-    slots = [
-        t[at // PAGE] * PAGE + at % PAGE for t, s in zip(tables, spans, strict=True) for at in s
-    ]
-    ends = [*range(1, 71), *[32] * 8, *[40] * 8, 78]
-    segments = [
-        Segment(slice(0, 70), 70, 0, "causal", whole=True),
-        Segment(slice(70, 86), 40, 5, "mixed", whole=False),
-        Segment(slice(86, 87), 78, 8, "full", whole=False),
-    ]
-    pages, tiles = inputs.of([page for t in tables for page in t]), inputs.of(tiles_of(segments))
-    per_row = positions, positions, inputs.of(slots), inputs.of(ends), positions
-    frequencies = inputs.normal(16).float().abs()
-    norms = inputs.normal(48), inputs.normal(48)
-    for heads in (
-        Heads(2, 2, 32, 0.2, frequencies, 1e-6),
-        Heads(6, 2, 48, 0.1, frequencies, 0.1, *norms, 21, value_norm=True, values_from_keys=True),
-    ):
-        width = (heads.queries + heads.keys * (2 - heads.values_from_keys)) * heads.size
-        cache = inputs.normal(14 * PAGE, 2, heads.keys, heads.size)
-        batch = Batch(*per_row, positions, positions, tiles, pages, segments, store=True)
-        yield form(inputs.normal(87, width), heads, cache, batch)
+    for sizes, prompt in product(inputs.sizes.heads, inputs.sizes.prompts):
+        queries, keys, size = sizes.queries, sizes.keys, sizes.size
+        query_norm, key_norm = inputs.normal(2, size) if sizes.normed else (None, None)
+        heads = Heads(
+            *(queries, keys, size, size**-0.5, inputs.normal(sizes.pairs).float().abs(), 0.1),
+            *(query_norm, key_norm, 21 if sizes.slides else None),
+            value_norm=sizes.slides or sizes.values_from_keys,
+            values_from_keys=sizes.values_from_keys,
+        )
+        batch = _mixed_batch(inputs, prompt)
+        qkv = inputs.normal(len(batch.ends), (queries + keys * (2 - sizes.values_from_keys)) * size)
+        cache = inputs.normal(len(batch.pages) * PAGE, 2, keys, size)
+        yield form(qkv, heads, cache, batch)
         yield cache
+
+
+def _mixed_batch(inputs: Inputs, prompt: int) -> Batch:
+    """One row, a block with its commit, and a causal prompt, on scattered pages."""
+    segments = [
+        Segment(slice(0, 1), 78, 0, "full", whole=False),
+        Segment(slice(1, 17), 40, 5, "mixed", whole=False),
+        Segment(slice(17, 17 + prompt), prompt, 8, "causal", whole=True),
+    ]
+    count = 8 - (-prompt // PAGE)
+    pages = random.Random(0).sample(range(count), count)
+    spans = [(0, range(77, 78)), (5, range(24, 40)), (8, range(prompt))]
+    slots = [pages[first + at // PAGE] * PAGE + at % PAGE for first, span in spans for at in span]
+    positions = inputs.of([at for _, span in spans for at in span])
+    return Batch(
+        tokens=positions * 0,
+        positions=positions,
+        slots=inputs.of(slots),
+        ends=inputs.of([78, *[32] * 8, *[40] * 8, *range(1, prompt + 1)]),
+        anchors=positions,
+        roles=positions * 0,
+        memories=positions * 0,
+        tiles=inputs.of(tiles_of(segments)),
+        pages=inputs.of(pages),
+        segments=segments,
+        store=True,
+    )
 
 
 def _scores(inputs: Inputs) -> tuple[Scores, Tensor]:
@@ -122,19 +164,19 @@ _PROBES: dict[str, Callable[[Any, Inputs], Iterator[Tensor]]] = {
 }
 
 
-def probe(operation: str, form: Any, device: torch.device, dtype: torch.dtype) -> Iterator[Tensor]:
-    return _PROBES[operation](form, Inputs(device, dtype))
+def probe(operation: str, form: Any, inputs: Inputs) -> Iterator[Tensor]:
+    return _PROBES[operation](form, inputs)
 
 
 @torch.inference_mode()
-def measure_error(operation: str, tuned: Any, device: torch.device, dtype: torch.dtype) -> float:
+def measure_error(
+    operation: str, tuned: Any, device: torch.device, dtype: torch.dtype, sizes: Sizes | None = None
+) -> float:
     """The largest relative error of the tuned form's outputs."""
-    got, wanted = (
-        probe(operation, f, device, dtype) for f in (tuned, getattr(Kernels(), operation))
-    )
-    return float(
-        torch.stack([relative_error(*pair) for pair in zip(got, wanted, strict=True)]).max()
-    )
+    got = probe(operation, tuned, Inputs(device, dtype, sizes))
+    wanted = probe(operation, getattr(Kernels(), operation), Inputs(device, dtype, sizes))
+    errors = [relative_error(*pair) for pair in zip(got, wanted, strict=True)]
+    return float(torch.stack(errors).max())
 
 
 def relative_error(got: Tensor, wanted: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from denoised.worker.models.encoder import Encoder
 from denoised.worker.models.families import FAMILIES, Family, recognise
 from denoised.worker.models.folder import Folder
 from denoised.worker.models.quantization import Quantization, read_quantization
+from denoised.worker.models.recheck import recheck_kernels
 from denoised.worker.models.shards import Shards, Source
 from denoised.worker.models.transformer import Transformer
 from denoised.worker.models.vocabulary import load_vocabulary
@@ -39,6 +40,8 @@ def load_model(
     size = network.vocab_size if network else config.size("vocab_size")
     vocabulary = load_vocabulary(folder, family, options, size)
     defaults = _family_defaults(family, folder)
+    if network is not None and backend.device.type == "cuda":
+        recheck_kernels(backend, network, quantization)
 
     def build(source: Source) -> Model:
         kernels, device, dtype = backend.kernels, backend.device, backend.dtype

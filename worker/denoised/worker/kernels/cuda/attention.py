@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from denoised.worker.kernels.attention import rotation
-from denoised.worker.kernels.batch import PAGE, TILE, Batch, Heads
+from denoised.worker.kernels.batch import FEW_QUERIES, PAGE, TILE, Batch, Heads
 from denoised.worker.kernels.cuda.device import shared_memory
 
 _PAGE = tl.constexpr(PAGE)
@@ -184,7 +184,7 @@ def attend(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
 
 def _tuning(queries: int, block: int, like: Tensor) -> dict[str, int]:
     """Few queries are spread over many programs; keys are read as widely as memory allows."""
-    query_block = 16 if queries <= 2048 else 32 if block > 256 else 64
+    query_block = 16 if queries <= FEW_QUERIES else 32 if block > 256 else 64
     head_bytes = block * like.element_size()
     room = shared_memory(like.device) // head_bytes - query_block
     key_block = next((n for n in (64, 32) if 5 * n <= room), 16)
