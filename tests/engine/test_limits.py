@@ -5,6 +5,7 @@ from functools import cache
 from itertools import groupby
 
 import pytest
+import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -168,6 +169,7 @@ STRATEGIES = [
     "a2d_qwen3_bd3lm",
     "gemma",
     "llama",
+    "bert",
 ]
 
 
@@ -180,6 +182,9 @@ def small(request, tmp_path_factory):
     if request.param == "gemma":
         oracles.gemma(folder)
         return cores.load(folder, max_model_len=32, defaults={"max_denoising_steps": 2})
+    if request.param == "bert":
+        oracles.saved(hf.BertForMaskedLM(hf.BertConfig(**oracles.DECODER)), folder)
+        return cores.load(folder, max_model_len=32, mask_token_id=4)
     oracles.causal("llama", folder)
     return cores.load(folder, max_model_len=32)
 

@@ -12,7 +12,7 @@ from denoised.worker.plan import resolve
 from tests.engine import loops
 from tests.support import cores, golden, oracles
 
-# block_size, accept_threshold and cache_mode, as each family's authors published them.
+# block_size, accept_threshold and cache_mode, of each family's fast setting.
 PUBLISHED = {
     "llada": (32, 0.9, "dual"),
     "llada_moe": (32, 0.9, "none"),
