@@ -8,8 +8,9 @@ import sys
 import pytest
 import redis
 
-from denoised.cli.place import Place
-from denoised.cli.server import is_running, private_server, private_url
+from denoised.cli.server import private_server
+from denoised.client import AsyncClient, Client
+from denoised.protocol.place import Place, is_running, private_url
 from tests.cli.shell import alive
 from tests.support.waiting import wait_for
 
@@ -62,6 +63,26 @@ def test_other_commands_find_a_private_server_whose_jobs_outlive_it(local, maske
     with private_server(folder):
         assert_is_found(folder)
         assert local.output("result", rid) == text
+
+
+async def test_a_python_client_finds_a_private_server_unless_it_has_a_url(
+    shell, redis_url, queue, monkeypatch
+):
+    folder = shell.folder / "data"
+    monkeypatch.chdir(shell.folder)
+    monkeypatch.setenv("DENOISED_DATA_DIR", str(folder))
+    with private_server(folder) as server:
+        found, awaited = Client(queue=queue), AsyncClient(queue=queue)
+        # Before either connects, or a fault here would reach for the default URL.
+        assert found._settings.redis_url == private_url(folder)
+        assert awaited._link._server.address == str(folder / "server.sock")
+        with found, Client(redis_url, queue) as given:
+            found.submit("a")
+            assert given.status().waiting == 0
+        async with awaited:
+            assert (await awaited.status()).waiting == 1
+        server.kill()
+    assert (folder / "server.sock").exists() and not is_running(folder)
 
 
 def test_the_private_server_keeps_its_writes_through_a_crash(shell):

@@ -239,6 +239,13 @@ def test_variables_fill_in_what_the_caller_leaves_out(bare, redis_url, queue, mo
     assert bare.xlen(f"{queue}:{{q}}:commands") == 1
 
 
+def test_an_unreadable_env_file_is_one_of_our_errors(redis_url, tmp_path, monkeypatch):
+    (tmp_path / ".env").write_bytes(b"\xff\xfe")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InvalidRequest, match=r"Cannot read \.env"):
+        Client(redis_url)
+
+
 def test_closing_ends_the_waits_of_other_threads(bare, redis_url, queue):
     client, failures = Client(redis_url, queue), []
     job = client.submit("a")

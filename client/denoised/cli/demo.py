@@ -15,9 +15,10 @@ from denoised.cli.errors import CommandError
 from denoised.cli.extras import require_extra
 from denoised.cli.flags import Flags
 from denoised.cli.screen import err, note
-from denoised.cli.server import private_server, private_url
+from denoised.cli.server import private_server
 from denoised.cli.session import connect, run_with
 from denoised.client import AsyncClient
+from denoised.protocol.place import private_url
 from denoised.protocol.settings import QueueSettings
 
 GAP_MODEL = "answerdotai/ModernBERT-base"

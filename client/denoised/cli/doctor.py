@@ -10,12 +10,12 @@ from rich.table import Table
 from denoised.cli.errors import CommandError
 from denoised.cli.extras import require_extra
 from denoised.cli.flags import Flags
-from denoised.cli.place import Place
 from denoised.cli.screen import count, out, plain
 from denoised.cli.session import run_with
 from denoised.client import AsyncClient, DenoisedError
 from denoised.protocol.keys import Keys
 from denoised.protocol.outage import ServerFault
+from denoised.protocol.place import Place
 from denoised.protocol.server import Server
 from denoised.worker.errors import LoadError
 from denoised.worker.options import EngineOptions

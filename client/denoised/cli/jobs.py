@@ -11,11 +11,10 @@ from denoised.cli.errors import CommandError
 from denoised.cli.flags import Flags
 from denoised.cli.follow import Shown, follow, is_live
 from denoised.cli.live import JobView
-from denoised.cli.place import Where
 from denoised.cli.prompts import Form, PromptText
 from denoised.cli.sampling import Sampling
 from denoised.cli.screen import note
-from denoised.cli.session import run_with
+from denoised.cli.session import Where, run_with
 from denoised.client import AsyncClient, AsyncJob, DenoisedError, Reply, WaitTimeout
 
 _ABORT_WAIT_S = 5.0

@@ -11,10 +11,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import quote
 
 from denoised.cli.children import Process, child, last_words
 from denoised.cli.errors import CommandError
+from denoised.protocol.place import is_running, private_socket
 
 _OLDEST_VERSION = 7
 _LONGEST_SOCKET_PATH = 103  # bytes, on macOS; Linux takes four more
@@ -26,21 +26,13 @@ _INSTALL_LINES = {
 }
 
 
-def private_url(folder: Path) -> str:
-    return f"unix://{quote(str(_socket_path(folder)))}"
-
-
-def is_running(folder: Path) -> bool:
-    return _ping(folder) is not None
-
-
 @contextmanager
 def private_server(folder: Path) -> Iterator[Process]:
     """Serve at `private_url(folder)` during the block, keeping the data in that folder."""
     program, log = _find_program(), folder / "server.log"
     options = {
         "port": "0",
-        "unixsocket": str(_socket_path(folder)),
+        "unixsocket": str(private_socket(folder)),
         "unixsocketperm": "600",
         "dir": str(folder.absolute()),
         "appendonly": "yes",
@@ -50,34 +42,28 @@ def private_server(folder: Path) -> Iterator[Process]:
     arguments = [part for name, value in options.items() for part in (f"--{name}", value)]
     with _sole_use(folder), child([program, *arguments], log, grace_s=30) as process:
         # No deadline: replaying a large append-only file takes as long as it takes.
-        while _ping(folder) != b"+PONG\r\n":
+        while not _answers(folder):
             if process.poll() is not None:
                 raise CommandError(f"{program} did not start: {last_words(log)}\nSee {log}.")
             time.sleep(0.02)
         yield process
 
 
-def _socket_path(folder: Path) -> Path:
-    return folder.absolute() / "server.sock"
-
-
-def _ping(folder: Path) -> bytes | None:
+def _answers(folder: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(5)
         try:
-            connection.connect(str(_socket_path(folder)))
+            connection.connect(str(private_socket(folder)))
             connection.sendall(b"PING\r\n")
-            return connection.recv(256)
-        except TimeoutError:
-            return b""
+            return connection.recv(256) == b"+PONG\r\n"
         except OSError:
-            return None
+            return False
 
 
 @contextmanager
 def _sole_use(folder: Path) -> Iterator[None]:
     """Two servers on one append-only file would ruin it."""
-    if len(os.fsencode(_socket_path(folder))) > _LONGEST_SOCKET_PATH:
+    if len(os.fsencode(private_socket(folder))) > _LONGEST_SOCKET_PATH:
         raise CommandError(f"The path {folder} is too long to hold a socket. Use a shorter one.")
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

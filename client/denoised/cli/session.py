@@ -3,15 +3,19 @@
 import asyncio
 import signal
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import typer
 
 from denoised.cli.children import STOP_SIGNALS
+from denoised.cli.flags import Flags
 from denoised.client import AsyncClient
+from denoised.protocol.place import Place
 from denoised.protocol.settings import QueueSettings
 
 _T = TypeVar("_T")
+
+Where = Annotated[Place, Flags()]
 
 
 def connect(settings: QueueSettings, queue: str | None = None) -> AsyncClient:

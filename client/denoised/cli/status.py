@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from denoised.cli.place import Where
 from denoised.cli.screen import count, note, out, plain
-from denoised.cli.session import connect, run_with
+from denoised.cli.session import Where, connect, run_with
 from denoised.client import AsyncClient, QueueStatus, WorkerInfo
 
 

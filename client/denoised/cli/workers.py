@@ -14,9 +14,9 @@ from denoised.cli.children import Process, last_words, unwind_on_signals
 from denoised.cli.errors import CommandError
 from denoised.cli.extras import require_extra
 from denoised.cli.flags import Flags
-from denoised.cli.place import Place
 from denoised.cli.screen import note
 from denoised.cli.server import private_server
+from denoised.protocol.place import Place
 from denoised.worker.service.settings import WorkerSettings
 
 

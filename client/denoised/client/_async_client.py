@@ -26,6 +26,7 @@ class AsyncClient:
     """A queue's producer side, for one event loop. It connects on first use.
 
     Arguments left out come from `DENOISED_REDIS_URL`, `DENOISED_QUEUE` and `DENOISED_KEY_PREFIX`.
+    With no URL at all it uses the server of a running `denoised serve`, else localhost:6379.
     Once the server has answered, a call rides out an outage of up to `reconnect_s`.
     """
 

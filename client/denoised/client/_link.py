@@ -21,14 +21,17 @@ _T = TypeVar("_T")
 
 
 def queue_settings(url: str | None, queue: str | None, key_prefix: str | None) -> "QueueSettings":
-    from denoised.protocol.settings import QueueSettings
+    from denoised.protocol.place import Place
 
     given: dict[str, Any] = {"redis_url": url, "queue": queue, "key_prefix": key_prefix}
     try:
-        return QueueSettings(**{name: value for name, value in given.items() if value is not None})
+        place = Place(**{name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
         fault = explain(error, given)
         raise InvalidRequest(fault.message, fault.param) from None
+    except (OSError, UnicodeDecodeError) as error:
+        raise InvalidRequest(f"Cannot read .env: {error}.") from None
+    return place.located()
 
 
 def deadline_in(seconds: float | None, name: str = "timeout") -> float:

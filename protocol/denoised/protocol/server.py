@@ -89,7 +89,7 @@ class Server:
         if isinstance(error, _PASSING) or code in _PASSING_CODES:
             return ServerDown(
                 f"Cannot reach the server at {self.address} ({_cause(error)}). "
-                "Is it running, and is that the right URL (--redis-url, DENOISED_REDIS_URL)?"
+                "Start it, or `denoised serve`, or check the URL (--redis-url, DENOISED_REDIS_URL)."
             )
         if isinstance(error, exceptions.InvalidResponse):
             return ServerFault(f"{server} does not answer like Redis or Valkey.")

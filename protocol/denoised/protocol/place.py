@@ -1,14 +1,35 @@
-"""Which server and queue a command talks to."""
+"""Which server to talk to when no URL is given: the one that `denoised serve` runs, if it does."""
 
 import os
+import socket
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Self
+from urllib.parse import quote
 
 from pydantic import Field, field_validator
 
-from denoised.cli.flags import Flags
-from denoised.cli.server import is_running, private_url
 from denoised.protocol.settings import QueueSettings
+
+
+def private_socket(folder: Path) -> Path:
+    return folder.absolute() / "server.sock"
+
+
+def private_url(folder: Path) -> str:
+    return f"unix://{quote(str(private_socket(folder)))}"
+
+
+def is_running(folder: Path) -> bool:
+    """It never waits, so an event loop may ask. A killed server leaves its socket file behind."""
+    try:
+        if not private_socket(folder).is_socket():
+            return False
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            probe.connect(str(private_socket(folder)))
+    except OSError as error:
+        return isinstance(error, BlockingIOError)  # it listens, but is busy
+    return True
 
 
 def _default_data_dir() -> Path:
@@ -37,6 +58,3 @@ class Place(QueueSettings):
     def located(self) -> Self:
         """The URL that was given, else a running private server, else the default URL."""
         return self.private() if not self.has_url and is_running(self.data_dir) else self
-
-
-Where = Annotated[Place, Flags()]
