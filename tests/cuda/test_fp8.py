@@ -129,3 +129,22 @@ def test_other_quantized_checkpoints_are_refused_by_name(tmp_path, config, named
     announce(tmp_path, config)
     with pytest.raises(LoadError, match=named):
         cores.load(tmp_path)
+
+
+def test_diffusion_gemma_loads_with_its_experts_stored_one_by_one(tmp_path, held):
+    """As its released FP8 checkpoint has them."""
+    oracles.gemma(tmp_path)
+    job = {"max_tokens": 16, "max_denoising_steps": 2, "ignore_eos": True, "seed": 3}
+    quantized_here = cores.run_one(cores.load(tmp_path, quantize="fp8"), IDS, **job).tokens
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        owner, kind = name.rsplit(".", 1)
+        for expert, matrix in enumerate(tensors.pop(name)):
+            halves = kind.split("_")[:-1]
+            for half, part in zip(halves, matrix.chunk(len(halves)), strict=True):
+                tensors[f"{owner}.{expert}.{half}_proj.weight"] = part.clone()
+    save_file(tensors, tmp_path / "model.safetensors")
+    store_in_fp8(tmp_path, "rows")
+    held.clear()
+    assert cores.run_one(cores.load(tmp_path), IDS, **job).tokens == quantized_here
+    assert (4, 32, 16) in [tuple(matrix.values.shape) for matrix in held]
