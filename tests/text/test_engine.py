@@ -41,6 +41,10 @@ def test_texts_ids_and_chats_get_the_answers_that_transformers_gives(engine, fol
         assert (reply.token_ids, reply.text) == (expected, tokenizer.decode(expected))
 
 
+def test_prompts_may_come_from_a_generator(engine):
+    assert len(engine.generate((f"job {n}" for n in range(2)), **GREEDY)) == 2
+
+
 def test_prompts_share_their_passes(engine, monkeypatch):
     reports, step = [], engine._core.step
     monkeypatch.setattr(engine._core, "step", lambda: reports.append(step()) or reports[-1])
@@ -67,6 +71,9 @@ def test_a_suffix_changes_what_fills_the_gap(tmp_path):
         (CHAT, {}, "prompt"),
         (["fine", ""], {}, "prompt"),
         ([[1.5]], {}, "prompt"),
+        (None, {}, "prompt"),
+        (CHAT[0], {}, "prompt"),
+        ([b"bytes"], {}, "prompt"),
         ([[{"role": "user"}]], {}, "messages"),
         (["fine"], {"temperature": -1}, "temperature"),
         (["fine"], {"temprature": 1}, "temprature"),

@@ -10,6 +10,7 @@ from denoised.protocol.commands import ChatInput, Generate, PromptInput
 from denoised.protocol.faults import RecordError, unknown_name
 from denoised.protocol.limits import DEPTH_CEILING
 from denoised.protocol.sampling import CacheMode, SamplingParams, UnmaskOrder
+from denoised.protocol.values import plain
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -93,7 +94,7 @@ class SubmitOptions(TypedDict, total=False):
 def generate_command(prompt: Prompt, options: SubmitOptions) -> tuple[str, bytes]:
     """A job's id and its checked command. Raises InvalidRequest."""
     try:
-        record = _record(_plain(prompt), _plain(options))
+        record = _record(plain(prompt), plain(options))
         wire = validate_command(record, DEPTH_CEILING).model_dump()
     except RecordError as error:
         raise InvalidRequest(error.message, error.param) from None
@@ -141,14 +142,3 @@ def _input(prompt: Any, options: dict[str, Any]) -> dict[str, Any]:
 
 def _pick(options: dict[str, Any], names: Mapping[str, object]) -> dict[str, Any]:
     return {name: options[name] for name in names if name in options}
-
-
-def _plain(value: Any, depth: int = 0) -> Any:
-    """Turn tuples, ranges and mappings into the lists and dicts that a record holds."""
-    if isinstance(value, int | str | bytes) or depth > DEPTH_CEILING:
-        return value
-    if isinstance(value, Mapping):
-        return {key: _plain(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, Sequence):
-        return [_plain(item, depth + 1) for item in value]
-    return value

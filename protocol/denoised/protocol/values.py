@@ -1,12 +1,12 @@
 """The plain values that a record may hold, whichever encoding it came in."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
 from denoised.protocol.faults import fault_at
-from denoised.protocol.limits import MAX_CONTAINERS
+from denoised.protocol.limits import DEPTH_CEILING, MAX_CONTAINERS
 
 _HARMLESS = (bool, bytes, type(None))
 Counter = Callable[[Any], Any]
@@ -22,6 +22,17 @@ def container_counter() -> Counter:
         return container
 
     return counted
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """Turn tuples, ranges and mappings into the lists and dicts that a record holds."""
+    if isinstance(value, int | str | bytes) or depth > DEPTH_CEILING:
+        return value
+    if isinstance(value, Mapping):
+        return {key: plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, Sequence):
+        return [plain(item, depth + 1) for item in value]
+    return value
 
 
 def check_values(record: dict[str, Any], max_depth: int, counter: Counter | None = None) -> None:

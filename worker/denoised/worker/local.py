@@ -4,13 +4,16 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic import ValidationError
 
-from denoised.protocol.commands import ChatInput, Generate, Message, PromptInput
+from denoised.protocol.codec import validate_command
+from denoised.protocol.commands import ChatInput, Generate, PromptInput
 from denoised.protocol.events import Error, Reply
+from denoised.protocol.faults import RecordError, explain
+from denoised.protocol.values import plain
 from denoised.worker.card import ModelCard
 from denoised.worker.engine.load import load_core
 from denoised.worker.errors import JobError, LoadError
@@ -18,7 +21,7 @@ from denoised.worker.options import EngineOptions
 from denoised.worker.text.frontend import Frontend
 from denoised.worker.text.transcript import Transcript
 
-AnyPrompt = str | Sequence[int] | Sequence[Mapping[str, Any] | Message]
+AnyPrompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 _COMMAND_FIELDS = ("return_prompt", "return_settings")
 _INPUT_FIELDS = {*PromptInput.model_fields, *ChatInput.model_fields} - {
@@ -35,10 +38,11 @@ class Engine:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        options["model"] = os.fspath(model)
         try:
-            checked = EngineOptions(model=os.fspath(model), **options)
+            checked = EngineOptions(**options)
         except ValidationError as error:
-            raise LoadError(_first_fault(error)[1]) from None
+            raise LoadError(explain(error, options).message) from None
         self._core = load_core(checked)
         self._frontend = Frontend(self._core.card, "local")
         self._lock = threading.Lock()
@@ -48,23 +52,24 @@ class Engine:
         """The model's name, family, context length, device and so on."""
         return self._core.card
 
-    def generate(self, prompts: Sequence[AnyPrompt], **params: Any) -> list[Reply]:
+    def generate(self, prompts: Iterable[AnyPrompt], **params: Any) -> list[Reply]:
         """Answer each prompt, in shared batches. The replies are in the order of the prompts.
 
         A prompt is text, a list of token ids or a list of messages. `params` are sampling
         parameters, and input options such as `suffix`. Raises JobError if any job is refused or
         fails; a refusal comes before any job has run.
         """
-        if isinstance(prompts, str) or not all(isinstance(p, Sequence) for p in prompts):
+        listed = list(prompts) if isinstance(prompts, Iterable) else [prompts]
+        if isinstance(prompts, str | Mapping) or not all(isinstance(p, Sequence) for p in listed):
             message = "generate takes a list of prompts: texts, lists of ids or lists of messages."
             raise JobError("invalid_request", message, "prompt")
-        jobs = [self._open(prompt, params) for prompt in prompts]
+        jobs = [self._open(prompt, params) for prompt in listed]
         with self._lock:
             replies = self._run({job.request.key: job for job in jobs})
         return [replies[job.request.key] for job in jobs]
 
     def _open(self, prompt: AnyPrompt, params: dict[str, Any]) -> Transcript:
-        command = _command(prompt, params)
+        command = _command(plain(prompt), plain(params))
         return self._frontend.open(command, key=command.rid, arrived_s=time.time())
 
     def _run(self, jobs: dict[str, Transcript]) -> dict[str, Reply]:
@@ -89,10 +94,11 @@ class Engine:
         return [event for event in events if isinstance(event, Reply)]
 
 
-def _command(prompt: AnyPrompt, params: dict[str, Any]) -> Generate:
+def _command(prompt: Any, params: dict[str, Any]) -> Generate:
     source = _input(prompt)
     own = (ChatInput if source["type"] == "chat" else PromptInput).model_fields
-    command: dict[str, Any] = {"rid": uuid.uuid4().hex, "input": source, "sampling_params": {}}
+    command: dict[str, Any] = {"type": "generate", "rid": uuid.uuid4().hex}
+    command |= {"input": source, "sampling_params": {}}
     for name, value in params.items():
         if name in _COMMAND_FIELDS:
             command[name] = value
@@ -104,23 +110,14 @@ def _command(prompt: AnyPrompt, params: dict[str, Any]) -> Generate:
             message = f"{name} does not apply to {source['type']} input."
             raise JobError("invalid_request", message, name)
     try:
-        return Generate.model_validate(command)
-    except ValidationError as error:
-        param, message = _first_fault(error)
-        raise JobError("invalid_request", message, param) from None
+        checked = validate_command(command)
+    except RecordError as error:
+        raise JobError("invalid_request", error.message, error.param) from None
+    assert isinstance(checked, Generate)
+    return checked
 
 
-def _input(prompt: AnyPrompt) -> dict[str, Any]:
-    if isinstance(prompt, str):
-        return {"type": "prompt", "prompt": prompt}
-    if prompt and isinstance(prompt[0], Mapping | Message):
-        return {"type": "chat", "messages": list(prompt)}
-    return {"type": "prompt", "prompt": list(prompt)}
-
-
-def _first_fault(error: ValidationError) -> tuple[str, str]:
-    """The parameter at fault, and a message that names it."""
-    fault = error.errors()[0]
-    path = [part for part in fault["loc"] if part not in ("input", "sampling_params", "chat")]
-    reason = "there is no such parameter" if fault["type"] == "extra_forbidden" else fault["msg"]
-    return str(path[0]), f"{path[0]}: {reason}."
+def _input(prompt: Any) -> dict[str, Any]:
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+        return {"type": "chat", "messages": prompt}
+    return {"type": "prompt", "prompt": prompt}
