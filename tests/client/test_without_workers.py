@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import json
 import pickle
 import socket
 import subprocess
@@ -137,6 +138,22 @@ def test_a_backlog_is_visible_with_no_worker(client, queue):
     assert queue in client.queues()
     with pytest.raises(InvalidRequest, match="has not ended"):
         jobs[0].forget()
+
+
+def test_only_jobs_count_as_waiting(bare, client, queue):
+    client.job("generate").abort()
+    add(bare, queue, '{"type": "abort", "rid": "generate"}')
+    add(bare, queue, {"type": "shutdown"})
+    assert (client.status().waiting, client.status().oldest_wait_s) == (0, 0)
+
+    client.submit("a").abort()
+    add(bare, queue, json.dumps(generate("spelled"), indent=1))
+    assert client.status().waiting == 2
+    with bare.pipeline() as pipe:
+        for number in range(1500):
+            add(pipe, queue, generate(f"n{number}"))
+        pipe.execute()
+    assert client.status().waiting == 1502
 
 
 def test_an_unknown_job_is_not_waited_for(client):

@@ -30,6 +30,18 @@ def test_a_burst_spreads_over_idle_workers(bare, client, queue, start_worker):
     assert {client.job(f"n{n}").result().finish_reason for n in range(16)} == {"aborted"}
 
 
+def test_a_worker_whose_engine_fills_up_leaves_the_backlog_to_a_new_one(client, start_worker):
+    jobs = [client.submit("wait", max_tokens=9) for _ in range(40)]
+    first = start_worker(max_step_tokens=3)
+    wait_for(lambda: jobs[0].info().final_tokens == STALL_AFTER)
+    second = start_worker()
+
+    wait_for(lambda: client.status().waiting == 0)
+    owners = [job.info().worker for job in jobs]
+    assert 3 <= owners.count(first.name) <= 6
+    assert owners.count(second.name) >= 34
+
+
 def test_no_job_waits_for_a_dead_worker_that_looks_idle(client, start_worker):
     start_worker(lease_s=600).kill()
     start_worker(lease_s=600)
@@ -124,6 +136,8 @@ def test_a_second_signal_hands_jobs_back_at_no_cost(client, start_worker):
     assert (check_stream(kept).text, kept.info().attempt) == (letters(10), 1)
     reply = check_stream(aborted)
     assert (reply.finish_reason, reply.text) == ("aborted", letters(STALL_AFTER))
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len("wait"), STALL_AFTER)
+    assert reply.timing.queue_ms <= reply.timing.ttft_ms < reply.timing.total_ms
 
 
 def test_shutdown_is_taken_in_queue_order_by_one_worker(bare, client, queue, start_worker):

@@ -59,6 +59,7 @@ class ScriptedCore:
     def __init__(self, options: EngineOptions) -> None:
         self.card = _card(options)
         self._stalls = options.revision != "go"
+        self._seats = options.max_step_tokens  # a job is one row
         self._jobs: dict[str, _Job] = {}
 
     @property
@@ -77,10 +78,12 @@ class ScriptedCore:
         self._jobs.pop(key, None)
 
     def step(self) -> StepReport:
-        updates = [update for job in list(self._jobs.values()) if (update := self._advance(job))]
+        jobs = list(self._jobs.values())
+        seated = jobs[: self._seats]
+        updates = [update for job in seated if (update := self._advance(job))]
         if not updates or any(job.word == "slow" for job in self._jobs.values()):
             time.sleep(0.01)
-        return StepReport(updates, jobs=len(updates))
+        return StepReport(updates, jobs=len(seated), waiting=len(jobs) - len(seated))
 
     def _advance(self, job: _Job) -> Progress | Failure | None:
         key, done = job.request.key, len(job.tokens)

@@ -133,9 +133,8 @@ def test_a_failure_becomes_the_error_event():
 
 
 def resumed(tokens, fingerprint="f00d", **fields):
-    at = Checkpoint(
-        tokens=tokens, text_sent=len(tokens), nfe=7, fingerprint=fingerprint, ttft_ms=5, queue_ms=2
-    )
+    sent = {"tokens": tokens, "text_sent": len(tokens), "nfe": 7, "prompt_tokens": 3}
+    at = Checkpoint(**sent, fingerprint=fingerprint, ttft_ms=5, queue_ms=2)
     return opened(frontend(), resume=at, stream=True, with_deltas=True, **fields)
 
 
@@ -161,8 +160,11 @@ def test_published_tokens_never_exceed_the_new_workers_limit():
         resumed([B, B], params={"max_tokens": 1})
 
 
-def test_a_job_that_does_not_stream_has_no_checkpoint():
-    assert opened(frontend()).checkpoint() is None
+def test_a_job_without_deltas_would_start_again():
+    transcript = opened(frontend(), stream=True)
+    transcript.apply(STEPS[1])
+    at = transcript.checkpoint()
+    assert (at.tokens, at.text_sent, at.nfe, at.ttft_ms, at.prompt_tokens) == ([], 0, 0, None, 3)
 
 
 def test_the_text_layer_loads_neither_torch_nor_transformers():

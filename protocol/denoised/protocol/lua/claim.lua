@@ -71,7 +71,8 @@ local function choose(lanes)
 end
 
 local function take_work()
-  local shutdown, allowed, taken = head_of('shutdown'), args.room > 0 and share() or 0, 0
+  local most = math.min(args.room, args.reach)
+  local shutdown, allowed, taken = head_of('shutdown'), most > 0 and math.min(most, share()) or 0, 0
   while true do
     local lanes = open_lanes(shutdown)
     if shutdown and #lanes == 0 then
@@ -83,7 +84,7 @@ local function take_work()
     -- One retried job at a time: if it kills this worker too, its old batch mates are elsewhere.
     if lanes[1] == 'retry' and not takes_retry then table.remove(lanes, 1) end
     if #lanes == 0 or taken >= allowed then
-      held_back = #lanes > 0 and taken < args.room
+      held_back = #lanes > 0 and taken < most
       return taken
     end
     local lane = choose(lanes)

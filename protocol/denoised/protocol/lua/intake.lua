@@ -29,6 +29,7 @@ local function record(item)
   redis.call('DEL', job)
   redis.call('HSET', job, 'entry', item.entry, 'first', item.order, 'encoding', item.encoding)
   if item.user then redis.call('HSET', job, 'user', item.user) end
+  if item.created then redis.call('HSET', job, 'created', item.created) end
   if item.notify then redis.call('HSET', job, 'notify', item.notify) end
 end
 
@@ -92,14 +93,6 @@ function apply.refuse(item, data)
 end
 
 function apply.ignore() end
-
-local function data_of(fields)
-  local data = ''
-  for i = 1, #fields, 2 do
-    if fields[i] == 'data' then data = fields[i + 1] end
-  end
-  return data
-end
 
 for _, item in ipairs(args.items) do
   local fields = read_command(item.entry)

@@ -88,3 +88,11 @@ local function read_command(id)
   local entry = redis.call('XRANGE', COMMANDS, id, id)[1]
   return entry and entry[2]
 end
+
+local function data_of(fields)
+  local data = ''
+  for i = 1, #fields, 2 do
+    if fields[i] == 'data' then data = fields[i + 1] end
+  end
+  return data
+end

@@ -1,6 +1,7 @@
 """The jobs that this worker holds: into the engine, and their events out to the server."""
 
 import asyncio
+from collections import deque
 from collections.abc import Sequence
 
 import structlog
@@ -27,6 +28,7 @@ from denoised.worker.text.transcript import Transcript, error_event
 log = structlog.get_logger()
 
 _SHORT_COMMAND_BYTES = 32_768
+_FIRST_CLAIM, _RECENT_PASSES = 4, 8
 
 
 class Batch:
@@ -37,7 +39,6 @@ class Batch:
         self.changed = asyncio.Event()  # there may be room, or something to claim
         self.meter = Meter()
         self._settings = settings
-        self._card = card
         self._engine = engine
         self._link = link
         self._frontend = Frontend(card, name)
@@ -48,6 +49,7 @@ class Batch:
         self._all_sent = asyncio.Event()
         self._all_sent.set()
         self._engine_full = False
+        self._pass_sizes = deque([0], maxlen=_RECENT_PASSES)
 
     @property
     def load(self) -> int:
@@ -60,6 +62,15 @@ class Batch:
         return max(0, self._settings.max_batch - self.load)
 
     @property
+    def reach(self) -> int:
+        """How much of the room to fill now.
+
+        Only a step tells whether jobs fit. So the batch grows by doubling, and leaves most of a
+        backlog to other workers if the engine turns out to be full long before `max_batch`.
+        """
+        return max(0, max(_FIRST_CLAIM, 2 * max(self._pass_sizes)) - self.load)
+
+    @property
     def in_engine(self) -> bool:
         return any(job.transcript for job in self.jobs.values())
 
@@ -68,7 +79,7 @@ class Batch:
         return any(job.claim.retried and not job.claim.verdict for job in self.jobs.values())
 
     def add(self, claim: Claim) -> None:
-        job = Job(claim, self._card.fingerprint, self._settings.max_snapshots)
+        job = Job(claim, self._settings.max_snapshots)
         self.jobs[claim.key] = job
         (self._long if len(claim.data) > _SHORT_COMMAND_BYTES else self._short).put_nowait(job)
 
@@ -100,9 +111,12 @@ class Batch:
         while True:
             report = await self._engine.report()
             self.meter.add(report)
-            if self._engine_full and not report.waiting:
-                self.changed.set()
+            could_take = min(self.room, self.reach)
             self._engine_full = report.waiting > 0
+            if report.jobs:
+                self._pass_sizes.append(report.jobs)
+            if min(self.room, self.reach) > could_take:
+                self.changed.set()
             for update in report.updates:
                 self._apply(update)
             await asyncio.sleep(0)  # buffered reports would otherwise starve the other tasks

@@ -16,6 +16,7 @@ class Claim:
     data: bytes
     encoding: Encoding
     arrived_s: float
+    created_s: float | None  # the command's `created_time`
     attempt: int
     retried: bool
     abort: bool
@@ -42,6 +43,7 @@ class Claim:
             data=data,
             encoding=cast(Encoding, job["encoding"]),
             arrived_s=time.time() - age_s,
+            created_s=float(job["created"]) if "created" in job else None,
             attempt=int(job.get("attempt", 0)),
             retried="losses" in job,
             abort="abort" in job,

@@ -107,6 +107,7 @@ class Claimer:
                 lease_ms=to_ms(self._settings.lease_s),
                 load=self._batch.load,
                 room=self.room,
+                reach=self._batch.reach,
                 draining=self.draining,
                 takes_retry=not self._batch.has_retried_job,
                 greedy=since is not None and time.monotonic() - since >= _PATIENCE_S,

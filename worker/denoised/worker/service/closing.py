@@ -3,11 +3,12 @@
 from contextlib import suppress
 
 from denoised.protocol.codec import decode_event
-from denoised.protocol.events import Delta, Error, Reply
+from denoised.protocol.events import Delta, Error, Reply, Timing, Usage
 from denoised.protocol.faults import RecordError
 from denoised.protocol.streams import entries
 from denoised.worker.service.claim import Claim
 from denoised.worker.service.link import Link
+from denoised.worker.text.transcript import age_ms
 
 
 def refusal(claim: Claim) -> Error:
@@ -17,11 +18,26 @@ def refusal(claim: Claim) -> Error:
 
 async def aborted_reply(claim: Claim, link: Link) -> Reply:
     """It repeats what earlier workers published, and so needs neither weights nor tokenizer."""
-    text, tokens, nfe = "", [], 0
-    if claim.checkpoint is not None and claim.checkpoint.tokens:
-        text = await _published_text(claim.rid, link)
-        tokens, nfe = claim.checkpoint.tokens, claim.checkpoint.nfe
-    return Reply(rid=claim.rid, text=text, token_ids=tokens, nfe=nfe, finish_reason="aborted")
+    sent = claim.checkpoint
+    tokens = sent.tokens if sent else []
+    total_ms = age_ms(claim.arrived_s if claim.created_s is None else claim.created_s)
+    return Reply(
+        rid=claim.rid,
+        text=await _published_text(claim.rid, link) if tokens else "",
+        token_ids=tokens,
+        nfe=sent.nfe if sent else 0,
+        finish_reason="aborted",
+        usage=Usage(
+            prompt_tokens=sent.prompt_tokens if sent else 0,
+            completion_tokens=len(tokens),
+            cached_tokens=0,
+        ),
+        timing=Timing(
+            queue_ms=sent.queue_ms if sent else total_ms,
+            ttft_ms=sent.ttft_ms if sent else None,
+            total_ms=total_ms,
+        ),
+    )
 
 
 async def _published_text(rid: str, link: Link) -> str:

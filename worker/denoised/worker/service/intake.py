@@ -146,6 +146,7 @@ def _admission(command: Generate, data: bytes) -> dict[str, Any]:
         "encoding": encoding_of(data),
         "user": command.user,
         "notify": command.notify,
+        "created": None if command.created_time is None else repr(command.created_time),
         "lane": "high" if command.priority > 0 else "low" if command.priority < 0 else "normal",
     }
 

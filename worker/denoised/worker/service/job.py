@@ -6,16 +6,15 @@ from typing import Any
 from denoised.protocol.codec import encode
 from denoised.protocol.events import Error, Reply, ServingEvent, Snapshot
 from denoised.worker.service.claim import Claim
-from denoised.worker.text.transcript import Checkpoint, Transcript
+from denoised.worker.text.transcript import Transcript
 
 
 class Job:
-    def __init__(self, claim: Claim, fingerprint: str, max_snapshots: int) -> None:
+    def __init__(self, claim: Claim, max_snapshots: int) -> None:
         self.claim = claim
         self.transcript: Transcript | None = None  # set while the engine has the job
         self.aborting = claim.abort
         self.ending: Reply | Error | None = None
-        self._fingerprint = fingerprint
         self._max_snapshots = max_snapshots
         self._unsent: list[tuple[bytes, bool]] = []  # each with whether it is a snapshot
         self._sequence = 0
@@ -53,10 +52,8 @@ class Job:
         return write | {"status": self.status, "final": final}
 
     def _progress(self) -> dict[str, Any]:
-        checkpoint = self.transcript.checkpoint() if self.transcript else None
-        if checkpoint is None:
-            # With no deltas the job starts again, but its stream must not be opened twice.
-            checkpoint = Checkpoint(tokens=[], text_sent=0, nfe=0, fingerprint=self._fingerprint)
+        assert self.transcript is not None
+        checkpoint = self.transcript.checkpoint()  # even with no tokens: the stream has been opened
         new = checkpoint.tokens[self._stored_tokens :]
         self._stored_tokens += len(new)
         return {

@@ -84,7 +84,7 @@ class PromptBuilder:
             raise JobError("invalid_request", "The text is not valid Unicode.", param) from None
         if self._vocabulary.surely_exceeds(text, card.context_length):
             message = (
-                f"The text has {len(text)} characters, which is more than the "
+                f"The text, of {len(text)} characters, has more than the "
                 f"{card.context_length} tokens that {card.name} takes. Shorten it."
             )
             raise JobError("context_length_exceeded", message, param)

@@ -21,8 +21,15 @@ class Checkpoint(BaseModel):
     text_sent: int  # characters
     nfe: int
     fingerprint: str
-    ttft_ms: float | None = None
-    queue_ms: float | None = None
+    prompt_tokens: int
+    queue_ms: float
+    ttft_ms: float | None
+
+
+def age_ms(created_s: float) -> float:
+    # `created_time` is from the producer's clock, which may be ahead of ours, or absurd.
+    now_s = time.time()
+    return round(1000 * min(max(now_s - created_s, 0.0), now_s), 3)
 
 
 def error_event(rid: str, error: JobError) -> Error:
@@ -58,8 +65,7 @@ class Transcript:
         self._unsent = output.extend(request.final)[self._text_sent :]
         self._created_s = arrived_s if command.created_time is None else command.created_time
         self._ttft_ms = resume.ttft_ms if resume and request.final else None
-        waited_ms = resume.queue_ms if resume else None
-        self._queue_ms = self._age_ms() if waited_ms is None else waited_ms
+        self._queue_ms = resume.queue_ms if resume else self._age_ms()
 
     def opening(self) -> list[ServingEvent]:
         """The empty delta that tells a stream's readers that the job was accepted."""
@@ -90,17 +96,16 @@ class Transcript:
             events.append(self._reply(update, update.ending))
         return events
 
-    def checkpoint(self) -> Checkpoint | None:
-        """The state after the events given so far, or None if the job publishes no deltas."""
-        if not self._deltas:
-            return None
+    def checkpoint(self) -> Checkpoint:
+        """The state after the events given so far. With no deltas, the job starts again."""
         return Checkpoint.model_construct(
-            tokens=self._output.ids.copy(),
+            tokens=self._output.ids.copy() if self._deltas else [],
             text_sent=self._text_sent,
-            nfe=self._nfe,
+            nfe=self._nfe if self._deltas else 0,
             fingerprint=self._card.fingerprint,
-            ttft_ms=self._ttft_ms,
+            prompt_tokens=self._prompt_tokens,
             queue_ms=self._queue_ms,
+            ttft_ms=self._ttft_ms if self._deltas else None,
         )
 
     def _snapshot(self, update: Progress, canvas: list[int], *, finished: bool) -> Snapshot:
@@ -175,9 +180,7 @@ class Transcript:
         }
 
     def _age_ms(self) -> float:
-        # `created_time` is from the producer's clock, which may be ahead of ours, or absurd.
-        now_s = time.time()
-        return round(1000 * min(max(now_s - self._created_s, 0.0), now_s), 3)
+        return age_ms(self._created_s)
 
 
 def _end_token(update: Progress) -> int | None:
