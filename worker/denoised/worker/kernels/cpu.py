@@ -18,6 +18,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's mallopt parameters
 def forms() -> dict[str, tuple[str, Any]]:
     return {
         "linear": ("onednn-prepacked", linear),
+        "tied_linear": ("onednn", tied_linear),
         "experts": ("onednn-prepacked", partial(experts, linear=linear)),
     }
 
@@ -42,11 +43,15 @@ def keep_freed_memory() -> None:
 
 
 def linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    return tied_linear(torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), bias)
+
+
+def tied_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    """Even on a weight that is not packed, oneDNN takes few rows far faster than `F.linear`."""
     multiply = torch.ops.mkldnn._linear_pointwise.default
 
     def run(x: Tensor) -> Tensor:
-        output: Tensor = multiply(x, packed, bias, "none", [], "")
+        output: Tensor = multiply(x, weight, bias, "none", [], "")
         return output
 
     return run

@@ -151,6 +151,7 @@ def _floor(form: Any, inputs: Inputs) -> Iterator[Tensor]:
 
 _PROBES: dict[str, Callable[[Any, Inputs], Iterator[Tensor]]] = {
     "linear": _linear,
+    "tied_linear": _linear,
     "experts": _experts,
     "fp8_linear": lambda form, inputs: _linear(form, inputs, fp8.quantize),
     "fp8_experts": lambda form, inputs: _experts(form, inputs, fp8.quantize),

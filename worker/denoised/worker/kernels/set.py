@@ -16,6 +16,7 @@ from denoised.worker.kernels.scores import Scores
 @dataclass(frozen=True)
 class Kernels:
     linear: Callable[[Tensor, Tensor | None], Linear] = plain.linear
+    tied_linear: Callable[[Tensor, Tensor | None], Linear] = plain.linear  # makes no copy
     experts: Callable[[Tensor, Tensor, Activation], Experts] = experts
     fp8_linear: Callable[[Scaled, Tensor | None], Linear] = fp8.linear
     fp8_experts: Callable[[Scaled, Scaled, Activation], Experts] = fp8.experts

@@ -102,11 +102,7 @@ def _tune_linears(model: Any, kernels: Kernels) -> None:
     """Hand each linear layer's weight over to the tuned kernel, so that only one copy stays."""
     table = model.get_input_embeddings().weight
     copy_is_small = table.numel() <= _LARGEST_COPY * model.num_parameters()
-    layers = [
-        layer
-        for layer in model.modules()
-        if type(layer) is nn.Linear and (copy_is_small or layer.weight is not table)
-    ]
+    layers = [layer for layer in model.modules() if type(layer) is nn.Linear]
     weights = {layer: layer.weight for layer in layers}
     for layer in layers:
         vars(layer)["forward"] = plain.linear(weights[layer], layer.bias)
@@ -116,6 +112,8 @@ def _tune_linears(model: Any, kernels: Kernels) -> None:
     for layer in layers:
         if reads_weights:
             layer.weight = weights[layer]
+        elif weights[layer] is table and not copy_is_small:
+            vars(layer)["forward"] = kernels.tied_linear(table, layer.bias)
         else:
             vars(layer)["forward"] = kernels.linear(weights.pop(layer), layer.bias)
 

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from denoised.worker.kernels import plain
 from denoised.worker.kernels.batch import Batch
 from denoised.worker.kernels.plain import Linear
 from denoised.worker.models.gemma import GemmaLayer, SelfConditioning
@@ -70,7 +69,7 @@ def _load_vocabulary(weights: Weights) -> tuple[Tensor, Linear]:
         copy = weights.share(name) * narrow.itemsize / weights.dtype.itemsize
         if weights.device.type != "cpu" or network.gemma or copy > _LARGEST_COPY:
             table = weights.take(name, *shape)
-            return table, plain.linear(table, None)  # a packed head would be a second copy
+            return table, weights.kernels.tied_linear(table, None)  # packing would copy it
     weight = weights.take(name if network.tied else "lm_head.weight", *shape)
     head = weights.kernels.linear(weight, None)
     del weight
