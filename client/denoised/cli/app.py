@@ -9,11 +9,11 @@ import typer
 from denoised.cli import jobs, workers
 from denoised.cli.demo import demo
 from denoised.cli.doctor import doctor
-from denoised.cli.errors import CommandError
+from denoised.cli.errors import CommandError, UsageError
 from denoised.cli.flags import with_flags
 from denoised.cli.screen import note
 from denoised.cli.status import status
-from denoised.client import DenoisedError
+from denoised.client import DenoisedError, InvalidRequest
 
 app = typer.Typer(
     help="Serve diffusion language models from a Redis job queue.",
@@ -46,7 +46,13 @@ def run() -> None:
         app(prog_name="denoised")
     except (CommandError, DenoisedError) as error:
         note(f"Error: {error}", "red")
-        sys.exit(error.status if isinstance(error, CommandError) else 1)
+        sys.exit(_exit_status(error))
     except OSError as error:  # such as a full disk
         note(f"Error: {error}", "red")
         os._exit(1)  # a normal exit would try the failed write again, and complain
+
+
+def _exit_status(error: CommandError | DenoisedError) -> int:
+    if isinstance(error, InvalidRequest) and error.param:  # an argument that only the client checks
+        return UsageError.status
+    return error.status if isinstance(error, CommandError) else 1

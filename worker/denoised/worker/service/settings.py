@@ -19,7 +19,6 @@ class WorkerSettings(QueueSettings, EngineOptions):
 
     name: str | None = Field(
         default=None,
-        pattern=r"^[^\p{C}]{1,200}$",
         description="The worker's name in replies and status. By default host and process id.",
     )
     burst: bool = Field(default=False, description="Exit when no job is waiting or running.")
@@ -55,6 +54,20 @@ class WorkerSettings(QueueSettings, EngineOptions):
     log_format: LogFormat = Field(
         default="auto", description="auto is console on a terminal, and JSON otherwise."
     )
+
+    @field_validator("name")
+    @classmethod
+    def _fits_a_table(cls, name: str | None) -> str | None:
+        if name is not None and not (1 <= len(name) <= 200 and name.isprintable()):
+            raise ValueError("should be 1 to 200 printable characters")
+        return name
+
+    @field_validator("model")
+    @classmethod
+    def _names_something(cls, model: str) -> str:
+        if not model.strip():  # as from an unset shell variable; it would mean this folder
+            raise ValueError("should not be empty")
+        return model
 
     @field_validator("eos_token_id", mode="before")
     @classmethod
