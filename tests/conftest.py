@@ -26,6 +26,8 @@ def pytest_configure() -> None:
     # The developer's own settings must not point a test at their server.
     for name in [name for name in os.environ if name.upper().startswith("DENOISED_")]:
         del os.environ[name]
+    # Or each of the hundreds of processes that the tests start would compile our source again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.shell import Shell
+from tests.cli.shell import InProcess, Shell
 from tests.support.tiny_models import build_chat_model, build_masked_model
 
 
@@ -32,3 +32,8 @@ def shell(redis_url, queue):
         }
         with closing(Shell(Path(folder), **variables)) as shell:
             yield shell
+
+
+@pytest.fixture
+def here(shell):
+    return InProcess(shell.folder, **shell.env)

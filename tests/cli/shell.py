@@ -1,5 +1,6 @@
 """Runs the installed `denoised` command, in a pipe or on a terminal."""
 
+import io
 import os
 import pty
 import re
@@ -7,11 +8,14 @@ import subprocess
 import sys
 import termios
 import threading
-from contextlib import suppress
+from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
+import pytest
 
+from denoised.cli import main
 from tests.support.waiting import wait_for
 
 PROGRAM = (str(Path(sys.executable).parent / "denoised"),)
@@ -96,6 +100,24 @@ class Shell:
         for running in self._started:
             running.kill()
             print(running.visible[-4000:])  # shown if the test has failed
+
+
+class InProcess(Shell):
+    """`run` with no new process, for tests of flags and messages, which then take no time."""
+
+    def run(self, *arguments, stdin=b"", **variables) -> subprocess.CompletedProcess:
+        command, source = ["denoised", *map(str, arguments)], io.TextIOWrapper(io.BytesIO(stdin))
+        with (
+            chdir(self.folder),
+            patch.dict(os.environ, self.env | variables, clear=True),
+            patch.multiple(sys, argv=command, stdin=source),
+            redirect_stdout(io.StringIO()) as stdout,
+            redirect_stderr(io.StringIO()) as stderr,
+            pytest.raises(SystemExit) as ending,
+        ):
+            main()
+        notes = re.sub(r"\x1b\[[0-9;]*m", "", stderr.getvalue())  # pytest may be on a terminal
+        return subprocess.CompletedProcess(command, ending.value.code, stdout.getvalue(), notes)
 
 
 def alive(processes: list[psutil.Process]) -> list[psutil.Process]:

@@ -24,28 +24,31 @@ def assert_one_message(done, status, cause):
         (["submit", "hi", "--raw", "--system", "x"], "--system needs a chat"),
         (["submit", "1,two", "--token-ids"], "whole numbers"),
         (["status", "--queue", "a b"], "--queue should be"),
+        (["submit", "hi", "--rid", "a b"], "rid should be 1 to 200"),
+        (["worker", "--model", ""], "--model should not be empty"),
+        (["worker", "--model", "m", "--name", "a\nb"], "--name should be 1 to 200 printable"),
         (["worker"], "Give --model, or set DENOISED_MODEL"),
         (["serve", "--model", "m", "--defaults", "{"], "--defaults is not valid JSON"),
     ],
 )
-def test_a_wrong_argument_is_named(shell, arguments, cause):
-    assert_one_message(shell.run(*arguments, stdin=b"\xff\xfe\x00"), 2, cause)
+def test_a_wrong_argument_is_named(here, arguments, cause):
+    assert_one_message(here.run(*arguments, stdin=b"\xff\xfe\x00"), 2, cause)
 
 
 @pytest.mark.parametrize(
     ("name", "value"), [("DENOISED_MAX_BATCH", "0"), ("DENOISED_DEFAULTS", "{")]
 )
-def test_a_wrong_variable_is_named(shell, name, value):
-    assert_one_message(shell.run("worker", "--model", "m", **{name: value}), 2, name)
+def test_a_wrong_variable_is_named(here, name, value):
+    assert_one_message(here.run("worker", "--model", "m", **{name: value}), 2, name)
 
 
-def test_a_flag_outranks_a_variable_which_outranks_the_env_file(shell):
-    (shell.folder / ".env").write_text("DENOISED_QUEUE=file\nDENOISED_MODEL=m\nOTHER=1\n")
-    del shell.env["DENOISED_QUEUE"]
+def test_a_flag_outranks_a_variable_which_outranks_the_env_file(here):
+    (here.folder / ".env").write_text("DENOISED_QUEUE=file\nDENOISED_MODEL=m\nOTHER=1\n")
+    del here.env["DENOISED_QUEUE"]
     chosen = [
-        shell.output("status", "--json"),
-        shell.output("status", "--json", DENOISED_QUEUE="variable"),
-        shell.output("status", "--json", "--queue", "flag", DENOISED_QUEUE="variable"),
+        here.output("status", "--json"),
+        here.output("status", "--json", DENOISED_QUEUE="variable"),
+        here.output("status", "--json", "--queue", "flag", DENOISED_QUEUE="variable"),
     ]
     assert [json.loads(status)["queue"] for status in chosen] == ["file", "variable", "flag"]
 
@@ -61,8 +64,8 @@ def test_a_server_that_is_down_is_named_without_its_password(shell, arguments):
 
 
 @pytest.mark.parametrize("command", ["result", "abort"])
-def test_an_unknown_job_is_an_error(shell, command):
-    assert_one_message(shell.run(command, "nobody"), 1, "no job nobody")
+def test_an_unknown_job_is_an_error(here, command):
+    assert_one_message(here.run(command, "nobody"), 1, "no job nobody")
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")

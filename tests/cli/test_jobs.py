@@ -6,11 +6,13 @@ import signal
 import subprocess
 from pathlib import Path
 
+import msgpack
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from denoised.client import Client
+from tests.support.bare import key
 from tests.support.tiny_models import MASK_ID, byte_level_tokenizer
 from tests.support.waiting import wait_for
 from tests.support.workers import Fleet
@@ -87,22 +89,22 @@ def test_generate_in_a_pipe_prints_just_the_answer(shell, oracle, arguments, pro
     assert (done.stdout, done.stderr, done.returncode) == (oracle(prompt) + "\n", "", 0)
 
 
-def test_a_model_with_no_tokenizer_prints_the_reference_ids(shell):
+def test_a_model_with_no_tokenizer_prints_the_reference_ids(here):
     case = CASES["cases"][0]
     strategy = case["strategy"]
     length, block = strategy["gen_length"], strategy["block_length"]
     flags = ["--max-tokens", length, "--block-size", block, "--cache-mode", "none"]
     flags += ["--max-denoising-steps", strategy["steps"] * block // length, "--accept-threshold", 1]
     flags += ["--temperature", 0, "--ignore-eos", "--queue", "cli-ids", "--token-ids"]
-    printed = shell.output("generate", ",".join(map(str, case["prompt_ids"])), *flags)
+    printed = here.output("generate", ",".join(map(str, case["prompt_ids"])), *flags)
     assert printed == " ".join(map(str, case["output_ids"][:length])) + "\n"
 
 
-def test_a_model_with_no_template_gets_raw_text_and_takes_a_suffix(shell):
+def test_a_model_with_no_template_gets_raw_text_and_takes_a_suffix(here):
     tokenizer = byte_level_tokenizer()
     flags = (*GREEDY, "--queue", "cli-masked", "--json", "--ignore-eos")
     for more, text in [((), "The sky"), (("--suffix", " is blue."), "The sky is blue.")]:
-        reply = json.loads(shell.output("generate", "The sky", *flags, *more))
+        reply = json.loads(here.output("generate", "The sky", *flags, *more))
         assert reply["usage"]["prompt_tokens"] == len(tokenizer.encode(text))
         assert len(reply["token_ids"]) == 16
         assert MASK_ID not in reply["token_ids"]
@@ -148,23 +150,23 @@ def test_a_job_is_submitted_by_one_process_and_read_by_another(shell, oracle):
     assert "already ended" in shell.run("abort", rid).stderr
 
 
-def test_leaving_result_spares_the_job_and_abort_ends_it(shell, fleet, client):
+def test_leaving_result_spares_the_job_and_abort_ends_it(here, fleet, client):
     fleet["chat"].signal(signal.SIGSTOP)  # or the job could end before we are done with it
     try:
-        assert shell.output("submit", "hi", "--rid", "long", *ENDLESS) == "long\n"
-        waited = shell.run("result", "long", "--timeout-s", 0.1)
+        assert here.output("submit", "hi", "--rid", "long", *ENDLESS) == "long\n"
+        waited = here.run("result", "long", "--timeout-s", 0.1)
         assert (waited.returncode, client.job("long").info().state) == (1, "queued")
         assert "Gave up on job long after 0.1 s" in waited.stderr
-        shell.output("abort", "long")
+        here.output("abort", "long")
     finally:
         fleet["chat"].signal(signal.SIGCONT)
-    done = shell.run("result", "long")
+    done = here.run("result", "long")
     assert (done.returncode, client.job("long").info().state) == (1, "aborted")
     assert "aborted" in done.stderr
 
 
-def test_a_parameter_with_no_effect_is_reported(shell):
-    done = shell.run("generate", "hi", *GREEDY, "--block-size", 4)
+def test_a_parameter_with_no_effect_is_reported(here):
+    done = here.run("generate", "hi", *GREEDY, "--block-size", 4)
     assert (done.returncode, done.stderr) == (0, "--block-size has no effect on this model.\n")
 
 
@@ -178,18 +180,21 @@ def test_a_parameter_with_no_effect_is_reported(shell):
     ],
     ids=["long", "oversized", "id", "suffix"],
 )
-def test_a_refused_job_gives_one_line(shell, arguments, stdin, cause):
-    done = shell.run("generate", *arguments, stdin=stdin)
+def test_a_refused_job_gives_one_line(here, arguments, stdin, cause):
+    done = here.run("generate", *arguments, stdin=stdin)
     assert (done.returncode, done.stdout) == (1, "")
     assert re.fullmatch(rf"Error: .*{cause}.*\n", done.stderr)
 
 
-def test_waiting_on_an_empty_queue_says_why_and_sigterm_takes_the_job_back(shell, redis_url):
+def test_waiting_on_an_empty_queue_says_why_and_sigterm_takes_the_job_back(shell, bare):
     running = shell.start("generate", "hi", "--queue", "cli-typo")
     running.wait_until_it_says("queue cli-typo has no worker yet")
     running.process.terminate()
     assert running.wait() == 143
     assert running.output.endswith("Aborted the job.\n")
+    queued = bare.xrange(key("cli-typo", "commands"))
+    job, abort = (msgpack.unpackb(fields[b"data"]) for _, fields in queued)
+    assert abort == {"type": "abort", "rid": job["rid"]}
 
 
 def test_status_shows_the_backlog_and_the_workers(shell, client):
