@@ -3,19 +3,27 @@
 import argparse
 import gc
 import json
+import math
 import random
 import statistics
 import sys
+import tempfile
 import time
+import traceback
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import torch
 
 from benchmarks import plain_loop, shapes
 from denoised.worker.kernels.choose import choose_backend
-from tests.support import cores, golden
+from denoised.worker.kernels.probes import relative_error
+from denoised.worker.messages import Failure
+from tests.support import cores, golden, oracles
 
 PROMPT = 128
+LOGITS_TOLERANCE = 0.3  # between two bfloat16 passes through 32 random layers; a wrong one gives 1
 
 
 def clock(work, repeats=1):
@@ -50,12 +58,15 @@ def check_kernels():
     return {dtype: [vars(check) for check in b.checks.values()] for dtype, b in backends.items()}
 
 
+def load_tiny(**options):
+    return release_then(partial(cores.load, **options, device="cuda", max_step_tokens=64))
+
+
 def check_golden():
     """Float32 through the tuned kernels and the graphs: each case alone, then all together."""
     report = {"cases": 0, "failed": [], "without_graphs": []}
     for family in golden.FAMILIES:
-        core = cores.load(**golden.options(family), device="cuda", max_step_tokens=64)
-        cases = golden.cases(family)
+        core, cases = load_tiny(**golden.options(family)), golden.cases(family)
         jobs = [(case.prompt, case.params) for case in cases]
         for case, job, mixed in zip(cases, jobs, cores.run(core, jobs), strict=True):
             (alone,) = cores.run(core, [job])
@@ -64,7 +75,34 @@ def check_golden():
         report["cases"] += len(cases)
         if core.card.kernels.get("step") != "cuda-graph":
             report["without_graphs"].append(family)
+        del core
     return report
+
+
+def golden_part():
+    yield (report := check_golden())
+    assert not report["failed"], f"wrong tokens in {report['failed']}"
+    assert not report["without_graphs"], f"no graphs for {report['without_graphs']}"
+
+
+def kernels_part():
+    yield (report := check_kernels())
+    failures = [c["failure"] for checks in report.values() for c in checks if c["failure"]]
+    assert not failures, failures
+
+
+def sampling_part():
+    """The golden cases are greedy and lack DiffusionGemma, so there the CPU is the reference."""
+    params = {"max_tokens": 16, "max_denoising_steps": 4, "ignore_eos": True}
+    filters = ({}, {"top_k": 5}, {"top_p": 0.8})
+    jobs = [([5 + n] * (3 + 9 * n), params | own | {"seed": n}) for n, own in enumerate(filters)]
+    with tempfile.TemporaryDirectory() as gemma:
+        oracles.gemma(gemma)
+        models = {"sdar": golden.options("sdar"), "diffusion_gemma": {"model": gemma}}
+        for name, options in models.items():
+            got, wanted = (cores.run(load(**options), jobs) for load in (load_tiny, cores.load))
+            yield {name: (same := got == wanted)}
+            assert same, f"{name} samples other tokens than on the CPU"
 
 
 def run_steps(core, jobs, **params):
@@ -74,6 +112,8 @@ def run_steps(core, jobs, **params):
     reports = []
     while core.busy:
         reports.append(core.step())
+    failures = [u.message for report in reports for u in report.updates if isinstance(u, Failure)]
+    assert not failures, failures[0]
     return reports
 
 
@@ -81,60 +121,66 @@ def median_ms(reports, rows):
     return 1000 * statistics.median(report.seconds for report in reports if report.rows == rows)
 
 
-def time_llada(card):
+def llada_part(card):
     shape = shapes.llada_8b()
     core = shape.core()
+    kernels = core.card.kernels
+    sizes = {name: math.prod(size) for name, size in shape.shapes.items()}
+    head = sizes["model.transformer.ff_out.weight"]
+    layers = sum(size for name, size in sizes.items() if ".blocks." in name)
     params = {"temperature": 0, "max_tokens": 128, "max_denoising_steps": 16, "accept_threshold": 1}
     run_steps(core, 1, **params)
     cached, uncached = run_steps(core, 1, **params), run_steps(core, 1, cache_mode="none", **params)
-    batch = run_steps(core, 64, **params)
-    kernels = core.card.kernels
-    del core
-    peer = release_then(shape.peer)
-    loop = [
-        clock(lambda: plain_loop.denoise(peer, prompt(0), shapes.LLADA_MASK, 128, 32, 2))
-        for _ in range(2)
-    ]
-    head = peer.lm_head.weight.numel()
-    layers = sum(tensor.numel() for tensor in peer.model.layers.parameters())
     read_ms = 2 * (layers + head) / card["tb_per_s"] / 1e9
-    # Each row passes the layers and attends to 256 keys; 17 rows in 32 reach the head, on average.
-    flop = 2048 * (2 * layers + 32 * 4 * 256 * 4096 + 2 * head * 17 / 32)
-    return {
+    yield {
         "kernels": kernels,
         "cached_step_ms": median_ms(cached, 32),
         "weights_read_ms": read_ms,
         "cached_step_over_read": median_ms(cached, 32) / read_ms,
-        "full_batch_step_ms": median_ms(batch, 2048),
-        "full_batch_share_of_matmul": flop / median_ms(batch, 2048) / 1e9 / card["tflop_per_s"],
+    }
+    batch_ms = median_ms(run_steps(core, 64, **params), 2048)
+    # Each row passes the layers and attends to 256 keys; 16 rows in 32 reach the head, on average.
+    flop = 2048 * (2 * layers + 32 * 4 * 256 * 4096 + 2 * head * 16 / 32)
+    yield {
+        "full_batch_step_ms": batch_ms,
+        "full_batch_share_of_matmul": flop / batch_ms / 1e9 / card["tflop_per_s"],
+    }
+    logits = cores.logits(core, prompt(0), [PROMPT] * PROMPT)
+    del core
+    peer = release_then(shape.peer)
+    with torch.inference_mode():
+        wanted = peer(torch.tensor([prompt(0)], device=peer.device)).logits[0].cpu()
+    loop = partial(plain_loop.denoise, peer, prompt(0), shapes.LLADA_MASK, 128, 32, 2)
+    yield {
+        "logits_error": (error := float(relative_error(logits, wanted))),
         "job_s": {
             "dual_cache": sum(report.seconds for report in cached),
             "no_cache": sum(report.seconds for report in uncached),
-            "transformers_loop": min(loop),
+            "transformers_loop": min(clock(loop) for _ in range(2)),
         },
     }
+    assert error < LOGITS_TOLERANCE, f"the logits differ from transformers' by {error:.2g}"
+    assert kernels.get("step") == "cuda-graph", "no graphs"
 
 
-def time_gemma(_card):
-    shape, steps, report = shapes.diffusion_gemma(), 24, {}
-    params = {"max_tokens": 256, "max_denoising_steps": steps, "diffusion_eb_confidence": 1e-30}
-    for quantize in ("fp8", "none"):
-        core = release_then(lambda quantize=quantize: shape.core(quantize=quantize))
-        run_steps(core, 1, **params)
-        name = "fp8" if quantize == "fp8" else "bfloat16"
-        report[f"{name}_step_ms"] = median_ms(run_steps(core, 1, **params), 256)
-        del core
-    peer, ids = release_then(shape.peer), torch.tensor([prompt(0)], device="cuda")
-    passes, used = [], []
-    peer.model.decoder.register_forward_hook(lambda *_: passes.append(1))
+def gemma_part(quantize):
+    core = shapes.diffusion_gemma().core(quantize=quantize)
+    params = {"max_tokens": 256, "max_denoising_steps": 24, "diffusion_eb_confidence": 1e-30}
+    run_steps(core, 1, **params)
+    name = "fp8" if quantize == "fp8" else "bfloat16"
+    step_ms = median_ms(run_steps(core, 1, **params), 256)
+    yield {f"{name}_kernels": core.card.kernels, f"{name}_step_ms": step_ms}
+    assert core.card.kernels.get("step") == "cuda-graph", f"no graphs in {name}"
 
-    def generate():
-        passes.clear()
-        peer.generate(
-            ids, max_new_tokens=256, max_denoising_steps=steps, confidence_threshold=1e-30
-        )
 
+def gemma_peer_part():
+    peer = shapes.diffusion_gemma().peer()
+    ids = torch.tensor([prompt(0)], device=peer.device)
+    generate = partial(
+        peer.generate, ids, max_new_tokens=256, max_denoising_steps=24, confidence_threshold=1e-30
+    )
     # The step's time depends on how many experts the random routers reach.
+    starts, used = [], []
     hooks = [
         layer.router.register_forward_hook(lambda _, __, out: used.append(len(out[2].unique())))
         for layer in peer.model.decoder.layers
@@ -142,14 +188,34 @@ def time_gemma(_card):
     generate()
     for hook in hooks:
         hook.remove()
-    report["transformers_bfloat16_step_ms"] = 1000 * clock(generate) / len(passes)
-    return report | {"experts_used_of_128": statistics.mean(used)}
+    # Its loop waits for the device after each step. As with ours, the prompt is left out.
+    peer.model.decoder.register_forward_pre_hook(lambda *_: starts.append(time.perf_counter()))
+    generate()
+    yield {
+        "transformers_bfloat16_step_ms": 1000
+        * statistics.median(b - a for a, b in pairwise(starts)),
+        "experts_used_of_128": statistics.mean(used),
+    }
 
 
 def release_then(work):
     gc.collect()
     torch.cuda.empty_cache()
     return work()
+
+
+def run_part(part, gigabytes):
+    """Its figures. A part that fails keeps those that it had got, and the next one still runs."""
+    figures = {}
+    try:
+        if release_then(torch.cuda.mem_get_info)[0] < gigabytes * 1e9:
+            return {"skipped": f"needs {gigabytes} GB free"}, None
+        for more in part():
+            figures |= more
+    except Exception as error:
+        traceback.print_exc()
+        return figures, f"{error!r:.500}"
+    return figures, None
 
 
 def main():
@@ -159,25 +225,26 @@ def main():
     if not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} sees no CUDA device.")
     started, card = time.perf_counter(), measure_card()
-    report = {"card": card}
-    # With the gigabytes that each needs.
-    for name, part, memory in (
-        ("kernels", lambda _: check_kernels(), 0),
-        ("golden", lambda _: check_golden(), 0),
-        ("llada_8b", time_llada, 36),
-        ("diffusion_gemma", time_gemma, 70),
-    ):
-        free = release_then(torch.cuda.mem_get_info)[0] / 1e9
-        report[name] = part(card) if free > memory else f"skipped: needs {memory} GB free"
+    report = {"card": card, "faults": []}
+    parts = [
+        ("kernels", kernels_part, 0),
+        ("golden", golden_part, 0),
+        ("sampling", sampling_part, 0),
+        ("llada_8b", partial(llada_part, card), 36),
+        ("diffusion_gemma", partial(gemma_part, "none"), 70),
+        ("diffusion_gemma", gemma_peer_part, 70),
+    ]
+    if torch.cuda.get_device_capability() >= (8, 9):
+        parts.insert(4, ("diffusion_gemma", partial(gemma_part, "fp8"), 45))
+    for name, part, gigabytes in parts:
+        figures, fault = run_part(part, gigabytes)
+        report[name] = report.get(name, {}) | figures
+        report["faults"] += [f"{name}: {fault}"] if fault else []
         report["seconds"] = time.perf_counter() - started
         out.write_text(json.dumps(report, indent=2) + "\n")
-        print(f"{report['seconds']:4.0f} s  {name}: {json.dumps(report[name])}", flush=True)
-    faults = report["golden"]["failed"] + [
-        check["failure"] for checks in report["kernels"].values() for check in checks
-    ]
-    faults += [f"no graphs for {family}" for family in report["golden"]["without_graphs"]]
-    if faults := [fault for fault in faults if fault]:
-        sys.exit(f"Failed: {'; '.join(faults)}. See {out}.")
+        print(f"{report['seconds']:4.0f} s  {name}: {json.dumps(figures)}", flush=True)
+    if report["faults"]:
+        sys.exit(f"Failed: {'; '.join(report['faults'])}. See {out}.")
     print(f"Every check passed. The figures are in {out}.")
 
 

@@ -83,12 +83,17 @@ class Shape:
             return load_core(options, self)
 
     def peer(self):
-        with torch.device(self._device):
-            model = self._peer_class._from_config(self._peer_config, dtype=torch.bfloat16)
+        # Built on the device, DiffusionGemma would hold its weights twice until they are tied.
+        model = self._empty_peer()
+        for tensor in (*model.parameters(), *model.buffers()):
+            real = torch.empty_like(tensor, device=self._device)
+            kept = torch.nn.Parameter(real) if isinstance(tensor, torch.nn.Parameter) else real
+            torch.utils.swap_tensors(tensor, kept)
+        model.initialize_weights()  # for the buffers that no checkpoint holds
         for name, tensor in model.state_dict().items():
             tensor.copy_(self.read(self._rename(name)))
         return model.eval()
 
     def _empty_peer(self):
         with torch.device("meta"):
-            return self._peer_class(self._peer_config)
+            return self._peer_class._from_config(self._peer_config, dtype=torch.bfloat16)
