@@ -1,6 +1,7 @@
 """FP8 checkpoints and `--quantize fp8`, through the plain kernels."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels import cpu, fp8
+from denoised.worker.kernels.backend import Backend
+from denoised.worker.models import load
+from denoised.worker.models.recheck import recheck_kernels
+from denoised.worker.options import EngineOptions
 from tests.support import cores, golden, oracles
 
 IDS = list(range(10, 40))
@@ -111,6 +116,20 @@ def test_quantizing_covers_the_experts_and_stays_near_the_model(tmp_path, held):
 def test_quantizing_is_refused_where_the_device_cannot_multiply_fp8():
     with pytest.raises(LoadError, match=r"compute capability 8\.9"):
         cores.load(**golden.options("sdar"), quantize="fp8")
+
+
+def test_quantizing_is_refused_if_its_kernel_is_wrong_at_the_models_own_sizes(monkeypatch):
+    def experts(gate_up, down, activation):
+        wrong = fp8.Scaled(down.values, down.scales * (down.values.shape[2] != 12))
+        return fp8.experts(gate_up, wrong, activation)
+
+    backend = Backend(torch.device("cpu"), torch.float32)
+    backend.adopt("fp8_linear", "tuned", fp8.linear)
+    backend.adopt("fp8_experts", "tuned", experts)
+    monkeypatch.setattr(load, "recheck_kernels", lambda _, *rest: recheck_kernels(backend, *rest))
+    options = EngineOptions(model=str(golden.GOLDEN / "llada2"), mask_token_id=1, quantize="fp8")
+    with pytest.raises(LoadError, match="failed its check: tuned is off by 1"):
+        load.load_model(options, replace(backend, device=torch.device("cuda")))
 
 
 @pytest.mark.parametrize(

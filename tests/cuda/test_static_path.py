@@ -10,6 +10,7 @@ from structlog.testing import capture_logs
 from denoised.worker.engine import graphs
 from denoised.worker.engine.graphs import GraphRunner
 from denoised.worker.engine.trial import capture_checked, run_trial
+from denoised.worker.errors import LoadError
 from denoised.worker.kernels import attention, experts, plain
 from denoised.worker.kernels.backend import Backend
 from denoised.worker.models import networks
@@ -103,6 +104,16 @@ def test_a_kernel_that_fails_its_check_gives_way_to_the_plain_one(broken, reason
         backend.adopt("gate", "sound", sound)
     assert (backend.kernels.norm, backend.kernels.gate) == (plain.norm, sound)
     assert len(logs) == 1 and reason in logs[0]["reason"]
+
+
+def test_a_fault_that_breaks_the_gpu_stops_the_load_and_names_its_kernel(monkeypatch):
+    def fault(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered\nSearch for")
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", fault)
+    with pytest.raises(LoadError, match=r"norm \(broken\).*illegal memory access was encountered$"):
+        Backend(torch.device("cpu"), torch.float32).adopt("norm", "broken", fault)
 
 
 def test_kernels_that_are_wrong_only_at_a_models_own_sizes_give_way_too():

@@ -24,11 +24,13 @@ class Runner:
     def run(self, jobs: Sequence[Member]) -> list[Decision | None]:
         """One decision for each choice of each job, in order."""
         layout = lay_out(jobs)
-        if not layout.entries:  # only prefills: nothing to decide, but the pass must finish
-            self.forward(layout, {"rows": np.zeros(1, np.int64)})[0][0, :1].cpu()
-            return []
-        ballot = Ballot(layout.entries, self.model.vocab_size)
-        return read_decisions(self.launch(layout, ballot), ballot)
+        # Triton launches on the calling thread's current GPU, wherever its tensors are.
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            if not layout.entries:  # only prefills: nothing to decide, but the pass must finish
+                self.forward(layout, {"rows": np.zeros(1, np.int64)})[0][0, :1].cpu()
+                return []
+            ballot = Ballot(layout.entries, self.model.vocab_size)
+            return read_decisions(self.launch(layout, ballot), ballot)
 
     def launch(self, layout: Layout, ballot: Ballot) -> Tensor:
         """Queue all of a step's work on the device, without waiting for any of it."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from denoised.worker.errors import LoadError
 from denoised.worker.kernels.fp8 import FP8
 from denoised.worker.kernels.probes import Sizes, measure_error
 from denoised.worker.kernels.set import Kernels
@@ -59,5 +60,16 @@ def compare(operation: str, form: str, measure: Callable[[], float], dtype: torc
         failure = f"{form} is off by {error:.2g}"
     except Exception as fault:  # whatever is wrong with it, the plain form still serves
         failure = f"{form} raised {fault!r:.300}"
+    _require_working_device(f"{operation} ({form})")
     logger().warning("falling back to the plain form", operation=operation, reason=failure)
     return Check(operation, "plain", error, failure)
+
+
+def _require_working_device(checked: str) -> None:
+    """After a fault such as an illegal access, CUDA fails every call until the process ends."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise LoadError(f"Checking {checked} left the GPU unusable: {cause}") from error

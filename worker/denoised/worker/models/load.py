@@ -42,6 +42,8 @@ def load_model(
     defaults = _family_defaults(family, folder)
     if network is not None and backend.device.type == "cuda":
         recheck_kernels(backend, network, quantization)
+        # The FP8 kernels may just have given way, and their plain forms are no way to serve.
+        network, quantization = _describe(family, config, options, backend)
 
     def build(source: Source) -> Model:
         kernels, device, dtype = backend.kernels, backend.device, backend.dtype
@@ -81,8 +83,11 @@ def _describe(
             raise LoadError("--quantize fp8 does not apply to masked LMs.")
         return None, Quantization()
     if asked and not native:
+        failure = backend.checks["fp8_linear"].failure or backend.checks["fp8_experts"].failure
         raise LoadError(
-            "--quantize fp8 needs bfloat16 on a CUDA device of compute capability 8.9 or more."
+            f"--quantize fp8 cannot be used, as a kernel failed its check: {failure}."
+            if failure
+            else "--quantize fp8 needs bfloat16 on a CUDA device of compute capability 8.9 or more."
         )
     try:
         return family.network(config), read_quantization(config, native=native, asked=asked)
