@@ -1,4 +1,4 @@
-"""The examples of the protocol page and the client page, run as they stand."""
+"""The examples of the README, the protocol page and the client page, run as they stand."""
 
 import json
 import os
@@ -48,7 +48,11 @@ def test_the_redis_cli_examples(server):
     assert (aborted["rid"], aborted["finish_reason"]) == ("hello-2", "aborted")
 
 
-@pytest.mark.parametrize("example", blocks("client.md", "python"), ids=lambda _: "example")
+@pytest.mark.parametrize(
+    "example",
+    blocks("client.md", "python") + blocks("../README.md", "python"),
+    ids=lambda _: "example",
+)
 def test_the_python_examples(server, example):
     environment = os.environ | {"DENOISED_REDIS_URL": server.url, "PYTHONUTF8": "1"}
     command = [sys.executable, "-W", "error", "-c", example]
