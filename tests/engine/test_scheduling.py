@@ -121,6 +121,15 @@ def test_a_long_prompt_is_split_and_does_not_hold_up_a_short_job():
     assert "long" not in outcomes
 
 
+def test_a_stream_of_short_jobs_does_not_starve_one_that_needs_a_pass_to_itself():
+    core, outcomes = cores.load(**golden.options("llada"), max_step_tokens=32), {}
+    core.add(cores.request(core, "long", STEM[:40], max_tokens=4, preset="reference"))
+    for key in range(12):
+        core.add(cores.request(core, key, STEM[:4], max_tokens=1))
+        cores.step(core, outcomes)
+    assert outcomes["long"].reason and outcomes["0"].reason
+
+
 def test_an_abort_ends_a_job_without_another_pass_and_keeps_its_final_tokens():
     core, outcomes = core_of("sdar"), {}
     params = {"temperature": 0, "max_tokens": 40, "ignore_eos": True}
@@ -145,6 +154,17 @@ def test_nan_fails_only_the_job_that_met_it(family):
         bad, *good = cores.run(core, jobs)
         assert "NaN" in bad.failure
         assert [outcome.tokens for outcome in good] == [case.tokens for case in cases]
+
+
+def test_nan_does_not_reach_a_job_through_the_pages_of_a_shared_prefix():
+    core = cores.load(**golden.options("sdar"), max_step_tokens=64)
+    core.runner.model._embedding[5] = torch.nan
+    sound = STEM[:24], {"temperature": 0, "max_tokens": 4, "ignore_eos": True}
+    poisoned = [*STEM[:20], 5, *STEM[:30]], {}
+    expected = cores.run(core_of("sdar"), [sound])[0].tokens
+    bad, beside, twin = cores.run(core, [poisoned, sound, poisoned])
+    assert "NaN" in bad.failure and "NaN" in twin.failure
+    assert beside.tokens == cores.run(core, [sound])[0].tokens == expected
 
 
 @pytest.mark.parametrize("family", ["llada", "sdar"])

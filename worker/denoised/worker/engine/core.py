@@ -77,13 +77,20 @@ class Core:
     def _advance(self, job: Job, decisions: list[Decision | None], seconds: float) -> None:
         sound = [decision for decision in decisions if decision is not None]
         if len(sound) < len(decisions):
-            self._fail(job, "The model's output for this job was not a number (NaN or infinity).")
+            self._meet_nan(job)
             return
         if progress := job.advance(sound, seconds):
             self._updates.append(progress)
         self.scheduler.publish(job)
         if job.ended:
             self.scheduler.remove(job)
+
+    def _meet_nan(self, job: Job) -> None:
+        """A job that may have caught it from another's pages computes its own before it fails."""
+        own_fault = not job.borrows
+        self.scheduler.discard_cache(job)
+        if own_fault:
+            self._fail(job, "The model's output for this job was not a number (NaN or infinity).")
 
     def _fail(self, job: Job, message: str) -> None:
         self._updates.append(Failure(job.key, "internal", message))

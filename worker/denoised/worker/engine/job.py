@@ -15,6 +15,7 @@ class Job:
         self.key, self.plan, self.strategy = request.key, request.plan, strategy
         self.tables: list[list[int]] = [[], []] if self.plan.cfg_scale else [[]]  # of pages
         self.published = 0  # leading pages that are offered to other jobs
+        self.borrows = False  # some of its pages were computed before it took them
         self.seat: int | None = None  # among the jobs that may run
         self.last_step = -1
         self.cached_tokens: int | None = None

@@ -43,6 +43,11 @@ class PagePool:
         if name not in self._pages:
             self._pages[name], self._names[page] = page, name
 
+    def withdraw(self, pages: list[int]) -> None:
+        """Take the names off pages that are held, so that no other job gets them."""
+        for page in self._names.keys() & pages:
+            del self._pages[self._names.pop(page)]
+
     def release(self, pages: list[int]) -> None:
         # Last page first, so that a prefix is evicted from its end.
         for page in reversed(pages):

@@ -51,6 +51,11 @@ class Scheduler:
             self.pool.publish(job.tables[0][job.published], names[job.published])
             job.published += 1
 
+    def discard_cache(self, job: Job) -> None:
+        """Its pages may hold NaN, which spreads even to the positions before its source."""
+        self.pool.withdraw(job.tables[0])
+        self._release(job)
+
     def _secure_pages(self) -> tuple[list[Job], int]:
         """The jobs that hold all the pages for their next pass, and how many follow one."""
         seated = list(islice(self.jobs.values(), self._max_batch))
@@ -59,7 +64,8 @@ class Scheduler:
         following, short = 0, False
         for index, job in enumerate(seated):
             if job.seat is None:
-                job.seat = self._seats.pop()
+                # Behind those that missed a pass, or a stream of new jobs would starve them.
+                job.seat, job.last_step = self._seats.pop(), self._step - 1
             starting = not job.tables[0]
             if starting and short:
                 continue  # or small jobs would starve a large one
@@ -83,6 +89,7 @@ class Scheduler:
             if (page := self.pool.share(name)) is None:
                 return name
             job.tables[0].append(page)
+            job.borrows = True
             job.published += 1
             job.strategy.cached += PAGE
         return None
@@ -105,4 +112,4 @@ class Scheduler:
             self.pool.release(table)
             table.clear()
         job.published = job.strategy.cached = 0
-        job.feed = None
+        job.feed, job.borrows = None, False
