@@ -49,13 +49,14 @@ def load_core(options: EngineOptions, source: Source | None = None) -> Core:
             f"{options.model} does not fit on {backend.device}. Lower --max-step-tokens or "
             f"--kv-tokens, or quantize it. ({str(error).partition('. If')[0]})"
         ) from error
+    context_length = _context_length(card, pages)  # first: checking the graphs writes to a page
     if isinstance(runner, GraphRunner):
         backend.checks["step"] = capture_checked(runner, card, max_rows)
     if backend.device.type == "cpu":
         cpu.keep_freed_memory()
     card = replace(
         card,
-        context_length=_context_length(card, pages),
+        context_length=context_length,
         kernels={operation: check.form for operation, check in backend.checks.items()},
     )
     logger().info(
