@@ -9,7 +9,7 @@ import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from denoised.worker.errors import JobError
+from denoised.worker.errors import JobError, LoadError
 from tests.engine import loops
 from tests.support import cores, golden, oracles
 
@@ -226,3 +226,15 @@ JOBS = st.tuples(
 @given(st.lists(JOBS, min_size=16, max_size=16))
 def test_extreme_values_together_give_a_sound_reply_or_a_refusal(small, jobs):
     check_all_end_well(small, jobs)
+
+
+def test_a_length_error_counts_the_suffix_as_prompt():
+    core = cores.load(**golden.options("llada"))
+    with pytest.raises(JobError, match="520 tokens") as caught:
+        cores.run_one(core, [7] * 500, suffix=[8] * 20)
+    assert caught.value.prompt_tokens == 520
+
+
+def test_a_misspelt_default_is_named():
+    with pytest.raises(LoadError, match="temprature: there is no such parameter"):
+        cores.load(**golden.options("llada"), defaults={"temprature": 0})

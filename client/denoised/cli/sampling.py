@@ -4,7 +4,7 @@ from typing import Annotated
 
 from denoised.cli.flags import Flags
 from denoised.protocol.sampling import SamplingParams
-from denoised.worker.plan import _DIFFUSION, _GENERAL
+from denoised.worker.plan import BUILT
 
 _HELP = {
     "temperature": "0 always takes the best token; more is more random.",
@@ -38,4 +38,4 @@ _HELP = {
     "diffusion_eb_confidence": "Entropy-bound sampler: the mean entropy that ends a stable block.",
 }
 
-Sampling = Annotated[SamplingParams, Flags(only=(*_GENERAL, *_DIFFUSION), help=_HELP)]
+Sampling = Annotated[SamplingParams, Flags(only=BUILT, help=_HELP)]

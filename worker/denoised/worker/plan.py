@@ -40,6 +40,7 @@ _ENTROPY_BOUND = (
     "diffusion_eb_confidence",
 )
 _DIFFUSION = (*_MASKED, *_EDITING, *_MULTI_BLOCK, *_ENTROPY_BOUND, "cfg_scale", "sub_block_size")
+BUILT = (*_GENERAL, *_DIFFUSION)  # any other parameter is refused
 
 _MOST_STEPS = 100_000  # a block
 
@@ -159,8 +160,7 @@ def _given(params: SamplingParams) -> dict[str, Any]:
 
 def _refuse_unbuilt(given: dict[str, Any]) -> None:
     for name, field in SamplingParams.model_fields.items():
-        built = name in _GENERAL or name in _DIFFUSION
-        if not built and given.get(name, field.default) != field.default:
+        if name not in BUILT and given.get(name, field.default) != field.default:
             raise JobError("unsupported", f"This version does not support {name}.", name)
 
 
@@ -233,7 +233,7 @@ def _fit_length(
             f"The prompt has {prompt_tokens + suffix_tokens} tokens, which leaves no room for "
             f"output: {card.name} takes {card.context_length}{blocks}. Shorten the prompt."
         )
-        raise JobError("context_length_exceeded", message, "prompt", prompt_tokens)
+        raise JobError("context_length_exceeded", message, "prompt", prompt_tokens + suffix_tokens)
     if wanted > room:
         return {"max_tokens": room, "length_reason": "max_model_len_reached"}
     return {"max_tokens": wanted}

@@ -102,7 +102,10 @@ def _check_defaults(card: ModelCard) -> None:
         resolve(SamplingParams(), card, rid="", prompt_tokens=1)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise LoadError(f"--defaults: {fault['loc'][0]}: {fault['msg']}.") from error
+        reason = (
+            "there is no such parameter" if fault["type"] == "extra_forbidden" else fault["msg"]
+        )
+        raise LoadError(f"--defaults: {fault['loc'][0]}: {reason}.") from error
     except JobError as error:
         raise LoadError(f"No job could run with these settings: {error.message}") from error
     if idle := sorted(card.operator_defaults.keys() - set(used_by(card.rules))):
