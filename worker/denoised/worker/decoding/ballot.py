@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -53,10 +54,10 @@ class Ballot:
 
     def _lay_out(self, vocab_size: int) -> dict[str, NDArray[Any]]:
         entries = self.entries
-        sizes = np.array([len(entry.choice.rows) for entry in entries])
+        sizes = [len(entry.choice.rows) for entry in entries]
         rows = np.array([e.first_row + row for e in entries for row in e.choice.rows], np.int64)
-        places = np.arange(sizes.max())
-        cells = np.where(places < sizes[:, None], (sizes.cumsum() - sizes)[:, None] + places, -1)
+        widest, spans = max(sizes), pairwise(accumulate(sizes, initial=0))
+        cells = np.array([[*range(a, b), *[-1] * (widest - b + a)] for a, b in spans], np.int64)
         sampling = np.array([_sampling(entry, vocab_size) for entry in entries], np.float32)
         arrays: dict[str, NDArray[Any]] = {
             "rows": rows,

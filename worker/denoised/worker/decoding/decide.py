@@ -1,8 +1,8 @@
 """One batched function from logits to decisions, on the device, for every job of a pass."""
 
+import math
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,14 +62,14 @@ class Decider:
 
 def read_decisions(verdicts: Tensor, ballot: Ballot) -> list[Decision | None]:
     """The step's one read from the device. None marks logits that were not finite."""
-    tokens, best, entropy, confidence, accepted = verdicts.cpu().numpy()
     decisions: list[Decision | None] = []
-    for i, entry in enumerate(ballot.entries):
-        own = i, slice(len(entry.choice.rows))
-        if np.isfinite(confidence[own]).all():
-            drawn, likeliest = tokens[own].astype(int).tolist(), best[own].astype(int).tolist()
-            kept = (accepted[own] > 0).tolist()
-            decisions.append(Decision(drawn, kept, likeliest, float(entropy[own].mean())))
+    for entry, *padded in zip(ballot.entries, *verdicts.tolist(), strict=True):
+        size = len(entry.choice.rows)
+        tokens, best, entropy, confidence, accepted = (values[:size] for values in padded)
+        if math.isfinite(sum(confidence)):
+            drawn, likeliest = list(map(int, tokens)), list(map(int, best))
+            kept = list(map(bool, accepted))
+            decisions.append(Decision(drawn, kept, likeliest, sum(entropy) / size))
         else:
             decisions.append(None)
     return decisions

@@ -57,19 +57,20 @@ class Layout:
 
 
 def lay_out(jobs: Sequence[Member]) -> Layout:
-    feeds = [(job, job.feed) for job in jobs if job.feed is not None]
-    per_row = np.zeros((len(PER_ROW), sum(feed.rows for _, feed in feeds)), np.int64)
+    """In plain lists: the GPU waits for this, and at these sizes a numpy call costs more."""
+    columns: list[list[int]] = [[] for _ in PER_ROW]
     pages: list[int] = []
     segments: list[Segment] = []
     entries: list[Entry] = []
     remembered: list[int] = []
     row, store = 0, False
-    for job, feed in feeds:
-        twin_offset = len(feed.spans[0].tokens) if job.plan.cfg_scale else 0
-        entries += [Entry(choice, job.plan, row, twin_offset) for choice in feed.choices]
-        for span in feed.spans:
+    for job in jobs:
+        assert job.feed is not None
+        twin_offset = len(job.feed.spans[0].tokens) if job.plan.cfg_scale else 0
+        entries += [Entry(choice, job.plan, row, twin_offset) for choice in job.feed.choices]
+        for span in job.feed.spans:
             rows, table = slice(row, row + len(span.tokens)), job.tables[span.sequence]
-            _fill(per_row[:, rows], span, table, job)
+            _append(columns, span, table, job)
             whole = span.start == 0 and span.ends[-1] == span.stop
             segments.append(Segment(rows, span.ends[-1], len(pages), _pattern(span), whole))
             pages += table
@@ -77,20 +78,20 @@ def lay_out(jobs: Sequence[Member]) -> Layout:
             if span.canvas:
                 remembered += _memory_rows(span, job)
             row = rows.stop
+    per_row = np.array(columns, np.int64)
     return Layout(per_row, np.array(pages, np.int64), segments, store, entries, remembered)
 
 
-def _fill(columns: NDArray[Any], span: Span, table: list[int], job: Member) -> None:
+def _append(columns: list[list[int]], span: Span, table: list[int], job: Member) -> None:
     tokens, positions, slots, ends, anchors, roles, memories = columns
-    tokens[:], ends[:] = span.tokens, span.ends
-    positions[:] = np.arange(span.start, span.stop)
-    first = span.start // PAGE
-    touched = np.array(table[first : (span.stop - 1) // PAGE + 1])
-    slots[:] = touched[positions // PAGE - first] * PAGE + positions % PAGE
-    anchors[:] = span.start if span.canvas else positions
-    roles[:] = span.canvas
-    if span.conditioned:
-        memories[:] = _memory_rows(span, job)
+    fed = range(span.start, span.stop)
+    tokens += span.tokens
+    positions += fed
+    slots += [table[at // PAGE] * PAGE + at % PAGE for at in fed]
+    ends += span.ends
+    anchors += [span.start] * len(fed) if span.canvas else fed
+    roles += [int(span.canvas)] * len(fed)
+    memories += _memory_rows(span, job) if span.conditioned else [0] * len(fed)
 
 
 def _memory_rows(span: Span, job: Member) -> range:
