@@ -22,3 +22,8 @@ class JobError(Exception):
         self.message = message
         self.param = param
         self.prompt_tokens = prompt_tokens
+
+
+def first_line(error: Exception) -> str:
+    """A library's error, short enough to stand as the cause in a message of ours."""
+    return (str(error).strip() or repr(error)).splitlines()[0]

@@ -93,6 +93,10 @@ class Plan:
     length_reason: FinishReason = "max_new_tokens_reached"
     warnings: tuple[str, ...] = ()  # parameters that have no effect on this model
 
+    def end_ids(self, card: ModelCard) -> tuple[int, ...]:
+        """The tokens that end this job."""
+        return () if self.ignore_eos else card.end_ids
+
     def settings(self, rules: Rules) -> dict[str, Any]:
         """The parameters that this model uses. Sent again, they give the same plan."""
         used = [name for name in used_by(rules) if name != "diffusion_kv_cache"]

@@ -14,7 +14,7 @@ from denoised.worker.messages import Request
 class BlockCausal(Masked):
     def __init__(self, request: Request, card: ModelCard) -> None:
         super().__init__(request, card)
-        self._end_ids = frozenset(() if self.plan.ignore_eos else card.end_ids)
+        self._end_ids = frozenset(self.plan.end_ids(card))
 
     def feed(self, chunk: int) -> Feed:
         if not self.blocks:

@@ -21,7 +21,7 @@ class Job:
         self.cached_tokens: int | None = None
         self.feed: Feed | None = None  # the next pass, once the strategy has been asked
         self._snapshots = request.snapshots
-        self._end_ids = () if self.plan.ignore_eos else card.end_ids
+        self._end_ids = self.plan.end_ids(card)
         self._nfe = request.nfe
         self._names: list[bytes] = []
         self._output: list[int] = []

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from denoised.worker.errors import LoadError
+from denoised.worker.errors import LoadError, first_line
 from denoised.worker.kernels import plain
 from denoised.worker.kernels.batch import Batch
 from denoised.worker.kernels.set import Kernels
@@ -76,7 +76,7 @@ def _load(path: Path, source: Source, device: torch.device, dtype: torch.dtype) 
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a bad config value can fail anywhere in a model's constructor
-        cause = (str(error).strip() or repr(error)).splitlines()[0]
+        cause = first_line(error)
         raise LoadError(f"transformers cannot load this as a masked LM: {cause}") from error
     _check_report(report)
     return model.to(device).eval().requires_grad_(False)

@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
 
-from denoised.worker.errors import LoadError
+from denoised.worker.errors import LoadError, first_line
 from denoised.worker.models.quiet import quiet_hub
 
 _SETTINGS = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
@@ -74,7 +74,7 @@ class Folder:
         except hub_errors.HFValidationError as error:
             raise LoadError(f"The model {self.model} is not a folder or a hub name.") from error
         except (hub_errors.HfHubHTTPError, OSError) as error:
-            cause = (str(error).strip() or repr(error)).splitlines()[0]
+            cause = first_line(error)
             raise LoadError(
                 f"The model {self.model} is not a folder, and the hub did not supply it. Check "
                 f"its name and revision, and set HF_TOKEN if it is private. ({cause})"

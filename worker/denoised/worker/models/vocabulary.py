@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from denoised.worker.card import TokenizerFiles
-from denoised.worker.errors import LoadError
+from denoised.worker.errors import LoadError, first_line
 from denoised.worker.models.families import Family
 from denoised.worker.models.folder import Folder
 from denoised.worker.models.quiet import quiet_transformers
@@ -70,7 +70,7 @@ def _load_tokenizer(folder: Folder, family: Family) -> Any:
             loader = _tokenizer_class(folder, family)
             tokenizer = loader.from_pretrained(folder.path, trust_remote_code=False)
     except Exception as error:  # tokenizers raises the base class for a damaged file
-        cause = (str(error).strip() or repr(error)).splitlines()[0]
+        cause = first_line(error)
         raise LoadError(f"Cannot load the tokenizer in {folder.path}: {cause}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise LoadError(f"{type(tokenizer).__name__} has no tokenizer.json form, which we need.")

@@ -110,7 +110,7 @@ class Transcript:
 
     def _snapshot(self, update: Progress, canvas: list[int], *, finished: bool) -> Snapshot:
         start = len(self.request.prompt)
-        end_ids = () if self.request.plan.ignore_eos else self._card.end_ids
+        end_ids = self.request.plan.end_ids(self._card)
         return Snapshot(
             rid=self._command.rid,
             token_offset=0,
