@@ -26,7 +26,7 @@ make_venv() {
 install_packages() {
     stamp=".venv/installed-$1"
     wanted="$PWD $(cat pyproject.toml scripts/constraints.txt | cksum)"
-    # The pattern lets "worker,dev" stand for "worker" too.
+    # The pattern lets "worker,gateway,dev" stand for "worker" too.
     if grep -qsxF "$wanted" "$stamp"*; then return 0; fi
     say "Installing Denoised and its packages into .venv. The first time takes a few minutes."
     python -m pip install --quiet --disable-pip-version-check \

@@ -1,4 +1,4 @@
-"""docs/cli.md against the real commands."""
+"""The docs against the real commands."""
 
 import re
 import shlex
@@ -9,7 +9,9 @@ import typer
 
 from denoised.cli.app import app
 
-PAGE = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "cli.md").read_text()
+MANUAL = "\n".join(page.read_text() for page in sorted(DOCS.glob("*.md")))
 COMMANDS = typer.main.get_command(app).commands
 
 
@@ -26,7 +28,7 @@ def real_flags(command):
 def documented_flags(name):
     """The rows of the tables whose sections say that they are for this command."""
     found = {}
-    for section in re.split(r"^#+ .*\n\n", PAGE, flags=re.MULTILINE):
+    for section in re.split(r"^#+ .*\n\n", MANUAL, flags=re.MULTILINE):
         audience = section.partition(".")[0] if section.startswith("For ") else ""
         named = f"`{name}`" in audience
         if named or "every command" in audience:
@@ -52,7 +54,7 @@ def test_every_flag_has_help(name):
 
 
 def test_the_examples_use_real_commands_and_flags():
-    examples = re.findall(r"^(?:id=\$\()?denoised (.*)$", PAGE, re.MULTILINE)
+    examples = re.findall(r"^(?:id=\$\()?denoised (.*)$", MANUAL, re.MULTILINE)
     assert examples
     for name, *words in map(shlex.split, examples):
         assert {word for word in words if word.startswith("--")} <= set(real_flags(COMMANDS[name]))

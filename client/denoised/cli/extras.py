@@ -9,7 +9,11 @@ from urllib.parse import unquote, urlsplit
 
 from denoised.cli.errors import CommandError
 
-_MODULES = {"worker": ("torch", "transformers", "tokenizers", "safetensors", "jinja2", "psutil")}
+_TEXT = ("tokenizers", "jinja2", "prometheus_client")
+_MODULES = {
+    "worker": (*_TEXT, "torch", "transformers", "safetensors", "psutil", "llguidance"),
+    "gateway": (*_TEXT, "fastapi", "uvicorn", "grpc", "grpc_health", "grpc_reflection"),
+}
 
 
 def require_extra(extra: str) -> None:
