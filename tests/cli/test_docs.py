@@ -56,7 +56,7 @@ def test_every_flag_has_help(name):
 def test_the_examples_use_real_commands_and_flags():
     examples = re.findall(r"^(?:id=\$\()?denoised (.*)$", MANUAL, re.MULTILINE)
     assert examples
-    for name, *words in map(shlex.split, examples):
+    for name, *words in (shlex.split(example, comments=True) for example in examples):
         assert {word for word in words if word.startswith("--")} <= set(real_flags(COMMANDS[name]))
 
 

@@ -30,7 +30,8 @@ class WorkerProcess:
     def __init__(self, name: str, module: str, variables: dict[str, str], folder: Path) -> None:
         self.name = name
         self._log = folder / f"{name}.log"
-        environment = os.environ | variables | {"PYTHONPATH": str(_ROOT)}
+        path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
+        environment = os.environ | variables | {"PYTHONPATH": path}
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", module],
