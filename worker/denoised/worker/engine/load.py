@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from pydantic import ValidationError
 
+from denoised.protocol.cpus import usable_cpus
 from denoised.protocol.sampling import SamplingParams
 from denoised.worker.card import ModelCard
 from denoised.worker.decoding.decide import Decider
@@ -33,8 +34,8 @@ _STEP_ROWS = {"cpu": 1024, "cuda": 8192}
 
 def load_core(options: EngineOptions, source: Source | None = None) -> Core:
     """Raises LoadError."""
-    if options.threads:
-        torch.set_num_threads(options.threads)
+    # torch's own choice is the host's physical cores, or OMP_NUM_THREADS.
+    torch.set_num_threads(options.threads or min(torch.get_num_threads(), usable_cpus()))
     backend = choose_backend(options.device, options.dtype)
     max_rows = options.max_step_tokens or _STEP_ROWS[backend.device.type]
     if backend.device.type == "cpu":
@@ -65,6 +66,7 @@ def load_core(options: EngineOptions, source: Source | None = None) -> Core:
         family=card.family,
         device=card.device,
         dtype=card.dtype,
+        threads=torch.get_num_threads(),
         context_length=card.context_length,
         kv_tokens=pages * PAGE,
         tuned={name: form for name, form in card.kernels.items() if form != "plain"},

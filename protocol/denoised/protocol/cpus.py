@@ -1,0 +1,41 @@
+"""How many CPUs this process can keep busy, which in a container is not the host's count."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """The CPUs that it may run on, or its tightest cgroup quota, if that is less.
+
+    A quota is rounded down: a thread that is throttled stalls all the others at their barrier.
+    """
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = (_quota(folder) for folder in _cgroups(root))
+    return max(1, min([allowed or 1, *(quota for quota in quotas if quota is not None)]))
+
+
+def _cgroups(root: Path) -> Iterator[Path]:
+    """The folders of our group and of its ancestors. A container may see only the last of them."""
+    mount = root / "sys/fs/cgroup"
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            group = PurePosixPath(path.lstrip("/"))
+            for name in {controllers, controllers and "cpu"}:
+                yield from (mount / name / level for level in (group, *group.parents))
+
+
+def _quota(folder: Path) -> int | None:
+    for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+        except (OSError, ValueError):  # the other version of cgroups, or a quota of "max"
+            continue
+        if quota > 0:
+            return quota // period
+    return None
