@@ -1,0 +1,77 @@
+"""Send the calls of many tasks to one script together."""
+
+import asyncio
+from collections import deque
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from denoised.protocol.outage import ServerDown
+
+if TYPE_CHECKING:
+    from denoised.protocol.server import Server
+
+# A script holds up the whole server while it runs.
+_MAX_ITEMS, _MAX_BYTES = 256, 2**20
+
+
+class _Call(NamedTuple):
+    item: dict[str, Any]
+    answer: asyncio.Future[Any]
+
+
+class Pooler:
+    """For scripts that take `items` and answer each.
+
+    A call leaves at once if its script is idle, and else with all that come meanwhile, in order.
+    """
+
+    def __init__(self, server: "Server") -> None:
+        self._server = server
+        self._waiting: dict[str, deque[_Call]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def run(self, script: str, item: dict[str, Any]) -> asyncio.Future[Any]:
+        call = _Call(item, asyncio.get_running_loop().create_future())
+        if script not in self._waiting:
+            self._waiting[script] = deque()
+            task = asyncio.create_task(self._serve(script))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        self._waiting[script].append(call)
+        return call.answer
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for script in list(self._waiting):  # a task that never started has cleaned up nothing
+            self._fail(script, [], ServerDown("This client is closed."))
+
+    async def _serve(self, script: str) -> None:
+        calls: list[_Call] = []
+        cause: Exception = ServerDown("This client is closed.")
+        try:
+            while calls := _next_calls(self._waiting[script]):
+                answers = await self._server.run(script, items=[call.item for call in calls])
+                for call, answer in zip(calls, answers, strict=True):
+                    if not call.answer.done():
+                        call.answer.set_result(answer)
+        except Exception as error:  # each caller decides whether to try again
+            cause = error
+        finally:
+            self._fail(script, calls, cause)
+
+    def _fail(self, script: str, calls: list[_Call], cause: Exception) -> None:
+        for call in (*calls, *self._waiting.pop(script)):
+            if not call.answer.done():
+                call.answer.set_exception(cause)
+
+
+def _next_calls(waiting: deque[_Call]) -> list[_Call]:
+    calls: list[_Call] = []
+    size = 0
+    while waiting and len(calls) < _MAX_ITEMS and size < _MAX_BYTES:
+        call = waiting.popleft()
+        if not call.answer.cancelled():
+            calls.append(call)
+            size += len(call.item.get("data", b""))
+    return calls
