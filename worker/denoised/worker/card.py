@@ -1,5 +1,6 @@
 """What the rest of the system knows about a loaded model, with no torch and no model files."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -45,3 +46,11 @@ class ModelCard:
     family_defaults: dict[str, Any] = field(default_factory=dict)
     operator_defaults: dict[str, Any] = field(default_factory=dict)
     kernels: dict[str, str] = field(default_factory=dict)  # operation -> the form chosen
+    adapters: dict[str, str] = field(default_factory=dict)  # LoRA: name -> a hash of its weights
+
+    def fingerprint_with(self, adapter: str | None) -> str:
+        """Of the weights that a job runs on. Adapters that it does not use play no part."""
+        if adapter is None:
+            return self.fingerprint
+        both = f"{self.fingerprint} {self.adapters[adapter]}"
+        return hashlib.sha256(both.encode()).hexdigest()[: len(self.fingerprint)]
