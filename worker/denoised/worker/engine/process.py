@@ -80,9 +80,9 @@ class _Parent:
 
 def serve(load: Callable[[EngineOptions], Stepper]) -> None:
     """Run an engine for the parent at the other end of the socket in `sys.argv[1]`."""
-    # Ctrl-C and service managers signal the whole group, and a drain needs the engine alive.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # A terminal and service managers signal the whole group, and a drain needs the engine alive.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     parent = _Parent(int(sys.argv[1]))
     order = parent.receive()
     assert isinstance(order, Load)
