@@ -162,32 +162,16 @@ def test_a_conflict_is_refused_by_name(family, params, param):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"),
-    {
-        "min_p": 0.1,
-        "typical_p": 0.5,
-        "repetition_penalty": 1.1,
-        "frequency_penalty": 0.5,
-        "presence_penalty": 0.5,
-        "logit_bias": {"7": 1.0},
-        "min_tokens": 2,
-        "length_penalty": {"start_index": 1, "decay_factor": 2.0},
-        "stop": ["a"],
-        "include_stop_str_in_output": True,
-        "stop_token_ids": [7],
-        "time_limit_ms": 100,
-        "truncate_prompt_tokens": 4,
-        "logprobs": 0,
-        "prompt_logprobs": 0,
-        "structured_outputs": {"regex": "a"},
-        "thinking": False,
-        "max_thinking_tokens": 0,
-        "adapter_id": "a",
-    }.items(),
+    ("params", "expected"),
+    [
+        ({"logit_bias": {"7": 1.0, "9999": 1.0}}, ("invalid_request", "logit_bias")),
+        ({"stop_token_ids": [9999]}, ("invalid_request", "stop_token_ids")),
+        ({"min_tokens": 9, "max_tokens": 8}, ("invalid_request", "min_tokens")),
+        ({"adapter_id": "a"}, ("adapter_not_found", "adapter_id")),
+    ],
 )
-def test_an_unbuilt_parameter_is_refused_unless_it_is_off(name, value):
-    assert refusal("sdar", **{name: value}) == ("unsupported", name)
-    assert plan_of("sdar", **{name: getattr(SamplingParams(), name)}) == plan_of("sdar")
+def test_a_control_that_does_not_fit_the_model_is_refused_by_name(params, expected):
+    assert refusal("sdar", **params) == expected
 
 
 @pytest.mark.parametrize(

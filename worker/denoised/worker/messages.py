@@ -7,6 +7,15 @@ from denoised.worker.plan import Plan
 
 
 @dataclass(frozen=True)
+class Reasoning:
+    """How the model marks its reasoning, for `max_thinking_tokens`."""
+
+    opening: tuple[int, ...]
+    closing: tuple[int, ...]
+    inside: bool = False  # the prompt ends after the opening marker
+
+
+@dataclass(frozen=True)
 class Request:
     """Start a job, or go on with one after the tokens that are already final."""
 
@@ -17,6 +26,20 @@ class Request:
     final: list[int] = field(default_factory=list)
     nfe: int = 0
     snapshots: bool = False  # report the canvas after every step
+    grammar: str | None = None  # as llguidance's LLMatcher takes it; it covers all the output
+    reasoning: Reasoning | None = None  # None if the model will not reason
+    deadline_s: float | None = None  # Unix time at which `time_limit_ms` runs out
+    prompt_scored: bool = False  # its readers have the prompt's scores from an earlier worker
+
+
+@dataclass(frozen=True)
+class Score:
+    """A token under the raw logits of the pass that last wrote it."""
+
+    logprob: float
+    rank: int  # 1 is best
+    step: int  # the job's `nfe` at that pass; 0 for a prompt token
+    top: tuple[tuple[int, float], ...] = ()  # ids and their logprobs, best first
 
 
 @dataclass(frozen=True)
@@ -24,11 +47,16 @@ class Ending:
     reason: FinishReason
     end_token: int | None  # the end token that finished the output
     full_ids: list[int]  # the whole canvas without masks
+    end_score: Score | None = None  # of the end token, with `logprobs`
+    captures: dict[str, str] = field(default_factory=dict)  # a Lark grammar's named captures
 
 
 @dataclass(frozen=True)
 class Progress:
-    """One job after a step. It is sent if it has tokens, a canvas or an ending."""
+    """One job after a step. It is sent if it has tokens, a canvas, scores or an ending.
+
+    An empty one says that the job's grammar has compiled.
+    """
 
     key: str
     tokens: list[int]  # newly final, already cut at the end token and the limits
@@ -39,6 +67,9 @@ class Progress:
     decode_time_s: float = 0.0  # running totals that leave out prefill steps
     decode_tokens: int = 0
     ending: Ending | None = None
+    scores: list[Score] | None = None  # with `logprobs`, one for each of `tokens`
+    # With `prompt_logprobs`, once, no later than the first tokens. The first token has no score.
+    prompt_scores: list[Score | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +79,7 @@ class Failure:
     key: str
     code: ErrorCode
     message: str
+    param: str | None = None
 
 
 @dataclass(frozen=True)

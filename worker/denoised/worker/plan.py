@@ -1,11 +1,13 @@
 """A job's sampling parameters, resolved for one model and checked against it."""
 
 import hashlib
-from dataclasses import dataclass
+import pickle
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from denoised.protocol.events import FinishReason
-from denoised.protocol.sampling import CacheMode, SamplingParams, UnmaskOrder
+from denoised.protocol.sampling import CacheMode, LengthPenalty, SamplingParams, UnmaskOrder
 from denoised.worker.card import ModelCard, Rules
 from denoised.worker.errors import JobError
 
@@ -20,6 +22,27 @@ _GENERAL = (
     "seed",
     "skip_special_tokens",
     "preset",
+)
+_CONTROLS = (
+    "min_p",
+    "typical_p",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
+    "min_tokens",
+    "length_penalty",
+    "stop",
+    "include_stop_str_in_output",
+    "stop_token_ids",
+    "time_limit_ms",
+    "truncate_prompt_tokens",
+    "logprobs",
+    "prompt_logprobs",
+    "structured_outputs",
+    "thinking",
+    "max_thinking_tokens",
+    "adapter_id",
 )
 _MASKED = (
     "block_size",
@@ -40,7 +63,8 @@ _ENTROPY_BOUND = (
     "diffusion_eb_confidence",
 )
 _DIFFUSION = (*_MASKED, *_EDITING, *_MULTI_BLOCK, *_ENTROPY_BOUND, "cfg_scale", "sub_block_size")
-BUILT = (*_GENERAL, *_DIFFUSION)  # any other parameter is refused
+BUILT = (*_GENERAL, *_DIFFUSION)  # those that the commands offer as flags
+_ANY_MODEL = (*_GENERAL, *_CONTROLS)
 
 _MOST_STEPS = 100_000  # a block
 
@@ -70,6 +94,26 @@ class Plan:
     skip_special_tokens: bool = False
     preset: str | None = None
 
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[str, float] = field(default_factory=dict)
+    min_tokens: int = 0
+    length_penalty: LengthPenalty | None = None
+    stop: list[str] = field(default_factory=list)
+    include_stop_str_in_output: bool = False
+    stop_token_ids: list[int] = field(default_factory=list)
+    time_limit_ms: int | None = None
+    truncate_prompt_tokens: int | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    structured_outputs: dict[str, Any] | None = None
+    thinking: bool | None = None
+    max_thinking_tokens: int | None = None
+    adapter_id: str | None = None
+
     block_size: int = 1
     accept_threshold: float = 1.0
     max_denoising_steps: int | None = None
@@ -95,12 +139,14 @@ class Plan:
 
     def end_ids(self, card: ModelCard) -> tuple[int, ...]:
         """The tokens that end this job."""
-        return () if self.ignore_eos else card.end_ids
+        own = () if self.ignore_eos else card.end_ids
+        return tuple(dict.fromkeys([*own, *self.stop_token_ids]))
 
     def settings(self, rules: Rules) -> dict[str, Any]:
         """The parameters that this model uses. Sent again, they give the same plan."""
         used = [name for name in used_by(rules) if name != "diffusion_kv_cache"]
-        return {name: getattr(self, name) for name in used}
+        values = {name: getattr(self, name) for name in used}
+        return values | {"length_penalty": self.length_penalty and self.length_penalty.model_dump()}
 
 
 def resolve(
@@ -109,8 +155,7 @@ def resolve(
     """Apply the job's values over the operator's, over the family's. Raises JobError."""
     used = used_by(card.rules)
     asked = _given(params)
-    operator = _given(SamplingParams.model_validate(card.operator_defaults))
-    _refuse_unbuilt(operator | asked)
+    operator = _operator_values(pickle.dumps(card.operator_defaults))
 
     # A preset is outranked only by what its own sender says.
     standing = _with_preset(card.family_defaults, operator, card)
@@ -124,23 +169,26 @@ def resolve(
     values["seed"] = _seed(values.get("seed"), values["temperature"], rid)
     if "max_tokens" not in params.model_fields_set:
         values.setdefault("max_tokens", params.max_tokens)
+    _refuse_min_above_max(asked, values.get("max_tokens", card.default_max_tokens))
     values |= _fit_length(values, card, prompt_tokens, suffix_tokens)
+    values["min_tokens"] = min(values.get("min_tokens", 0), values["max_tokens"])
     if card.rules.strategy == "canvas":
         values["block_size"] = card.family_defaults["block_size"]
 
     sent = [name for name in _DIFFUSION if getattr(params, name) is not None]
     plan = Plan(**values, warnings=tuple(name for name in sent if name not in used))
     _refuse_conflicts(plan)
+    _refuse_unknown(plan, card)
     return plan
 
 
 def used_by(rules: Rules) -> tuple[str, ...]:
     if rules.strategy == "draft":
-        return _GENERAL
+        return _ANY_MODEL
     if rules.strategy == "canvas":
         cache = ("cache_mode", "diffusion_kv_cache")
-        return (*_GENERAL, *_ENTROPY_BOUND, *cache, "max_denoising_steps")
-    names = [*_GENERAL, *_MASKED]
+        return (*_ANY_MODEL, *_ENTROPY_BOUND, *cache, "max_denoising_steps")
+    names = [*_ANY_MODEL, *_MASKED]
     if rules.strategy == "full":
         names.append("cfg_scale")
     elif rules.sub_blocks:
@@ -162,10 +210,10 @@ def _given(params: SamplingParams) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _refuse_unbuilt(given: dict[str, Any]) -> None:
-    for name, field in SamplingParams.model_fields.items():
-        if name not in BUILT and given.get(name, field.default) != field.default:
-            raise JobError("unsupported", f"This version does not support {name}.", name)
+@lru_cache(maxsize=8)
+def _operator_values(pickled: bytes) -> dict[str, Any]:
+    """Validated once, not for every job. A dict cannot be a cache's key, but its pickle can."""
+    return _given(SamplingParams.model_validate(pickle.loads(pickled)))
 
 
 def _with_preset(base: dict[str, Any], own: dict[str, Any], card: ModelCard) -> dict[str, Any]:
@@ -221,10 +269,13 @@ def _fit_length(
 ) -> dict[str, Any]:
     """Lower max_tokens to the operator's cap, and to the context after block rounding."""
     wanted = values.get("max_tokens", card.default_max_tokens)
-    if wanted == 0:
-        raise JobError("invalid_request", "max_tokens must be at least 1.", "max_tokens")
-    wanted = min(wanted, card.max_output_tokens or wanted)
     room = card.context_length - prompt_tokens - suffix_tokens
+    if wanted == 0 and values.get("prompt_logprobs") is None:
+        message = "max_tokens must be at least 1, unless prompt_logprobs is set."
+        raise JobError("invalid_request", message, "max_tokens")
+    if wanted == 0 and room >= 0:
+        return {"max_tokens": 0}
+    wanted = min(wanted, card.max_output_tokens or wanted)
     block = values.get("block_size") or card.family_defaults.get("block_size", 1)
     if card.rules.rounded and room > 0:
         if block > card.context_length:
@@ -253,3 +304,20 @@ def _refuse_conflicts(plan: Plan) -> None:
             f"diffusion_eb_t_max ({plan.diffusion_eb_t_max})."
         )
         raise JobError("invalid_request", message, "diffusion_eb_t_min")
+
+
+def _refuse_min_above_max(asked: dict[str, Any], max_tokens: int) -> None:
+    if asked.get("min_tokens", 0) > max_tokens:
+        message = f"min_tokens ({asked['min_tokens']}) is above max_tokens ({max_tokens})."
+        raise JobError("invalid_request", message, "min_tokens")
+
+
+def _refuse_unknown(plan: Plan, card: ModelCard) -> None:
+    for name, ids in (("logit_bias", plan.logit_bias), ("stop_token_ids", plan.stop_token_ids)):
+        if (last := max(map(int, ids), default=0)) >= card.vocab_size:
+            message = f"{name} names token {last}, but the vocabulary has {card.vocab_size}."
+            raise JobError("invalid_request", message, name)
+    if plan.adapter_id is not None and plan.adapter_id not in card.adapters:
+        known = ", ".join(card.adapters) or "none"
+        message = f"{card.name} has no adapter {plan.adapter_id}. Its adapters: {known}."
+        raise JobError("adapter_not_found", message, "adapter_id")

@@ -23,6 +23,7 @@ class Job:
         self._snapshots = request.snapshots
         self._end_ids = self.plan.end_ids(card)
         self._nfe = request.nfe
+        self._salt = hashlib.sha256((self.plan.adapter_id or "").encode()).digest()
         self._names: list[bytes] = []
         self._output: list[int] = []
         self._run = 0
@@ -73,7 +74,8 @@ class Job:
         while (start := len(names) * PAGE) + PAGE <= reusable:
             ends = [strategy.sees(position) for position in range(start, start + PAGE)]
             content = array("q", ends + strategy.tokens[start : ends[-1]]).tobytes()
-            names.append(hashlib.sha256((names[-1] if names else b"") + content).digest())
+            before = names[-1] if names else self._salt
+            names.append(hashlib.sha256(before + content).digest())
         return names
 
     def _take_final(self) -> list[int]:
