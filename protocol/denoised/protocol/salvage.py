@@ -24,6 +24,7 @@ class Sender:
     rid: str | None
     notify: str | None
     user: str | None
+    traceparent: str | None = None
 
 
 def sender_of(data: bytes) -> Sender:
@@ -32,13 +33,14 @@ def sender_of(data: bytes) -> Sender:
     found = {}
     with suppress(ValueError, TypeError, OverflowError, RecursionError, msgpack.UnpackException):
         for key, value in islice(items, _MAX_KEYS):
-            if key in ("rid", "notify", "user") and isinstance(value, str):
+            if key in ("rid", "notify", "user", "traceparent") and isinstance(value, str):
                 found[key] = value[: MAX_USER_LENGTH + 1].encode(errors="replace").decode()
     rid, notify, user = found.get("rid"), found.get("notify"), found.get("user")
     return Sender(
         rid if is_name(rid) else None,
         notify if is_name(notify) else None,
         user if user is not None and len(user) <= MAX_USER_LENGTH else None,
+        found.get("traceparent"),
     )
 
 

@@ -36,3 +36,4 @@ class ModelInfo(_Info):
     max_output_tokens: int | None
     has_tokenizer: bool
     has_chat_template: bool
+    adapters: dict[str, str] = {}  # each LoRA adapter's name, and a hash of its weights

@@ -8,7 +8,7 @@ import structlog
 
 from denoised.protocol.codec import decode_command
 from denoised.protocol.commands import Generate
-from denoised.protocol.events import Error, Reply, ServingEvent
+from denoised.protocol.events import Error, ServingEvent
 from denoised.protocol.faults import RecordError
 from denoised.protocol.limits import DEPTH_CEILING
 from denoised.worker.card import ModelCard
@@ -18,6 +18,7 @@ from denoised.worker.service.child import EngineChild
 from denoised.worker.service.claim import Claim
 from denoised.worker.service.closing import aborted_reply, refusal
 from denoised.worker.service.job import Job
+from denoised.worker.service.journal import Journal
 from denoised.worker.service.link import Link, to_ms
 from denoised.worker.service.meter import Meter
 from denoised.worker.service.pipe import AbortJob, DropJob
@@ -38,6 +39,7 @@ class Batch:
         self.jobs: dict[str, Job] = {}
         self.changed = asyncio.Event()  # there may be room, or something to claim
         self.meter = Meter()
+        self.journal = Journal(settings.queue, name, card)
         self._settings = settings
         self._engine = engine
         self._link = link
@@ -95,7 +97,7 @@ class Batch:
         if state == b"abort":
             self.abort(job.claim.key)
         elif state == b"lost" and self._remove(job):
-            log.warning("job lost its lease", rid=job.claim.rid)
+            self.journal.lost(job.claim)
             self._engine.send(DropJob(job.claim.key))
 
     async def open_short_jobs(self) -> None:
@@ -111,6 +113,7 @@ class Batch:
         while True:
             report = await self._engine.report()
             self.meter.add(report)
+            self.journal.stepped(report)
             could_take = min(self.room, self.reach)
             self._engine_full = report.waiting > 0
             if report.jobs:
@@ -150,7 +153,7 @@ class Batch:
             job.transcript = opened
             self._engine.send(opened.request)
             self._emit(job, opened.opening())
-            _log_start(claim, opened)
+            self.journal.started(claim, opened.request)
 
     def _open(self, claim: Claim) -> Transcript | Error:
         try:
@@ -203,7 +206,7 @@ class Batch:
         for job, write, state in zip(jobs, writes, states, strict=True):
             if "status" in write and state != b"lost":
                 self._remove(job)
-                _log_ending(job)
+                self.journal.ended(job.claim, job.ending)
             else:
                 self.obey(job, state)
 
@@ -217,20 +220,3 @@ def _internal_error(rid: str) -> Error:
     """A bug that one job has met must not take its batch mates with it."""
     log.exception("job hit a bug", rid=rid)
     return Error(rid=rid, message="The worker failed on this job. Its log has the cause.")
-
-
-def _log_start(claim: Claim, transcript: Transcript) -> None:
-    request = transcript.request
-    resumed = {"resumed_after": len(request.final)} if request.final else {}
-    sizes = {"prompt_tokens": len(request.prompt), "max_tokens": request.plan.max_tokens}
-    log.info("job started", rid=claim.rid, attempt=claim.attempt, **sizes, **resumed)
-
-
-def _log_ending(job: Job) -> None:
-    ending = job.ending
-    if isinstance(ending, Reply):
-        facts = {"reason": ending.finish_reason, "tokens": len(ending.token_ids), "nfe": ending.nfe}
-        log.info("job ended", rid=ending.rid, **facts)
-    elif ending is not None:
-        # Not its message, in which a chat template may quote the prompt.
-        log.warning("job failed", rid=ending.rid, code=ending.code, param=ending.param)

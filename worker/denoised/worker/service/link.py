@@ -25,7 +25,7 @@ class Link:
         self.keys = settings.keys
         self.worker_id = secrets.token_hex(8)  # names may repeat
         self._pause_s = settings.beat_s
-        self._down = False
+        self.down = False
 
     async def aclose(self) -> None:
         await self.server.close()
@@ -35,13 +35,13 @@ class Link:
 
     async def persist(self, call: Callable[[], Awaitable[_T]]) -> _T:
         result = await persist(call, self._note_outage, self._pause_s)
-        if self._down:
-            self._down = False
+        if self.down:
+            self.down = False
             log.info("server is back")
         return result
 
     def _note_outage(self, fault: ServerDown) -> bool:
-        if not self._down:
-            self._down = True
+        if not self.down:
+            self.down = True
             log.warning("server is down; retrying", reason=str(fault))
         return True
