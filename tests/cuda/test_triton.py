@@ -15,7 +15,7 @@ pytest.importorskip("triton", reason="Triton runs on Linux only")
 SHARED_MEMORY = {"80": 163 << 10, "90": 227 << 10}  # that an A100 and an H100 give one program
 KERNELS = {
     *("_norm", "_gate", "_prepare", "_attend", "_group", "_multiply"),
-    *("_summarise", "_probabilities", "_floor"),
+    *("_summarise", "_probabilities", "_floor", "_route", "_add_up", "_blend"),
 }
 
 
@@ -33,7 +33,7 @@ def check(*arguments, interpret=False):
 
 def test_each_kernel_matches_its_plain_form_under_the_interpreter():
     errors = check("interpret_probes", interpret=True)
-    assert len(errors) == 11
+    assert len(errors) == 13
     assert all(error < 1e-5 for error in errors.values()), errors
 
 

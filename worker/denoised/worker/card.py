@@ -43,6 +43,7 @@ class ModelCard:
     tokenizer: TokenizerFiles | None  # None: the model serves token ids only
     default_max_tokens: int
     max_output_tokens: int | None = None
+    max_scored_prompt: int = 512
     family_defaults: dict[str, Any] = field(default_factory=dict)
     operator_defaults: dict[str, Any] = field(default_factory=dict)
     kernels: dict[str, str] = field(default_factory=dict)  # operation -> the form chosen

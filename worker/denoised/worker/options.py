@@ -1,8 +1,9 @@
 """The operator's choices about the model and the engine. No torch."""
 
+import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
 
 class EngineOptions(BaseModel):
@@ -34,8 +35,24 @@ class EngineOptions(BaseModel):
         None, description="For a nil max_tokens. By default 512 under full attention, else 4096."
     )
     max_output_tokens: PositiveInt | None = Field(None, description="A cap on max_tokens.")
+    max_scored_prompt: PositiveInt = Field(
+        512, description="The longest prompt_logprobs on a masked model, at a pass a token."
+    )
     mask_token_id: NonNegativeInt | None = Field(None, description="Overrides the mask id.")
     eos_token_id: list[NonNegativeInt] | None = Field(None, description="Overrides the end ids.")
     defaults: dict[str, Any] = Field(
         {}, description="JSON of sampling parameters, for those that a job leaves out."
     )
+    lora: list[str] = Field(
+        [], description="NAME=PATH: a LoRA adapter in PEFT's format, from a folder or the hub."
+    )
+
+    @field_validator("lora")
+    @classmethod
+    def _named_once(cls, entries: list[str]) -> list[str]:
+        if not all(re.fullmatch(r"[A-Za-z0-9_/-]{1,200}=.*\S.*", entry) for entry in entries):
+            raise ValueError("should be NAME=PATH, with a name of letters, digits, _, - and /")
+        names = [entry.partition("=")[0] for entry in entries]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"should name each adapter once, but has {twice[0]} twice")
+        return entries

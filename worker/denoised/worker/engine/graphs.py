@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class GraphRunner(Runner):
 
     def __init__(self, model: Transformer, decider: Decider, device: torch.device) -> None:
         super().__init__(model, decider, device)
-        self.replays: dict[int, Replay] = {}
+        self.replays: dict[tuple[int, bool], Replay] = {}  # by size, and whether with LoRA
         self._staging = Staging(_STAGING_BYTES, device)
         self._pool: Any = None  # of memory, shared by the graphs
 
@@ -37,12 +38,14 @@ class GraphRunner(Runner):
     def capture(self, max_rows: int) -> None:
         """The KV pool must be in place: a graph holds on to its address."""
         needed = SIZES[: bisect_left(SIZES, max_rows) + 1]
-        for size in reversed(needed):  # the smaller ones then fit in the largest one's memory
-            layout = lay_out([]).padded(size)
+        kinds = (True, False) if self.model.has_adapters else (False,)
+        # The largest comes first: the others then fit in its memory.
+        for size, adapted in product(reversed(needed), kinds):
+            layout = lay_out([]).padded(size, adapter=int(adapted))
             places = self._staging.upload(layout.arrays)
             inputs = self._staging.views(layout.arrays, places)
             inputs["pages"] = self._staging.all_from(places["pages"].start)
-            self.replays[size] = self.record(partial(self._hidden, layout, inputs))
+            self.replays[size, adapted] = self.record(partial(self._hidden, layout, inputs))
 
     def record(self, work: Replay) -> Replay:
         work()  # Triton compiles, which it cannot do during a capture
@@ -64,7 +67,7 @@ class GraphRunner(Runner):
         size = next((size for size in SIZES if size >= layout.rows), -(-layout.rows // 8) * 8)
         layout = layout.padded(size)
         everything = layout.arrays | arrays
-        staging, replay = self._staging, self.replays.get(size)
+        staging, replay = self._staging, self.replays.get((size, layout.adapted))
         if (needed := staged_bytes(everything)) > staging.size:
             staging, replay = Staging(needed, self.device), None
         places = staging.upload(everything)
@@ -72,8 +75,10 @@ class GraphRunner(Runner):
             inputs = staging.views(everything, places)
             return self.model.logits(batch_of(layout, inputs), inputs["rows"]), inputs
         hidden = replay()
-        inputs = staging.views(arrays, places)
-        return self.model.head(hidden[inputs["rows"]]), inputs
+        inputs = staging.views(everything if layout.adapted else arrays, places)
+        rows = inputs["rows"]
+        adapters = batch_of(layout, inputs).adapters_at(rows) if layout.adapted else None
+        return self.model.head(hidden[rows], adapters), inputs
 
     def _hidden(self, layout: Layout, inputs: dict[str, Tensor]) -> Tensor:
         return self.model.hidden(batch_of(layout, inputs))

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from denoised.worker.decoding.ballot import Entry
 from denoised.worker.decoding.strategy import Feed, Span
-from denoised.worker.kernels.batch import PAGE, Segment, tiles_of
+from denoised.worker.kernels.batch import PAGE, Segment, adapter_key, tiles_of
 from denoised.worker.plan import Plan
 
-PER_ROW = ("tokens", "positions", "slots", "ends", "anchors", "roles", "memories")
+PER_ROW = ("tokens", "positions", "slots", "ends", "anchors", "roles", "memories", "adapters")
 
 
 class Member(Protocol):
@@ -38,20 +38,24 @@ class Layout:
         return len(self.per_row[0])
 
     @property
+    def adapted(self) -> bool:
+        return any(segment.adapter for segment in self.segments)
+
+    @property
     def arrays(self) -> dict[str, NDArray[Any]]:
         """The pages come last, as only their size is not fixed by the number of rows."""
         tiles, used = np.zeros(1 + 3 * self.rows, np.int64), tiles_of(self.segments)
         tiles[: len(used)] = used
         return {"per_row": self.per_row, "tiles": tiles, "pages": self.pages}
 
-    def padded(self, rows: int) -> "Layout":
+    def padded(self, rows: int, adapter: int = 0) -> "Layout":
         """With idle rows at the end, which write and read only the first slot of page 0."""
         if rows == self.rows:
             return self
         per_row = np.zeros((len(PER_ROW), rows), np.int64)
         per_row[PER_ROW.index("ends")] = 1
         per_row[:, : self.rows] = self.per_row
-        idle = Segment(slice(self.rows, rows), 1, len(self.pages), "full", whole=False)
+        idle = Segment(slice(self.rows, rows), 1, len(self.pages), "full", False, adapter)
         pages, segments = np.append(self.pages, 0), [*self.segments, idle]
         return replace(self, per_row=per_row, pages=pages, segments=segments, store=True)
 
@@ -68,11 +72,14 @@ def lay_out(jobs: Sequence[Member]) -> Layout:
         assert job.feed is not None
         twin_offset = len(job.feed.spans[0].tokens) if job.plan.cfg_scale else 0
         entries += [Entry(choice, job.plan, row, twin_offset) for choice in job.feed.choices]
+        adapter = adapter_key(job.plan.adapter_id) if job.plan.adapter_id else 0
         for span in job.feed.spans:
             rows, table = slice(row, row + len(span.tokens)), job.tables[span.sequence]
-            _append(columns, span, table, job)
+            _append(columns, span, table, job, adapter)
             whole = span.start == 0 and span.ends[-1] == span.stop
-            segments.append(Segment(rows, span.ends[-1], len(pages), _pattern(span), whole))
+            segments.append(
+                Segment(rows, span.ends[-1], len(pages), _pattern(span), whole, adapter)
+            )
             pages += table
             store |= span.keep or not whole
             if span.canvas:
@@ -82,8 +89,10 @@ def lay_out(jobs: Sequence[Member]) -> Layout:
     return Layout(per_row, np.array(pages, np.int64), segments, store, entries, remembered)
 
 
-def _append(columns: list[list[int]], span: Span, table: list[int], job: Member) -> None:
-    tokens, positions, slots, ends, anchors, roles, memories = columns
+def _append(
+    columns: list[list[int]], span: Span, table: list[int], job: Member, adapter: int
+) -> None:
+    tokens, positions, slots, ends, anchors, roles, memories, adapters = columns
     fed = range(span.start, span.stop)
     tokens += span.tokens
     positions += fed
@@ -92,6 +101,7 @@ def _append(columns: list[list[int]], span: Span, table: list[int], job: Member)
     anchors += [span.start] * len(fed) if span.canvas else fed
     roles += [int(span.canvas)] * len(fed)
     memories += _memory_rows(span, job) if span.conditioned else [0] * len(fed)
+    adapters += [adapter + span.canvas] * len(fed)
 
 
 def _memory_rows(span: Span, job: Member) -> range:

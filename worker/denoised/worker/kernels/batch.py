@@ -1,6 +1,8 @@
 """One flat batch as the kernels see it: rows laid end to end, and pages of keys and values."""
 
+import hashlib
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal
 
 from torch import Tensor
@@ -19,6 +21,13 @@ class Segment:
     first_page: int  # where the sequence's page numbers start in `Batch.pages`
     pattern: Literal["full", "causal", "mixed"]
     whole: bool  # its own rows are all that it sees
+    adapter: int = 0  # an `adapter_key`, or 0 for the model as it is
+
+
+@cache
+def adapter_key(name: str) -> int:
+    """A number for a LoRA adapter's name. It is even, so that a row's role can be added."""
+    return 2 + 2 * int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
 
 
 def tiles_of(segments: list[Segment]) -> list[int]:
@@ -46,7 +55,15 @@ class Batch:
     pages: Tensor
     segments: list[Segment]
     store: bool  # some pass, this one or a later one, reads the pages
+    adapters: Tensor | None = None  # the segment's adapter plus the row's role
     shared: dict[object, Tensor] = field(default_factory=dict)  # made once for all layers
+
+    def __post_init__(self) -> None:
+        if not any(segment.adapter for segment in self.segments):
+            self.adapters = None  # the pass then skips LoRA altogether
+
+    def adapters_at(self, rows: Tensor | slice) -> Tensor | None:
+        return None if self.adapters is None else self.adapters[rows]
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,17 @@ def _experts(form: Any, inputs: Inputs, store: Any = lambda weight: weight) -> I
             yield form(gate_up, down, activation)(inputs.normal(rows, hidden), chosen, shares)
 
 
+def _route(form: Any, inputs: Inputs) -> Iterator[Tensor]:
+    for renormalise, scales in ((False, None), (True, inputs.normal(12))):
+        logits = inputs.normal(5, 12).argsort(1).to(inputs.dtype) / 4  # with no ties
+        yield from form(logits, 3, renormalise, scales)
+
+
+def _blend(form: Any, inputs: Inputs) -> Iterator[Tensor]:
+    weights, scalars = inputs.normal(3, 80), inputs.normal(2)
+    yield form(*inputs.normal(3, 3, 80), weights, scalars, inputs.of([1, 0, 1]), 0.1)
+
+
 def _norm(form: Any, inputs: Inputs) -> Iterator[Tensor]:
     for weight in (None, inputs.normal(80)):
         yield form(inputs.normal(5, 80), weight, 0.1)
@@ -155,6 +166,8 @@ _PROBES: dict[str, Callable[[Any, Inputs], Iterator[Tensor]]] = {
     "experts": _experts,
     "fp8_linear": lambda form, inputs: _linear(form, inputs, fp8.quantize),
     "fp8_experts": lambda form, inputs: _experts(form, inputs, fp8.quantize),
+    "route": _route,
+    "blend": _blend,
     "norm": _norm,
     "add_norm": _add_norm,
     "gate": _gate,

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from denoised.worker.kernels.plain import Activation
+from denoised.worker.kernels.streams import beside
 from denoised.worker.models.architecture import Mixture
 from denoised.worker.models.matrices import load_experts, load_linear
 from denoised.worker.models.weights import Weights
@@ -21,14 +22,14 @@ class Mlp:
         self._gate = weights.kernels.gate
         self._activation: Activation = activation
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._gate(self._gate_up(x), self._activation))
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        return self._down(self._gate(self._gate_up(x, adapters), self._activation), adapters)
 
 
 class RoutedMlp:
     def __init__(self, weights: Weights, name: str, mixture: Mixture) -> None:
         hidden, count = weights.network.hidden_size, mixture.experts
-        self._mixture = mixture
+        self._mixture, self._route = mixture, weights.kernels.route
         self._router = weights.take(f"{name}.gate.weight", count, hidden, dtype=torch.float32)
         self._bias = None
         if mixture.scoring == "sigmoid":
@@ -38,22 +39,16 @@ class RoutedMlp:
         if mixture.shared_width:
             self._shared = Mlp(weights, f"{name}.shared_experts", mixture.shared_width)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        logits = F.linear(x.float(), self._router)
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        if (shared := self._shared) is None:
+            return self._routed(x)
+        return torch.add(*beside(x.device, lambda: self._routed(x), lambda: shared(x, adapters)))
+
+    def _routed(self, x: Tensor) -> Tensor:
+        logits, mixture = F.linear(x.float(), self._router), self._mixture
         if self._bias is None:
-            chosen, shares = route_softmax(logits, self._mixture)
-        else:
-            chosen, shares = route_sigmoid(logits, self._bias, self._mixture)
-        output = self._experts(x, chosen, shares)
-        return output if self._shared is None else output + self._shared(x)
-
-
-def route_softmax(logits: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:
-    if mixture.renormalise:
-        best, chosen = logits.topk(mixture.chosen, sorted=False)
-        return chosen, best.softmax(1, torch.float32)
-    shares, chosen = logits.softmax(1, torch.float32).topk(mixture.chosen, sorted=False)
-    return chosen, shares
+            return self._experts(x, *self._route(logits, mixture.chosen, mixture.renormalise, None))
+        return self._experts(x, *route_sigmoid(logits, self._bias, mixture))
 
 
 def route_sigmoid(logits: Tensor, bias: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:

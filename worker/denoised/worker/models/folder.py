@@ -16,17 +16,17 @@ _INDEX = "model.safetensors.index.json"
 
 
 class Folder:
-    def __init__(self, model: str, revision: str | None) -> None:
+    def __init__(self, model: str, revision: str | None, config: str = "config.json") -> None:
         self.model, self._revision = model, revision
         self._local = Path(model).expanduser().is_dir()
         if Path(model).expanduser().is_file():
-            raise LoadError(f"{model} is a file. Name the folder that holds its config.json.")
+            raise LoadError(f"{model} is a file. Name the folder that holds its {config}.")
         if self._local and revision is not None:
             raise LoadError(f"A revision applies to a hub name, but {model} is a folder.")
         # The weights come later, so that a model we cannot run is refused before they download.
         self.path = Path(model).expanduser() if self._local else self._download(_SETTINGS)
-        if not (self.path / "config.json").is_file():
-            raise LoadError(f"{model} has no config.json.")
+        if not (self.path / config).is_file():
+            raise LoadError(f"{model} has no {config}.")
 
     def read(self, name: str) -> dict[str, Any]:
         """A JSON file's object, or nothing if there is no such file."""
@@ -42,6 +42,9 @@ class Folder:
 
     def shards(self) -> list[Path]:
         names = self._indexed() if (self.path / _INDEX).is_file() else ["model.safetensors"]
+        return self.fetch(names)
+
+    def fetch(self, names: list[str]) -> list[Path]:
         if not self._local:
             self._download(names)
         for name in names:

@@ -1,11 +1,14 @@
 """What DiffusionGemma adds to the transformer: its own layer, and self-conditioning."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from denoised.worker.kernels.batch import Batch
-from denoised.worker.models.feedforward import Mlp, route_softmax
+from denoised.worker.kernels.streams import beside
+from denoised.worker.models.feedforward import Mlp
 from denoised.worker.models.layer import Attention, Norm
 from denoised.worker.models.matrices import load_experts
 from denoised.worker.models.weights import Weights
@@ -21,9 +24,10 @@ class GemmaLayer:
         self._attended_norm = Norm(weights, f"{name}.post_attention_layernorm")
         self._mlp_norm = Norm(weights, f"{name}.pre_feedforward_layernorm")
         self._mlp = Mlp(weights, f"{name}.mlp", shape.width, "gelu")
-        self._dense_norm = Norm(weights, f"{name}.post_feedforward_layernorm_1")
         self._experts = _Experts(weights, index)
-        self._both_norm = Norm(weights, f"{name}.post_feedforward_layernorm")
+        self._blend, self._eps = weights.kernels.blend, weights.network.eps
+        norms = [f"{name}.post_feedforward_layernorm{end}.weight" for end in ("_1", "_2", "")]
+        self._norms = weights.join(dict.fromkeys(norms, weights.network.hidden_size)).view(3, -1)
         owners = (f"encoder.layers.{index}", name)
         self._scalars = weights.join({f"{owner}.layer_scalar": 1 for owner in owners})
 
@@ -33,8 +37,11 @@ class GemmaLayer:
         x, normed = self._attention_norm.of_sum(x, delta)
         attended = self._attended_norm(self._attention(normed, cache, batch, rows))
         x, normed = self._mlp_norm.of_sum(x[rows], attended)
-        _, fed = self._both_norm.of_sum(self._dense_norm(self._mlp(normed)), self._experts(x))
-        return (x + fed) * self._scalars[batch.roles[rows], None], None
+        routed, dense = beside(
+            x.device, partial(self._experts, x), partial(self._mlp, normed, batch.adapters_at(rows))
+        )
+        roles = batch.roles[rows]
+        return self._blend(x, dense, routed, self._norms, self._scalars, roles, self._eps), None
 
 
 class _Experts:
@@ -47,13 +54,13 @@ class _Experts:
         self._router = weights.take(f"{name}.router.proj.weight", count, hidden)
         self._scales = weights.take(f"{name}.router.per_expert_scale", count)
         self._before = Norm(weights, f"{name}.pre_feedforward_layernorm_2")
-        self._after = Norm(weights, f"{name}.post_feedforward_layernorm_2")
+        self._route = weights.kernels.route
         self._experts = load_experts(weights, f"{name}.experts", mixture, "gelu")
 
     def __call__(self, x: Tensor) -> Tensor:
         logits = F.linear(self._norm(x, self._router_scale, self._eps), self._router)
-        chosen, shares = route_softmax(logits, self._mixture)
-        return self._after(self._experts(self._before(x), chosen, shares * self._scales[chosen]))
+        routes = self._route(logits, self._mixture.chosen, self._mixture.renormalise, self._scales)
+        return self._experts(self._before(x), *routes)
 
 
 class SelfConditioning:
@@ -75,5 +82,5 @@ class SelfConditioning:
 
     def __call__(self, embedded: Tensor, batch: Batch) -> Tensor:
         x = embedded * self._scale
-        expected = self._mlp(self._memory_norm(self._memory[batch.memories]))
+        expected = self._mlp(self._memory_norm(self._memory[batch.memories]), batch.adapters)
         return torch.where(batch.roles[:, None] > 0, self._norm(x + expected, None, self._eps), x)

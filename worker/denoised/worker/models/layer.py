@@ -52,7 +52,8 @@ class Attention:
         )
 
     def __call__(self, x: Tensor, cache: Tensor, batch: Batch, rows: Tensor | slice) -> Tensor:
-        return self._output(self._attend(self._qkv(x), self._heads, cache, batch)[rows])
+        attended = self._attend(self._qkv(x, batch.adapters), self._heads, cache, batch)
+        return self._output(attended[rows], batch.adapters_at(rows))
 
 
 class Layer:
@@ -73,4 +74,4 @@ class Layer:
         """The input is `x + delta`, and so is the output, which holds only `rows`."""
         x, normed = self._attention_norm.of_sum(x, delta)
         x, normed = self._mlp_norm.of_sum(x[rows], self._attention(normed, cache, batch, rows))
-        return x, self._mlp(normed)
+        return x, self._mlp(normed, batch.adapters_at(rows))

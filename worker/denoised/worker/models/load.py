@@ -17,6 +17,7 @@ from denoised.worker.models.config import Config
 from denoised.worker.models.encoder import Encoder
 from denoised.worker.models.families import FAMILIES, Family, recognise
 from denoised.worker.models.folder import Folder
+from denoised.worker.models.peft import read_adapters
 from denoised.worker.models.quantization import Quantization, read_quantization
 from denoised.worker.models.recheck import recheck_kernels
 from denoised.worker.models.shards import Shards, Source
@@ -40,6 +41,7 @@ def load_model(
     size = network.vocab_size if network else config.size("vocab_size")
     vocabulary = load_vocabulary(folder, family, options, size)
     defaults = _family_defaults(family, folder)
+    adapters = read_adapters(options.lora)
     if network is not None and backend.device.type == "cuda":
         recheck_kernels(backend, network, quantization)
         # The FP8 kernels may just have given way, and their plain forms are no way to serve.
@@ -48,7 +50,8 @@ def load_model(
     def build(source: Source) -> Model:
         kernels, device, dtype = backend.kernels, backend.device, backend.dtype
         if network is not None:
-            return Transformer(Weights(source, network, kernels, device, dtype, quantization))
+            weights = Weights(source, network, kernels, device, dtype, quantization, adapters)
+            return Transformer(weights)
         return Encoder(folder.path, source, kernels, device, dtype)
 
     model, fingerprint = (build(source), "unsaved") if source else _from_files(folder, build)
@@ -68,8 +71,10 @@ def load_model(
         default_max_tokens=options.default_max_tokens
         or (512 if family.rules.strategy == "full" else 4096),
         max_output_tokens=options.max_output_tokens,
+        max_scored_prompt=options.max_scored_prompt,
         family_defaults=defaults,
         operator_defaults=options.defaults,
+        adapters={adapter.name: adapter.fingerprint for adapter in adapters},
     )
 
 

@@ -6,20 +6,25 @@ from torch import Tensor
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.experts import Experts
 from denoised.worker.kernels.fp8 import FP8, Scaled, quantize
-from denoised.worker.kernels.plain import Activation, Linear
+from denoised.worker.kernels.plain import Activation
 from denoised.worker.models.architecture import Mixture
+from denoised.worker.models.lora import Projection
 from denoised.worker.models.weights import Weights
 
 _FP8_MULTIPLE = 16  # of both dimensions, for the matrix units
 
 
-def load_linear(weights: Weights, parts: dict[str, int], inputs: int, bias: bool = False) -> Linear:
+def load_linear(
+    weights: Weights, parts: dict[str, int], inputs: int, bias: bool = False
+) -> Projection:
     """One layer that does the work of all the named ones, given with their numbers of rows."""
     matrix = _fuse(weights, parts, inputs, _wants_fp8(weights, parts, inputs))
     biases = weights.join({f"{name}.bias": n for name, n in parts.items()}) if bias else None
     if isinstance(matrix, Scaled):
-        return weights.kernels.fp8_linear(matrix, biases)
-    return weights.kernels.linear(matrix, biases)
+        linear = weights.kernels.fp8_linear(matrix, biases)
+    else:
+        linear = weights.kernels.linear(matrix, biases)
+    return Projection(linear, weights.low_rank(parts, inputs))
 
 
 def load_experts(weights: Weights, name: str, mixture: Mixture, activation: Activation) -> Experts:

@@ -51,9 +51,9 @@ class Shards:
             self._on_read(tensor.nbytes)
         return tensor
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, settings: str = "") -> str:
         """A short hash of the tensors read so far. How they were sharded does not matter."""
-        whole = hashlib.sha256()
+        whole = hashlib.sha256(settings.encode())
         for name in sorted(self._digests):
             whole.update(name.encode() + self._digests[name])
         return whole.hexdigest()[:12]

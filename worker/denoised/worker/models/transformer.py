@@ -7,6 +7,7 @@ from denoised.worker.kernels.batch import Batch
 from denoised.worker.kernels.plain import Linear
 from denoised.worker.models.gemma import GemmaLayer, SelfConditioning
 from denoised.worker.models.layer import Layer, Norm
+from denoised.worker.models.lora import LowRank, Projection
 from denoised.worker.models.weights import Weights
 
 _ALL = slice(None)
@@ -20,7 +21,9 @@ class Transformer:
         self.vocab_size, self.context_length = network.vocab_size, network.context_length
         self.logit_cap = network.logit_cap
         # The largest tensors come first, while their passing copies cannot raise the peak.
-        self._embedding, self.head = _load_vocabulary(weights)
+        self._embedding, head = _load_vocabulary(weights)
+        self.head = Projection(head, _adapt_head(weights))
+        self.has_adapters = bool(weights.adapters)
         self.conditioning = SelfConditioning(weights, self._embedding) if network.gemma else None
         rotaries = {shape.rotary for shape in network.layers}
         frequencies = {rotary: rotary.frequencies().to(self._device) for rotary in rotaries}
@@ -56,7 +59,7 @@ class Transformer:
         return self._norm.of_sum(x, delta)[1]
 
     def logits(self, batch: Batch, rows: Tensor) -> Tensor:
-        return self.head(self.hidden(batch, rows))
+        return self.head(self.hidden(batch, rows), batch.adapters_at(rows))
 
 
 def _load_vocabulary(weights: Weights) -> tuple[Tensor, Linear]:
@@ -74,3 +77,11 @@ def _load_vocabulary(weights: Weights) -> tuple[Tensor, Linear]:
     head = weights.kernels.linear(weight, None)
     del weight
     return weights.take(name, *shape, dtype=narrow), head
+
+
+def _adapt_head(weights: Weights) -> LowRank | None:
+    network = weights.network
+    name = "model.embed_tokens.weight" if network.tied else "lm_head.weight"
+    for adapter in weights.adapters:
+        adapter.check_copy("lm_head", weights.read(name, network.vocab_size, network.hidden_size))
+    return weights.low_rank({"lm_head": network.vocab_size}, network.hidden_size)

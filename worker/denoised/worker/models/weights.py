@@ -9,7 +9,9 @@ from torch import Tensor
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.fp8 import FP8
 from denoised.worker.kernels.set import Kernels
+from denoised.worker.models import lora
 from denoised.worker.models.architecture import Architecture
+from denoised.worker.models.peft import Adapter
 from denoised.worker.models.quantization import Quantization
 from denoised.worker.models.shards import Source
 
@@ -25,7 +27,9 @@ class Weights:
         device: torch.device,
         dtype: torch.dtype,
         quantization: Quantization | None = None,
+        adapters: list[Adapter] | None = None,
     ) -> None:
+        self.adapters = adapters or []
         self.quantization = quantization or Quantization()
         self.network, self.kernels, self.device, self.dtype = network, kernels, device, dtype
         self._source = source
@@ -55,6 +59,17 @@ class Weights:
             raise LoadError(f"The tensor {stored} is {tensor.dtype}, which is not implemented.")
         return tensor
 
+    def low_rank(self, parts: dict[str, int], inputs: int) -> lora.LowRank | None:
+        """What the adapters add to the layer that fuses these parts."""
+        targets, start = [], 0
+        for name, rows in parts.items():
+            outputs = range(start, start := start + rows)
+            targets.append(lora.Target(self._stored_name(name), outputs, int(self.network.gemma)))
+            if self.network.gemma and name.startswith("model.layers"):
+                twin = name.replace("model.layers", "encoder.layers")
+                targets.append(lora.Target(self._stored_name(twin), outputs))
+        return lora.stack(self.adapters, targets, inputs, self.device, self.dtype)
+
     def share(self, name: str) -> float:
         """The part of the checkpoint's values that this tensor holds."""
         shapes = self._source.shapes
@@ -70,6 +85,7 @@ class Weights:
         if left:
             more = f" and {len(left) - 1} more" if len(left) > 1 else ""
             raise LoadError(f"The checkpoint has the tensor {left[0]}{more}, which nothing uses.")
+        lora.check_all_used(self.adapters, never_run=(r"\.(vision_tower|embed_vision)\.",))
 
     def _stored_name(self, name: str) -> str:
         for ours, theirs in self.network.renames:

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from denoised.worker.kernels.cuda import attention, experts, rowwise, scaled, scores
+from denoised.worker.kernels.cuda import attention, experts, routing, rowwise, scaled, scores
 
 
 def forms(fp8: bool) -> dict[str, tuple[str, Any]]:
     chosen: dict[str, tuple[str, Any]] = {
         "experts": ("triton-grouped", experts.experts),
+        "route": ("triton", routing.route),
+        "blend": ("triton", routing.blend),
         "norm": ("triton", rowwise.norm),
         "add_norm": ("triton", rowwise.add_norm),
         "gate": ("triton", rowwise.gate),

@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from denoised.worker.kernels.cuda.device import shared_memory
+from denoised.worker.kernels.cuda.overlap import await_inputs, early
+from denoised.worker.kernels.cuda.routing import add_up
 from denoised.worker.kernels.cuda.rowwise import activate
 from denoised.worker.kernels.cuda.scaled import quantize
 from denoised.worker.kernels.experts import Experts
@@ -19,9 +21,15 @@ from denoised.worker.kernels.plain import Activation
 
 @triton.jit(do_not_specialize=["pairs"])
 def _group(
-    chosen: tl.tensor, order: tl.tensor, counts: tl.tensor, pairs: tl.tensor, BLOCK: tl.constexpr
+    chosen: tl.tensor,
+    order: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Sort the (row, choice) pairs by expert. Each program places one expert's."""
+    await_inputs(EARLY)
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     first = 0
     for start in range(0, pairs, BLOCK):
@@ -54,11 +62,13 @@ def _multiply(
     PAIR_BLOCK: tl.constexpr,
     OUTPUT_BLOCK: tl.constexpr,
     INPUT_BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """One tile of one expert's pairs. With no `shares` this is gate and up, else down.
 
     The weights are the left operand, so that a handful of pairs still fills the matrix unit.
     """
+    await_inputs(EARLY)
     GATED: tl.constexpr = shares is None
     columns: tl.constexpr = (OUTPUTS + OUTPUT_BLOCK - 1) // OUTPUT_BLOCK
     tile, column = tl.program_id(0) // columns, tl.program_id(0) % columns
@@ -108,7 +118,7 @@ def experts(gate_up: Tensor | Scaled, down: Tensor | Scaled, activation: Activat
     def run(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         pairs = chosen.numel()
         order, counts = (x.new_empty(size, dtype=torch.int32) for size in (pairs, count))
-        _group[(count,)](chosen, order, counts, pairs, 2048, num_warps=8)
+        _group[(count,)](chosen, order, counts, pairs, 2048, num_warps=8, **early(x))
 
         def multiply(
             x: Tensor, weight: Tensor | Scaled, size: int, shares: Tensor | None
@@ -131,11 +141,12 @@ def experts(gate_up: Tensor | Scaled, down: Tensor | Scaled, activation: Activat
                 OUTPUTS=size,
                 INPUTS=x.shape[1],
                 **tuning,
+                **early(x),
             )
             return out
 
         outputs = multiply(multiply(x, gate_up, width, None), down, hidden, shares)
-        return outputs.view(*chosen.shape, hidden).sum(1)
+        return add_up(outputs.view(*chosen.shape, hidden))
 
     return run
 

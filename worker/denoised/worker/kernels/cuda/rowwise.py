@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from denoised.worker.kernels.cuda.overlap import await_inputs, early
 from denoised.worker.kernels.plain import Activation
 
 
@@ -20,6 +21,16 @@ def activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def normed(
+    x: tl.tensor, weights: tl.tensor, EPS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    columns, weight = tl.arange(0, BLOCK), 1.0
+    if weights is not None:  # first, so that the load is under way during the sum
+        weight = tl.load(weights + columns, columns < SIZE, 0).to(tl.float32)
+    return x * tl.rsqrt(tl.sum(x * x) / SIZE + EPS) * weight
+
+
+@triton.jit
 def _norm(
     xs: tl.tensor,
     deltas: tl.tensor,
@@ -29,7 +40,9 @@ def _norm(
     EPS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_inputs(EARLY)
     columns = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
     x = tl.load(xs + at, inside, 0).to(tl.float32)
@@ -37,16 +50,19 @@ def _norm(
         total = (x + tl.load(deltas + at, inside, 0).to(tl.float32)).to(sums.dtype.element_ty)
         tl.store(sums + at, total, inside)
         x = total.to(tl.float32)
-    x *= tl.rsqrt(tl.sum(x * x) / SIZE + EPS)
-    if weights is not None:
-        x *= tl.load(weights + columns, inside, 0).to(tl.float32)
-    tl.store(outs + at, x, inside)
+    tl.store(outs + at, normed(x, weights, EPS, SIZE, BLOCK), inside)
 
 
 @triton.jit
 def _gate(
-    xs: tl.tensor, outs: tl.tensor, GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    xs: tl.tensor,
+    outs: tl.tensor,
+    GELU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_inputs(EARLY)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gates = tl.load(xs + row * 2 * WIDTH + columns, columns < WIDTH).to(tl.float32)
     ups = tl.load(xs + (row * 2 + 1) * WIDTH + columns, columns < WIDTH).to(tl.float32)
@@ -65,7 +81,9 @@ def add_norm(x: Tensor, delta: Tensor, weight: Tensor, eps: float) -> tuple[Tens
 def gate(gate_up: Tensor, activation: Activation) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _gate[rows, triton.cdiv(width, 1024)](gate_up, out, activation == "gelu", width, 1024)
+    _gate[rows, triton.cdiv(width, 1024)](
+        gate_up, out, activation == "gelu", width, 1024, **early(out)
+    )
     return out
 
 
@@ -79,5 +97,5 @@ def _run_norm(
     x: Tensor, delta: Tensor | None, weight: Tensor | None, total: Tensor | None, eps: float
 ) -> Tensor:
     out = torch.empty_like(x)
-    _norm[(len(x),)](x, delta, weight, total, out, eps, **row_block(x.shape[1]))
+    _norm[(len(x),)](x, delta, weight, total, out, eps, **row_block(x.shape[1]), **early(x))
     return out

@@ -1,0 +1,93 @@
+"""LoRA with a different adapter for each row, in a fixed number of operator calls.
+
+All adapters' pairs for one layer are stacked along the rank. A row passes through the whole
+stack, and keeps only the ranks that its own adapter owns.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from denoised.worker.kernels.batch import adapter_key
+from denoised.worker.kernels.plain import Linear
+from denoised.worker.models.peft import Adapter
+
+
+@dataclass(frozen=True)
+class Target:
+    """A module of the checkpoint, and where its outputs lie in a fused layer."""
+
+    module: str
+    outputs: range
+    role: int = 0  # DiffusionGemma's encoder and decoder share a weight, but not its adapter
+
+
+@dataclass(frozen=True)
+class LowRank:
+    downs: Tensor  # [ranks, inputs]
+    ups: Tensor  # [outputs, ranks]
+    owners: Tensor  # [ranks], in the terms of `Batch.adapters`
+
+    def __call__(self, x: Tensor, adapters: Tensor) -> Tensor:
+        own = torch.where(adapters[:, None] == self.owners, F.linear(x, self.downs), 0)
+        return F.linear(own, self.ups)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear layer, and what the adapters add to it."""
+
+    linear: Linear
+    low_rank: LowRank | None
+
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        if adapters is None or self.low_rank is None:
+            return self.linear(x)
+        return self.linear(x).add_(self.low_rank(x, adapters))
+
+
+def stack(
+    adapters: Sequence[Adapter],
+    targets: list[Target],
+    inputs: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> LowRank | None:
+    """None if no adapter touches these modules."""
+    pairs = list(_pairs(adapters, targets, inputs))
+    if not pairs:
+        return None
+    downs, ups, owners = zip(*pairs, strict=True)
+    return LowRank(
+        torch.cat(downs).to(device, dtype),
+        torch.cat(ups, 1).to(device, dtype),
+        torch.cat(owners).to(device),
+    )
+
+
+def _pairs(
+    adapters: Sequence[Adapter], targets: list[Target], inputs: int
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    outputs = max(target.outputs.stop for target in targets)
+    for adapter in adapters:
+        for target in targets:
+            if pair := adapter.take(target.module, len(target.outputs), inputs):
+                down, up = pair
+                padded = F.pad(up, (0, 0, target.outputs.start, outputs - target.outputs.stop))
+                owner = adapter_key(adapter.name) + target.role
+                yield down, padded, torch.full((len(down),), owner)
+
+
+def check_all_used(adapters: Sequence[Adapter], never_run: Iterable[str] = ()) -> None:
+    """`never_run` holds patterns of modules that no text passes through."""
+    for adapter in adapters:
+        left = sorted(m for m in adapter.unused if not any(re.search(p, m) for p in never_run))
+        if left:
+            raise adapter.refusal(
+                f"changes {left[0]}, which this model lacks or cannot adapt. Attention, dense "
+                "MLPs and the head can be adapted; embeddings, routers and routed experts cannot"
+            )
