@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from denoised.worker.errors import LoadError, first_line
 from denoised.worker.kernels import plain
 from denoised.worker.kernels.batch import Batch
 from denoised.worker.kernels.set import Kernels
+from denoised.worker.models.encoder_lora import AdapterSwitch
+from denoised.worker.models.peft import Adapter
 from denoised.worker.models.quiet import quiet_transformers
 from denoised.worker.models.shards import Source
 
@@ -26,11 +29,18 @@ class Encoder:
     slot_bytes = 0  # it has no cache
 
     def __init__(
-        self, path: Path, source: Source, kernels: Kernels, device: torch.device, dtype: torch.dtype
+        self,
+        path: Path,
+        source: Source,
+        kernels: Kernels,
+        device: torch.device,
+        dtype: torch.dtype,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         with quiet_transformers():
             model = self._model = _load(path, source, device, dtype)
             _tune_linears(model, kernels)
+        self._adapters = AdapterSwitch(model, adapters, device, dtype)
         self.vocab_size: int = model.config.vocab_size
         self.context_length = _context_length(model)
         self._rows: Tensor | None = None
@@ -40,12 +50,14 @@ class Encoder:
         """There is nothing to keep between passes."""
 
     def logits(self, batch: Batch, rows: Tensor) -> Tensor:
-        """Sequences of one length share a call, so that none is padded."""
-        by_length = defaultdict(list)
+        """Sequences of one length and adapter share a call, so that none is padded."""
+        alike = defaultdict(list)
         for segment in batch.segments:
-            by_length[segment.keys].append(torch.arange(segment.rows.start, segment.rows.stop))
+            own = torch.arange(segment.rows.start, segment.rows.stop)
+            alike[segment.keys, segment.adapter].append(own)
         logits = torch.empty(len(rows), self.vocab_size, device=rows.device)
-        for group in by_length.values():
+        for (_, adapter), group in alike.items():
+            self._adapters.choose(adapter)
             members = torch.stack(group).to(rows.device)
             wanted = torch.isin(rows, members)
             self._rows = torch.searchsorted(members.flatten(), rows[wanted])
