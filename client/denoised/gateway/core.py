@@ -1,0 +1,178 @@
+"""What every API shares: routing, keys, and running a request's jobs. It knows no transport."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, Self
+
+import structlog
+
+from denoised.client import DenoisedError, Reply, SubmitOptions
+from denoised.gateway.access import ApiKeys, Caller
+from denoised.gateway.directory import Directory, Model
+from denoised.gateway.errors import GatewayError, TooManyRequests, invalid, translate
+from denoised.gateway.group import Group, Order
+from denoised.gateway.queue import Queue
+from denoised.gateway.settings import GatewaySettings
+
+_SUBMIT_S = 10.0
+_PATROL_S = 0.25
+_TIDY_S = 5.0
+
+log = structlog.get_logger()
+
+
+class Gateway:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self.settings = settings
+        self.keys = ApiKeys(settings.api_key)
+        self.directory = Directory(settings)
+        self.stopping = asyncio.Event()  # set when the drain begins
+        self._groups: set[Group] = set()
+        self._loops: list[asyncio.Task[None]] = []
+        self._chores: set[asyncio.Task[None]] = set()
+
+    async def __aenter__(self) -> Self:
+        self._loops = [
+            asyncio.create_task(loop) for loop in (self.directory.watch(), self._patrol())
+        ]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._chores:
+            await asyncio.wait(self._chores, timeout=_TIDY_S)
+        tasks = [*self._loops, *self._chores]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self.directory.close()
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._groups)
+
+    @asynccontextmanager
+    async def run(
+        self, model: Model, caller: Caller, orders: Sequence[Order], *, keep: bool = False
+    ) -> AsyncIterator[Group]:
+        """Submit jobs and follow them. Leaving, however that comes about, aborts the unfinished.
+
+        Replies that arrived are then erased from the server, unless `keep`.
+        """
+        orders = [_completed(order, model, caller) for order in orders]
+        with self._admit(model.queue, _ids(orders)) as group:
+            await self._send(model.queue, orders)
+            try:
+                group.start()
+                yield group
+            finally:
+                self.later(self._tidy(group, forget=not (keep or self.settings.keep_replies)))
+
+    async def submit(self, model: Model, caller: Caller, order: Order) -> str:
+        """Submit a job that outlives its request, and give its id. Raises GatewayError."""
+        orders = [_completed(order, model, caller)]
+        await self._send(model.queue, orders)
+        return _ids(orders)[0]
+
+    @asynccontextmanager
+    async def follow(self, queue: Queue, rid: str) -> AsyncIterator[Group]:
+        """Follow a job from its start. Leaving does nothing to it."""
+        with self._admit(queue, [rid]) as group:
+            group.start()
+            yield group
+
+    def later(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Do something that a cancelled request must not interrupt. A stop waits for it."""
+        task = asyncio.create_task(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+        return task
+
+    def interrupt(self) -> None:
+        """Fail the requests that the drain has not finished, so that each gets a proper ending."""
+        for group in self._groups:
+            group.fail(GatewayError("unavailable", "The gateway is stopping. Try again."))
+
+    @contextmanager
+    def _admit(self, queue: Queue, ids: list[str]) -> Iterator[Group]:
+        if len(self._groups) >= (limit := self.settings.max_requests):
+            message = f"This gateway has {limit} open requests, the limit (max_requests)."
+            raise TooManyRequests("overloaded", message)
+        group = Group(queue, ids, time.monotonic() + self.settings.max_request_s)
+        self._groups.add(group)
+        try:
+            yield group
+        finally:
+            self._groups.discard(group)
+            group.stop()
+
+    async def _send(self, queue: Queue, orders: Sequence[Order]) -> None:
+        """Submit all of the jobs, or abort those that may have arrived."""
+        tried: list[str] = []
+
+        async def send() -> None:
+            for rid, order in zip(_ids(orders), orders, strict=True):
+                tried.append(rid)
+                async with asyncio.timeout(_SUBMIT_S):
+                    await queue.client.submit(order.prompt, **order.options)
+
+        async def undo() -> None:
+            # An abort that overtook its job would miss it.
+            (fault,) = await asyncio.gather(sending, return_exceptions=True)
+            refused = isinstance(fault, Exception) and translate(fault).code != "unavailable"
+            await self._abort(queue, tried[:-1] if refused else tried)
+
+        sending = self.later(send())
+        try:
+            await asyncio.wait([sending])
+            sending.result()
+        except BaseException as error:
+            self.later(undo())
+            if isinstance(error, Exception):
+                raise translate(error) from None
+            raise
+
+    async def _tidy(self, group: Group, *, forget: bool) -> None:
+        await self._abort(group.queue, [rid for rid in group.ids if rid not in group.ended])
+        with suppress(DenoisedError):  # they expire anyway
+            for rid, ending in group.ended.items():
+                if forget and isinstance(ending, Reply):
+                    await group.queue.client.job(rid).forget()
+
+    async def _abort(self, queue: Queue, ids: Sequence[str]) -> None:
+        try:
+            for rid in ids:
+                await queue.patient.job(rid).abort()
+        except DenoisedError as error:
+            log.warning("cannot abort jobs", queue=queue.name, jobs=len(ids), cause=str(error))
+
+    async def _patrol(self) -> None:
+        limit_s, wait_s = self.settings.max_request_s, self.settings.worker_wait_s
+        while True:
+            await asyncio.sleep(_PATROL_S)
+            now = time.monotonic()
+            for group in self._groups:
+                queue = group.queue
+                if now > group.deadline:
+                    message = f"The request took {limit_s:g} s, the limit (max_request_s)."
+                    group.fail(GatewayError("timeout", message))
+                elif queue.status and not queue.status.workers:
+                    began = max(queue.staffed_at, group.deadline - limit_s)
+                    if now - began > wait_s:
+                        message = f"No worker has run for {wait_s:g} s, the limit (worker_wait_s)."
+                        group.fail(GatewayError("unavailable", message))
+
+
+def _completed(order: Order, model: Model, caller: Caller) -> Order:
+    options: SubmitOptions = {**order.options, "model": model.info.name}
+    options["rid"] = options.get("rid") or uuid.uuid4().hex
+    options["user"] = caller.label(options.get("user"))
+    if model.adapter and options.setdefault("adapter_id", model.adapter) != model.adapter:
+        raise invalid("model and adapter_id name different adapters.", "adapter_id")
+    return Order(order.prompt, options)
+
+
+def _ids(orders: Sequence[Order]) -> list[str]:
+    return [str(order.options["rid"]) for order in orders]

@@ -1,0 +1,164 @@
+"""Which queues there are and what they serve: read every second, and again on a miss."""
+
+import asyncio
+import math
+import random
+import time
+from dataclasses import dataclass
+
+import structlog
+
+from denoised.client import DenoisedError, ModelInfo, QueueStatus, ServerUnavailable
+from denoised.gateway.errors import GatewayError, translate
+from denoised.gateway.queue import Queue
+from denoised.gateway.tokenizer import ModelTokenizer
+from denoised.protocol.fields import quoted
+from denoised.protocol.settings import QueueSettings
+
+_REFRESH_S = 1.0
+_MIN_GAP_S = 0.05  # between reads, however many requests miss
+_MISS_WAIT_S = 2.0
+_SCAN_SHARE = 0.05  # finding queues reads every key of the server, so it gets only this much time
+_QUICK_SCAN_S = 0.05
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Model:
+    """A name that callers may ask for, and a queue that serves it."""
+
+    name: str
+    info: ModelInfo
+    queue: Queue
+    adapter: str | None = None  # the name again, if it is an adapter's
+
+    async def tokenizer(self) -> ModelTokenizer:
+        return await self.queue.tokenizer(self.info)
+
+
+class Directory:
+    def __init__(self, settings: QueueSettings) -> None:
+        self._settings = settings
+        self._home = Queue(settings, settings.queue)
+        self._queues = {settings.queue: self._home}
+        self._listed: set[str] = set()
+        self._fault: Exception | None = None
+        self._reading = asyncio.Lock()
+        self._read_at = -math.inf  # when the last finished read began
+        self._next_scan = -math.inf
+
+    async def close(self) -> None:
+        for queue in self._queues.values():
+            await queue.close()
+
+    async def watch(self) -> None:
+        while True:
+            await self._read_since(time.monotonic())
+            await asyncio.sleep(_REFRESH_S)
+
+    async def refresh(self) -> None:
+        """See the server as it is now. Raises GatewayError if it does not answer promptly."""
+        try:
+            async with asyncio.timeout(_MISS_WAIT_S):
+                await asyncio.shield(self._read_since(time.monotonic()))
+        except TimeoutError as error:
+            raise translate(error) from None
+        if self._fault:
+            raise translate(self._fault)
+
+    def statuses(self) -> list[QueueStatus]:
+        """Every queue by name, with or without workers, as last read."""
+        queues = (self._queues[name] for name in sorted(self._listed))
+        return [] if self._fault else [queue.status for queue in queues if queue.status]
+
+    def models(self) -> list[Model]:
+        """The models and adapters that have workers, each name once, as last read."""
+        return list({model.name: model for model in self._known() if model.queue.seats}.values())
+
+    async def find(self, name: str | None) -> Model:
+        """Route a request. No name means the default model. Raises GatewayError."""
+        if not (found := self._serving(name)):
+            await self.refresh()
+            if not (found := self._serving(name)):
+                raise self._refusal(name)
+        return random.choices(found, [_appeal(model.queue) for model in found])[0]
+
+    async def queue(self, name: str) -> Queue | None:
+        """A queue that exists, with or without workers. Raises GatewayError."""
+        if self._fault or name not in self._listed:
+            await self.refresh()
+        return self._queues[name] if name in self._listed else None
+
+    def _known(self) -> list[Model]:
+        models = []
+        for status in self.statuses():
+            if info := status.model:
+                queue = self._queues[status.queue]
+                models.append(Model(info.name, info, queue))
+                models += [Model(name, info, queue, name) for name in getattr(info, "adapters", ())]
+        return models
+
+    def _default_name(self) -> str | None:
+        # Even while it has no workers: a restart must not send its callers to another model.
+        if self._home.status and self._home.status.model:
+            return self._home.status.model.name
+        return next((model.name for model in self.models()), None)
+
+    def _serving(self, name: str | None) -> list[Model]:
+        name = name or self._default_name()
+        return [model for model in self._known() if model.name == name and model.queue.seats]
+
+    def _refusal(self, name: str | None) -> GatewayError:
+        name, served = name or self._default_name(), [model.name for model in self.models()]
+        if name is None or not served:
+            return GatewayError("unavailable", "No worker is running. Try again later.")
+        others = f"These are served: {', '.join(served[:20])}."
+        if any(model.name == name for model in self._known()):
+            return GatewayError("unavailable", f"No worker of {name} is running. {others}", "model")
+        return GatewayError(
+            "model_not_found", f"There is no model {quoted(name)}. {others}", "model"
+        )
+
+    async def _read_since(self, moment: float) -> None:
+        async with self._reading:
+            if self._read_at >= moment:
+                return
+            await asyncio.sleep(max(0.0, self._read_at + _MIN_GAP_S - time.monotonic()))
+            began, fault = time.monotonic(), None
+            try:
+                await self._scan()
+                await self._read_statuses()
+            except DenoisedError as error:
+                fault = error
+            if fault and not self._fault:
+                log.warning("cannot read the queues", cause=str(fault))
+            elif self._fault and not fault:
+                log.info("the queues can be read again")
+            self._read_at, self._fault = began, fault
+
+    async def _scan(self) -> None:
+        began = time.monotonic()
+        if began < self._next_scan:
+            return
+        names = await self._home.client.queues()
+        self._queues |= {n: Queue(self._settings, n) for n in names if n not in self._queues}
+        self._listed = set(names)
+        took = time.monotonic() - began
+        self._next_scan = began + (min(took / _SCAN_SHARE, 60.0) if took > _QUICK_SCAN_S else 0.0)
+
+    async def _read_statuses(self) -> None:
+        queues = [self._queues[name] for name in self._listed | {self._home.name}]
+        faults = await asyncio.gather(*(q.refresh() for q in queues), return_exceptions=True)
+        for queue, fault in zip(queues, faults, strict=True):
+            if isinstance(fault, ServerUnavailable):
+                raise fault
+            if fault:  # such as another version's layout, which must not stop the other queues
+                if queue.status:
+                    log.warning("cannot read a queue", queue=queue.name, cause=str(fault))
+                queue.status = None
+
+
+def _appeal(queue: Queue) -> float:
+    """Drawn by lot, since all requests between two reads see the same backlogs."""
+    return queue.seats / (1 + (queue.status.waiting if queue.status else 0))

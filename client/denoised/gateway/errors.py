@@ -1,0 +1,74 @@
+"""The one way in which a gateway says no, whatever the transport."""
+
+from typing import Literal
+
+import structlog
+
+from denoised.client import (
+    Error,
+    InvalidRequest,
+    JobFailed,
+    JobLost,
+    Overloaded,
+    ServerError,
+    WaitTimeout,
+)
+from denoised.protocol.events import ErrorCode
+from denoised.protocol.faults import RecordError
+
+Code = ErrorCode | Literal["invalid_api_key", "forbidden", "not_found", "unavailable", "timeout"]
+
+log = structlog.get_logger()
+
+
+class GatewayError(Exception):
+    """`message` is fit for the caller. `event` is the job's own ending, if that is the cause."""
+
+    def __init__(
+        self, code: Code, message: str, param: str | None = None, *, event: Error | None = None
+    ) -> None:
+        super().__init__(message)
+        self.code: Code = code
+        self.message = message
+        self.param = param
+        self.event = event
+
+
+class TooManyRequests(GatewayError):
+    """This gateway is full, though the queue may not be."""
+
+
+class CannotStart(Exception):
+    """A setting cannot be put into effect, such as a port that is taken."""
+
+
+def invalid(message: str, param: str | None = None) -> GatewayError:
+    return GatewayError("invalid_request", message, param)
+
+
+def unsupported(message: str, param: str | None = None) -> GatewayError:
+    return GatewayError("unsupported", message, param)
+
+
+def from_event(event: Error) -> GatewayError:
+    return GatewayError(event.code, event.message, event.param, event=event)
+
+
+def translate(error: Exception) -> GatewayError:
+    """What to tell the caller about any exception. One that we do not expect is logged."""
+    match error:
+        case GatewayError():
+            return error
+        case InvalidRequest() | RecordError():
+            return invalid(str(error), error.param)
+        case JobFailed():
+            return from_event(error.event)
+        case JobLost():
+            return GatewayError("unavailable", "The queue's server has lost the job. Try again.")
+        # Messages about the server hold its address, which is no business of a caller's.
+        case Overloaded():
+            return GatewayError("overloaded", "The queue is full. Try again later.")
+        case ServerError() | WaitTimeout() | TimeoutError():
+            return GatewayError("unavailable", "The queue's server is not available. Try again.")
+    log.error("request failed", exc_info=error)
+    return GatewayError("internal", "The gateway failed. Its log has the cause.")

@@ -1,0 +1,101 @@
+"""The HTTP listener."""
+
+import asyncio
+import resource
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from denoised.gateway.errors import CannotStart
+from denoised.gateway.settings import GatewaySettings
+
+_BACKLOG = 4096
+_IDLE_S = 75  # longer than a balancer's usual 60, or it would reuse a connection as we close it
+
+
+class HttpListener(uvicorn.Server):
+    """It has its port once it is built. Raises CannotStart."""
+
+    def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
+        super().__init__(_config(app, settings))
+        _allow_many_files()
+        self._socket = _bind(settings)
+        self.address, self.port = self._socket.getsockname()[:2]
+        host = f"[{self.address}]" if ":" in self.address else self.address
+        self.url = f"{'https' if settings.tls_cert else 'http'}://{host}:{self.port}"
+
+    def start(self) -> None:
+        self._serving = asyncio.create_task(self.serve([self._socket]))
+
+    async def stop(self) -> None:
+        """Take no more connections, and wait for the open requests."""
+        self.should_exit = True
+        await asyncio.shield(self._serving)
+
+    async def cut(self) -> None:
+        """Drop the callers that are left."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await self.stop()
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are for gRPC too
+
+
+def _config(app: ASGIApp, settings: GatewaySettings) -> uvicorn.Config:
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_IDLE_S,
+    )
+    config.load()
+    if settings.tls_cert:
+        config.ssl = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            # With no password at all, OpenSSL would ask for one on the terminal.
+            config.ssl.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+        except OSError as error:
+            cause = error.strerror
+            if isinstance(error, ssl.SSLError):
+                cause = "they should be a PEM certificate and its unencrypted PEM key"
+            raise CannotStart(f"Cannot use --tls-cert and --tls-key: {cause}.") from None
+    return config
+
+
+def _bind(settings: GatewaySettings) -> socket.socket:
+    host, port = settings.host, settings.port
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except (OSError, TypeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise CannotStart(
+            f"Cannot listen on {host}:{port}: {cause}. See --host and --port."
+        ) from None
+    # Connections inherit these. Without them, a caller that vanishes or never reads keeps its own.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        stuck_ms = int(1000 * max(settings.max_request_s, _IDLE_S))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, stuck_ms)
+    return listener
+
+
+def _allow_many_files() -> None:
+    """The usual soft limit of 1,024 files would be the limit on streams."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2**20 if hard == resource.RLIM_INFINITY else min(hard, 2**20)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

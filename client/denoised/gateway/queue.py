@@ -1,0 +1,65 @@
+"""A gateway's way to one queue."""
+
+import asyncio
+import json
+import time
+
+from denoised.client import AsyncClient, ModelInfo, QueueStatus
+from denoised.gateway.errors import GatewayError, unsupported
+from denoised.gateway.tokenizer import ModelTokenizer
+from denoised.protocol.keys import Keys
+from denoised.protocol.settings import QueueSettings
+
+_PROMPT_S, _PATIENT_S = 0.25, 60.0
+
+
+class Queue:
+    """`client` gives up on a lost server at once, as a new request should. `patient` rides an
+    outage out, for requests that were accepted.
+    """
+
+    def __init__(self, settings: QueueSettings, name: str) -> None:
+        url, prefix = settings.redis_url, settings.key_prefix
+        self.name = name
+        self.keys = Keys(prefix, name)
+        self.client = AsyncClient(url, name, key_prefix=prefix, reconnect_s=_PROMPT_S)
+        self.patient = AsyncClient(url, name, key_prefix=prefix, reconnect_s=_PATIENT_S)
+        self.status: QueueStatus | None = None  # None: it could not be read
+        self.staffed_at = time.monotonic()  # when it was last seen with a worker
+        self._tokenizer: tuple[bytes, ModelTokenizer] | None = None
+        self._loading = asyncio.Lock()
+
+    async def close(self) -> None:
+        await self.client.close()
+        await self.patient.close()
+
+    async def refresh(self) -> None:
+        self.status = await self.client.status()
+        if self.status.workers:
+            self.staffed_at = time.monotonic()
+
+    @property
+    def seats(self) -> int:
+        """How many jobs its workers can hold, leaving out those that take no more."""
+        workers = self.status.workers if self.status else []
+        return sum(worker.max_batch for worker in workers if not worker.draining)
+
+    async def tokenizer(self, model: ModelInfo) -> ModelTokenizer:
+        if not model.has_tokenizer:
+            raise unsupported(f"{model.name} has no tokenizer: it takes token ids only.", "model")
+        (digest,) = await self._model_fields("tokenizer_hash")
+        async with self._loading:
+            if self._tokenizer is None or self._tokenizer[0] != digest:
+                digest, files = await self._model_fields("tokenizer_hash", "tokenizer")
+                self._tokenizer = digest, await asyncio.to_thread(_load, files, model.mask_id)
+            return self._tokenizer[1]
+
+    async def _model_fields(self, *names: str) -> list[bytes]:
+        values: list[bytes] = await self.client._link.call("HMGET", self.keys._key("model"), *names)
+        if None in values:
+            raise GatewayError("unavailable", f"Queue {self.name} has lost its model. Try again.")
+        return values
+
+
+def _load(files: bytes, mask_id: int | None) -> ModelTokenizer:
+    return ModelTokenizer(json.loads(files), mask_id)

@@ -1,0 +1,54 @@
+"""A gateway process: both listeners on one event loop, until a signal drains them."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable
+
+import structlog
+import uvloop
+
+from denoised.gateway.app import build_app
+from denoised.gateway.core import Gateway
+from denoised.gateway.listen import HttpListener
+from denoised.gateway.settings import GatewaySettings, is_loopback
+
+_LAST_WORDS_S = 2.0  # after the drain, for the errors to reach their callers
+
+log = structlog.get_logger()
+
+
+def run_gateway(settings: GatewaySettings) -> None:
+    """Serve until SIGTERM or SIGINT. A second signal cuts the drain short. Raises CannotStart."""
+    uvloop.run(_serve(settings))
+
+
+async def _serve(settings: GatewaySettings) -> None:
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+
+    async with Gateway(settings) as gateway:
+        http = HttpListener(build_app(gateway), settings)
+        http.start()
+        if not is_loopback(http.address) and not gateway.keys.required:
+            log.warning(
+                "anyone who can reach this address can run jobs: set --api-key", url=http.url
+            )
+        log.info("gateway ready", url=http.url, port=http.port, grpc_port=None)
+
+        await signals.get()
+        log.info("gateway draining", requests=gateway.open_requests)
+        gateway.stopping.set()
+        stopped = asyncio.gather(http.stop())
+        await _first(asyncio.shield(stopped), signals.get(), asyncio.sleep(settings.drain_s))
+        gateway.interrupt()
+        await asyncio.wait([stopped], timeout=_LAST_WORDS_S)
+        await asyncio.gather(http.cut(), stopped)
+    log.info("gateway stopped")
+
+
+async def _first(*waits: Awaitable[object]) -> None:
+    futures = [asyncio.ensure_future(wait) for wait in waits]
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+    for future in futures:
+        future.cancel()

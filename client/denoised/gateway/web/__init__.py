@@ -1,0 +1,1 @@
+"""What every HTTP route shares: the checks at the door, bodies, errors and event streams."""

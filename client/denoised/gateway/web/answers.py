@@ -1,0 +1,71 @@
+"""JSON answers, and errors in OpenAI's form."""
+
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.responses import Response
+
+from denoised.gateway.errors import Code, GatewayError
+
+_STATUS: dict[Code, int] = {
+    "invalid_request": 400,
+    "context_length_exceeded": 400,
+    "unsupported": 400,
+    "invalid_api_key": 401,
+    "forbidden": 403,
+    "model_not_found": 404,
+    "adapter_not_found": 404,
+    "not_found": 404,
+    "overloaded": 429,
+    "internal": 500,
+    "expired": 503,
+    "unavailable": 503,
+    "timeout": 504,
+}
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "2"},
+    503: {"retry-after": "2"},
+    # The SDK would run these twice more, and a job that crashes workers would crash more.
+    500: {"x-should-retry": "false"},
+    504: {"x-should-retry": "false"},
+}
+
+
+class HttpError(GatewayError):
+    """An invalid request for which HTTP has a status of its own."""
+
+    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__("invalid_request", message)
+        self.status = status
+        self.headers = headers or {}
+
+
+def dumps(value: object) -> bytes:
+    # ASCII, because some readers of streams also break lines at U+0085 and U+2028.
+    return to_json(value, ensure_ascii=True, inf_nan_mode="null")
+
+
+class Json(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return dumps(content)
+
+
+def error_body(error: GatewayError) -> dict[str, Any]:
+    status = _STATUS[error.code]
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error"
+    kind = "server_error" if status >= 500 else kind
+    fields = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    return {"error": fields}
+
+
+def error_response(error: GatewayError, path: str) -> Response:
+    body = error_body(error)
+    if path == "/generate":
+        body["detail"] = error.message  # where Diffulex's clients look
+    if isinstance(error, HttpError):
+        return Json(body, error.status, error.headers)
+    status = _STATUS[error.code]
+    return Json(body, status, _HEADERS.get(status))

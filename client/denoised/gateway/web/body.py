@@ -1,0 +1,57 @@
+"""Request bodies: read leniently where clients differ, and refused with the field at fault."""
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import from_json
+
+from denoised.gateway.errors import invalid
+from denoised.gateway.web.call import Call
+from denoised.protocol.faults import explain
+from denoised.protocol.limits import MAX_DEPTH
+from denoised.protocol.values import check_values, container_counter
+
+
+class Body(BaseModel):
+    """A JSON object in a request. A null counts as absent, and unknown keys are kept aside."""
+
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
+
+
+_B = TypeVar("_B", bound=Body)
+
+
+def read_json(call: Call) -> dict[str, Any]:
+    """The body as an object of values that a command can hold. Raises GatewayError, RecordError."""
+    try:
+        given = from_json(call.body, allow_inf_nan=False)
+    except ValueError as error:
+        raise invalid(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(given, dict):
+        raise invalid("The body should be a JSON object.")
+    check_values(given, MAX_DEPTH, container_counter())
+    return given
+
+
+def read_body(call: Call, model: type[_B], given: dict[str, Any] | None = None) -> _B:
+    """Validate the body, and report its unknown fields as ignored."""
+    given = read_json(call) if given is None else given
+    try:
+        body = model.model_validate(given)
+    except ValidationError as error:
+        raise explain(error, given) from None
+    call.ignore(body.model_extra or ())
+    return body
+
+
+def takes(model: type[Body]) -> dict[str, Any]:
+    """The `openapi_extra` of a route that reads this body."""
+    schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

@@ -1,0 +1,154 @@
+"""What every request passes: its origin, key and size are checked, and it ends with its caller."""
+
+import asyncio
+import time
+from urllib.parse import urlsplit
+
+import structlog
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from denoised.gateway.core import Gateway
+from denoised.gateway.errors import GatewayError, translate
+from denoised.gateway.settings import is_loopback
+from denoised.gateway.web.answers import HttpError, error_response
+from denoised.gateway.web.call import Call
+
+# Pages and probes. They hold nothing about the fleet, and a browser sends no key for a page.
+PUBLIC_PATHS = ("/", "/health", "/docs", "/openapi.json", "/favicon.ico")
+PUBLIC_FOLDER = "/static/"
+
+_BODY_SILENCE_S = 30.0
+_LAST_WORDS_S = 2.0  # past the deadline, for the error to reach a caller that still reads
+_GONE = 499  # as nginx logs a caller that left
+
+log = structlog.get_logger()
+
+
+class _CallerLeft(Exception):
+    pass
+
+
+class Door:
+    """The checks. Inside it, `call_of` gives the caller and the body."""
+
+    def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
+        self._app = app
+        self._gateway = gateway
+        self._settings = gateway.settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call: Call = scope["call"]
+        started = False
+
+        async def noting(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            async with asyncio.timeout(self._settings.max_request_s + _LAST_WORDS_S) as limit:
+                await self._admit(scope, receive, call)
+                watcher = asyncio.create_task(_expire_on_disconnect(receive, limit))
+                try:
+                    await self._app(scope, _nothing_more, noting)
+                finally:
+                    watcher.cancel()
+        except _CallerLeft:
+            pass
+        except Exception as error:
+            if not limit.expired() and not started:
+                fault = translate(error)
+                call.failure = fault.code
+                await error_response(fault, scope["path"])(scope, receive, send)
+
+    async def _admit(self, scope: Scope, receive: Receive, call: Call) -> None:
+        headers, path = Headers(scope=scope), scope["path"]
+        if not (scope["method"] in ("GET", "HEAD") and _is_public(path)):
+            self._check_origin(headers)
+            call.caller = self._gateway.keys.identify(headers.get("authorization"))
+            call.body = await self._read_body(headers, receive)
+            call.trace(headers.get("traceparent"))
+
+    def _check_origin(self, headers: Headers) -> None:
+        """CORS only hides the answer: without this, any web page could run jobs on localhost."""
+        origin, allowed = headers.get("origin", "").lower(), self._settings.cors_origin
+        if not origin or origin in allowed or "*" in allowed or self._gateway.keys.required:
+            return
+        try:
+            page = urlsplit(origin)
+            is_ours = page.netloc == headers.get("host", "").lower()
+            # A stranger's name can be made to point at 127.0.0.1.
+            if is_ours and (
+                is_loopback(page.hostname or "") or not is_loopback(self._settings.host)
+            ):
+                return
+        except ValueError:
+            pass
+        raise GatewayError("forbidden", "Pages of this origin may not call (cors_origin).")
+
+    async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
+        limit, length = self._settings.max_body_bytes, headers.get("content-length", "")
+        body, more = bytearray(), not length.isdecimal() or int(length) <= limit
+        while more and len(body) <= limit:
+            try:
+                async with asyncio.timeout(_BODY_SILENCE_S):
+                    message = await receive()
+            except TimeoutError:
+                raise HttpError(408, "The body stopped short.", {"connection": "close"}) from None
+            if message["type"] == "http.disconnect":
+                raise _CallerLeft
+            body += message.get("body", b"")
+            if not (more := message.get("more_body", False)) and len(body) <= limit:
+                return bytes(body)
+        raise HttpError(413, f"The body has more than {limit} bytes, the limit (max_body_bytes).")
+
+
+class Ledger:
+    """Gives each request its `Call`, and its headers and one log line."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["call"] = call = Call()
+        began, status = time.monotonic(), _GONE
+
+        async def stamping(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message.get("headers", ()), *call.headers()]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, stamping)
+        finally:
+            routine = scope["method"] != "POST" and status < 400
+            (log.debug if routine else log.info)(
+                "request",
+                id=call.id,
+                method=scope["method"],
+                # Never the path as sent, where a caller may have put a secret.
+                route=getattr(scope.get("route"), "path", None),
+                status=status,
+                error=call.failure,
+                caller=call.caller.name,
+                ms=round(1000 * (time.monotonic() - began), 1),
+            )
+
+
+def _is_public(path: str) -> bool:
+    return path in PUBLIC_PATHS or path.startswith(PUBLIC_FOLDER)
+
+
+async def _expire_on_disconnect(receive: Receive, limit: asyncio.Timeout) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    if not limit.expired():
+        limit.reschedule(0)
+
+
+async def _nothing_more() -> Message:
+    """The door has read the body, and it alone listens for the caller's leaving."""
+    return await asyncio.Future[Message]()

@@ -1,0 +1,110 @@
+"""Real gateway processes, and the workers behind them."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from denoised.client import Client
+from tests.support.waiting import wait_for
+from tests.support.workers import SCRIPTED, Fleet, WorkerProcess
+
+_COMMAND = """
+import typer
+from denoised.cli.flags import with_flags
+from denoised.cli.gateway import gateway
+typer.run(with_flags(gateway))
+"""
+
+
+class GatewayProcess:
+    """`denoised gateway` on free ports. Settings are those of `GatewaySettings`."""
+
+    def __init__(self, folder: Path, **settings: Any) -> None:
+        variables = {
+            f"DENOISED_{name.upper()}": ",".join(value) if isinstance(value, list) else str(value)
+            for name, value in ({"port": 0, "grpc_port": 0} | settings).items()
+        }
+        self._log = folder / f"gateway-{uuid.uuid4().hex[:8]}.log"
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _COMMAND],
+                env=os.environ | variables,
+                cwd=folder,
+                stdout=log,
+                stderr=log,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+        print(f"--- gateway\n{self.output[-6000:]}")  # shown if the test has failed
+
+    @property
+    def output(self) -> str:
+        return self._log.read_text()
+
+    def logged(self, event: str) -> list[dict[str, Any]]:
+        lines = [line for line in self.output.splitlines(True) if line[0] + line[-2:] == "{}\n"]
+        return [record for record in map(json.loads, lines) if record["event"] == event]
+
+    def _ready(self) -> dict[str, Any]:
+        wait_for(lambda: self.process.poll() is not None or self.logged("gateway ready"), 120)
+        assert self.logged("gateway ready"), self.output
+        return self.logged("gateway ready")[0]
+
+    @property
+    def url(self) -> str:
+        """Such as http://127.0.0.1:41234. Like the ports, it waits until the gateway is ready."""
+        return self._ready()["url"]
+
+    @property
+    def port(self) -> int:
+        return self._ready()["port"]
+
+    @property
+    def grpc_port(self) -> int:
+        return self._ready()["grpc_port"]
+
+    def stop(self) -> int:
+        """SIGTERM, and the exit status."""
+        self.process.send_signal(signal.SIGTERM)
+        return self.process.wait(120)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+
+class Site(ExitStack):
+    """Queues and gateways under a key prefix of their own. None outlives the `with` block."""
+
+    def __init__(self, redis_url: str, folder: Path) -> None:
+        super().__init__()
+        self.redis_url = redis_url
+        self.key_prefix = f"site-{uuid.uuid4().hex[:12]}"
+        self._folder = folder
+        self._fleets: dict[str, Fleet] = {}
+
+    def gateway(self, **settings: Any) -> GatewayProcess:
+        place = {"redis_url": self.redis_url, "key_prefix": self.key_prefix}
+        return self.enter_context(GatewayProcess(self._folder, **place | settings))
+
+    def worker(
+        self, model: str | Path = SCRIPTED, queue: str = "default", **settings: Any
+    ) -> WorkerProcess:
+        """See `Fleet.start`."""
+        if queue not in self._fleets:
+            (folder := self._folder / queue).mkdir()
+            self._fleets[queue] = self.enter_context(Fleet(self.redis_url, queue, folder))
+        return self._fleets[queue].start(model, key_prefix=self.key_prefix, **settings)
+
+    def client(self, queue: str = "default") -> Client:
+        return self.enter_context(Client(self.redis_url, queue, key_prefix=self.key_prefix))
