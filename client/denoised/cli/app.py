@@ -11,6 +11,7 @@ from denoised.cli.demo import demo
 from denoised.cli.doctor import doctor
 from denoised.cli.errors import CommandError, UsageError
 from denoised.cli.flags import with_flags
+from denoised.cli.gateway import gateway
 from denoised.cli.screen import note
 from denoised.cli.status import status
 from denoised.client import DenoisedError, InvalidRequest
@@ -28,6 +29,7 @@ app = typer.Typer(
 for command in (
     workers.serve,
     workers.worker,
+    gateway,
     jobs.generate,
     jobs.submit,
     jobs.result,
