@@ -19,6 +19,10 @@ class Keys:
     def wake(self) -> str:
         return self._key("wake")
 
+    @property
+    def model(self) -> str:
+        return self._key("model")
+
     def reply(self, rid: str) -> str:
         return self._key(f"reply:{rid}")
 
