@@ -13,8 +13,8 @@ from denoised.cli.flags import Flags
 from denoised.cli.screen import count, out, plain
 from denoised.cli.session import run_with
 from denoised.client import AsyncClient, DenoisedError
-from denoised.protocol.keys import Keys
-from denoised.protocol.outage import ServerFault
+from denoised.protocol.health import examine_server
+from denoised.protocol.outage import ServerDown
 from denoised.protocol.place import Place
 from denoised.protocol.server import Server
 from denoised.worker.errors import LoadError
@@ -73,23 +73,14 @@ def _examine_server(place: Place) -> Report:
 
 
 async def _read_info(place: Place) -> Report:
-    server = Server(place.redis_url, Keys(place.key_prefix, place.queue))
-    report: Report = {"address": server.address, "version": None}
+    server = Server(place.redis_url, place.keys)
     try:
-        lines = (await server.call("INFO")).decode(errors="replace").splitlines()
-    except ServerFault as fault:  # an ACL may keep INFO from us
-        return report | {"warnings": [f"Its settings are unknown. {fault}"]}
+        health = await examine_server(server)
+    except ServerDown as fault:
+        return {"error": str(fault)}
     finally:
         await server.close()
-    info = dict(line.split(":", 1) for line in lines if ":" in line)
-    warnings = []
-    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
-        warnings.append(f"maxmemory-policy is {policy}, which can drop jobs. Use noeviction.")
-    if info.get("aof_enabled") == "0":
-        warnings.append("appendonly is off, so a crash loses the jobs since the last snapshot.")
-    name = "Valkey" if "valkey_version" in info else "Redis"
-    version = f"{name} {info.get(f'{name.lower()}_version')}"
-    return report | {"version": version, "warnings": warnings}
+    return {"address": server.address, "version": health.version, "warnings": health.warnings}
 
 
 def _show_machine(machine: Report) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import ValidationError
 
 from denoised.client._errors import InvalidRequest, Overloaded, ServerError, ServerUnavailable
+from denoised.client._pooler import Pooler
 from denoised.client._reader import Reader
 from denoised.protocol.faults import explain
 from denoised.protocol.outage import ServerDown, ServerFault, persist
@@ -27,7 +28,7 @@ def queue_settings(url: str | None, queue: str | None, key_prefix: str | None) -
     try:
         place = Place(**{name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
-        fault = explain(error, given)
+        fault = explain(error, dict.fromkeys(Place.model_fields))
         raise InvalidRequest(fault.message, fault.param) from None
     except (OSError, UnicodeDecodeError) as error:
         raise InvalidRequest(f"Cannot read .env: {error}.") from None
@@ -49,19 +50,28 @@ class Link:
         self.keys = settings.keys
         self._server = Server(settings.redis_url, self.keys)
         self._reader = Reader(self._server)
+        self._pooler = Pooler(self._server)
         self._reconnect_s = reconnect_s
         self._closed = False
 
     async def close(self) -> None:
         self._closed = True
         await self._reader.close()
+        await self._pooler.close()
         await self._server.close()
 
     async def run(self, script: str, deadline: float = math.inf, /, **arguments: Any) -> Any:
         return await self._persist(lambda: self._server.run(script, **arguments), deadline)
 
+    async def pooled(self, script: str, deadline: float = math.inf, /, **item: Any) -> Any:
+        """Like `run`, for a script that takes the items of many callers at once."""
+        return await self._persist(lambda: self._pooler.run(script, item), deadline)
+
     async def call(self, *command: str | bytes | int) -> Any:
         return await self._persist(lambda: self._server.call(*command), math.inf)
+
+    async def scan(self, pattern: str) -> list[bytes]:
+        return await self._persist(lambda: self._server.scan(pattern), math.inf)
 
     async def read(self, key: str, cursor: str, wait_s: float, deadline: float) -> list[Entry]:
         """Entries after the cursor, or none if `wait_s` or the deadline passes first."""

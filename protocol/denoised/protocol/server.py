@@ -1,4 +1,4 @@
-"""One queue on one server. Every call and every Redis error passes through here."""
+"""One queue on its server, wherever that is now. Every call and Redis error passes through here."""
 
 import hashlib
 from collections.abc import Mapping
@@ -8,55 +8,71 @@ from typing import Any
 
 import msgpack
 from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
 
 from denoised.protocol.keys import Keys
+from denoised.protocol.node import Command, Node
 from denoised.protocol.outage import ServerDown, ServerFault
+from denoised.protocol.refusals import translate
+from denoised.protocol.routes import route_to
 from denoised.protocol.streams import Entry, entries
-from denoised.protocol.url import address, connection_options
+from denoised.protocol.url import read_url
 
-# Error wording differs between servers, so only the code word is matched.
-_PASSING_CODES = ("UNBLOCKED", "BUSY", "MISCONF", "NOREPLICAS")
-_PASSING = (
-    OSError,
-    exceptions.ConnectionError,
-    exceptions.TimeoutError,
-    exceptions.ReadOnlyError,
-    exceptions.ClusterDownError,
-    exceptions.TryAgainError,
-)
+_MAX_REDIRECTS = 4
 
 
 class Server:
     def __init__(self, url: str, keys: Keys, connections: int = 16) -> None:
-        options: dict[str, Any] = {"max_connections": connections, "timeout": None}
-        options |= connection_options(url)
+        self._target = target = read_url(url)
         self.keys = keys
-        self.address = address(options)
+        self.address = target.address
         self.reached = False
         # The socket timeout also ends a blocked read, and is what notices a dead link.
-        self._block_ms = max(1, int(min(1.0, options["socket_timeout"] / 2) * 1000))
-        # A pool made this way never retries: only our callers know what is safe to repeat.
-        self._redis = Redis.from_pool(BlockingConnectionPool(**options))
-        self._redis.response_callbacks.clear()
+        self._block_ms = max(1, int(min(1.0, target.options["socket_timeout"] / 2) * 1000))
+        self._route = route_to(target, connections, keys.commands)
+        # While a slot moves, a script would fail halfway, at the first key that is not there. With
+        # a declared key that never exists, a cluster refuses the whole script until it has moved.
+        self._declared = (2, keys.commands, f"{keys.commands}:absent")
 
     async def close(self) -> None:
-        await self._redis.aclose()
+        await self._route.close()
 
     async def call(self, *command: str | bytes | int) -> Any:
         """Send one command and return its reply, unparsed. Raises ServerFault."""
-        try:
-            reply = await self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
-        except (exceptions.RedisError, OSError) as error:
-            raise self._fault(error) from None
-        self.reached = True
-        return reply
+        redirects = 0
+        while True:
+            node = await self._route.node()
+            try:
+                reply = await node.call(command)
+            except exceptions.MovedError as moved:  # so it was not carried out
+                redirects += 1
+                if redirects > _MAX_REDIRECTS or not self._route.follow(node, moved.node_addr):
+                    raise self._fault(moved, node) from None
+            except (exceptions.RedisError, OSError) as error:
+                raise self._fault(error, node) from None
+            else:
+                self.reached = True
+                return reply
+
+    async def scan(self, pattern: str) -> list[bytes]:
+        """The keys that match, on every shard."""
+        found: set[bytes] = set()
+        for node in await self._route.primaries():
+            cursor = None
+            while cursor != b"0":
+                command: Command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 2000)
+                try:
+                    cursor, keys = await node.call(command)
+                except (exceptions.RedisError, OSError) as error:
+                    raise self._fault(error, node) from None
+                self.reached = True
+                found.update(keys)
+        return sorted(found)
 
     async def run(self, script: str, /, **arguments: Any) -> Any:
         """Run `lua/<script>.lua`, which sees the arguments as the table `args`."""
         source, digest = _load(script)
         # The server's msgpack has no bin type, and its strings hold any bytes.
-        tail = (1, self.keys.commands, msgpack.packb(arguments, use_bin_type=False))
+        tail = (*self._declared, msgpack.packb(arguments, use_bin_type=False))
         try:
             return await self.call("EVALSHA", digest, *tail)
         except ServerFault as fault:
@@ -77,37 +93,16 @@ class Server:
         reply = await self.call("XREADGROUP", *reader, *wait, "STREAMS", key, ">")
         return entries(reply[0][1]) if reply else []
 
-    def _fault(self, error: Exception) -> ServerFault:
-        server = f"The server at {self.address}"
-        code = str(error).partition(" ")[0]
-        if isinstance(error, exceptions.AuthenticationError) or "AUTH" in str(error).split():
-            return ServerFault(f"{server} refused the login. Check the URL's user and password.")
-        if isinstance(error, exceptions.NoScriptError):
-            return ServerFault(str(error), "NOSCRIPT")
-        if isinstance(error, exceptions.OutOfMemoryError):
-            return ServerFault(f"{server} is out of memory (maxmemory).", "OOM")
-        if isinstance(error, _PASSING) or code in _PASSING_CODES:
-            return ServerDown(
-                f"Cannot reach the server at {self.address} ({_cause(error)}). "
-                "Start it, or `denoised serve`, or check the URL (--redis-url, DENOISED_REDIS_URL)."
-            )
-        if isinstance(error, exceptions.InvalidResponse):
-            return ServerFault(f"{server} does not answer like Redis or Valkey.")
-        if code == "LAYOUT":
-            return ServerFault(f"Queue {self.keys.queue} {str(error).partition(' ')[2]}", code)
-        # A server that does not know a command echoes its arguments, which may be a password.
-        answer = str(error).partition(", with args")[0]
-        return ServerFault(f"{server} refused a call: {answer}", code)
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, exceptions.TimeoutError):
-        return "it did not answer in time"
-    if isinstance(error.__context__, ConnectionRefusedError):
-        return "connection refused"
-    if isinstance(error.__context__, FileNotFoundError):
-        return "no such file"
-    return str(error).rstrip(".")
+    def _fault(self, error: Exception, node: Node) -> ServerFault:
+        if str(error).startswith("LAYOUT "):
+            return ServerFault(f"Queue {self.keys.queue} {str(error).partition(' ')[2]}", "LAYOUT")
+        fault = translate(error, self._target, node.address)
+        if isinstance(fault, ServerDown):
+            self._route.doubt(node)
+            # The URL is right if the server, a Sentinel or a cluster's node, has answered.
+            answered = isinstance(error, exceptions.ResponseError | exceptions.BusyLoadingError)
+            self.reached |= answered or self._target.topology != "single"
+        return fault
 
 
 @cache

@@ -1,0 +1,26 @@
+"""Keep a password that was typed into a URL out of the process list."""
+
+import ctypes
+import re
+from contextlib import suppress
+from pathlib import Path
+
+_SECRET = re.compile(rb"(?:redis|valkey|unix)[a-z+]*://[^:@/]*:(.*)@|[?&][a-z_]*password=([^&]*)")
+_ARG_START = 45  # among the fields that follow the name in /proc/self/stat
+
+
+def cloak_arguments() -> None:
+    """Write over the kernel's view of our arguments, on Linux. `sys.argv` is a copy, and stays."""
+    with suppress(OSError, IndexError):
+        shown = Path("/proc/self/cmdline").read_bytes()
+        cloaked = b"\0".join(_SECRET.sub(_cloak, word) for word in shown.split(b"\0"))
+        if cloaked != shown:
+            fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+            start, end = int(fields[_ARG_START]), int(fields[_ARG_START + 1])
+            if end - start == len(cloaked):
+                ctypes.memmove(start, cloaked, len(cloaked))
+
+
+def _cloak(found: re.Match[bytes]) -> bytes:
+    start, end = (at - found.start() for at in found.span(found.lastindex or 0))
+    return found[0][:start] + b"*" * (end - start) + found[0][end:]

@@ -1,0 +1,86 @@
+"""Connections to one server process."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from redis import exceptions
+from redis.asyncio.connection import AbstractConnection, ConnectionPool
+
+from denoised.protocol.streams import pairs
+from denoised.protocol.url import Options, address
+
+Command = tuple[str | bytes | int, ...]
+
+
+class Node:
+    """It never retries, since only our callers know what is safe to repeat.
+
+    redis-py's own pool and client cost more for each call than the server does.
+    """
+
+    def __init__(self, options: Options, connections: int, *, primary_only: bool = False) -> None:
+        self.address = address(options)
+        self.host = str(options.get("host", ""))
+        options = options.copy()
+        self._seats = asyncio.Semaphore(options.pop("max_connections", None) or connections)
+        self._timeout_s = options["socket_timeout"]
+        self._connect_s = options["socket_connect_timeout"] + self._timeout_s
+        self._maker = ConnectionPool(**options | {"socket_timeout": None})
+        self._primary_only = primary_only
+        self._all: list[AbstractConnection] = []
+        self._idle: list[AbstractConnection] = []
+        self._closed = False
+
+    async def call(self, command: Command) -> Any:
+        """Raises what redis-py does, or OSError."""
+        async with self._seats:
+            connection = self._idle.pop() if self._idle else self._new_connection()
+            try:
+                if not await _is_usable(connection):
+                    await self._connect(connection)
+                async with asyncio.timeout(self._timeout_s):
+                    return await _exchange(connection, command)
+            finally:
+                self._idle.append(connection)
+
+    async def close(self) -> None:
+        """Calls that are under way fail."""
+        self._closed = True
+        await asyncio.gather(*(connection.disconnect(nowait=True) for connection in self._all))
+
+    def _new_connection(self) -> AbstractConnection:
+        self._all.append(self._maker.make_connection())  # type: ignore[no-untyped-call]
+        return self._all[-1]
+
+    async def _connect(self, connection: AbstractConnection) -> None:
+        try:
+            await connection.disconnect(nowait=True)
+            self._check_open()
+            async with asyncio.timeout(self._connect_s):
+                await connection.connect()  # type: ignore[no-untyped-call]
+                # A demoted primary would answer reads from old data. HELLO passes any ACL.
+                if self._primary_only:
+                    hello = pairs(await _exchange(connection, ("HELLO", 2)))
+                    if hello[b"role"] != b"master":
+                        raise exceptions.ReadOnlyError("it has become a replica")
+            self._check_open()
+        except BaseException:
+            await connection.disconnect(nowait=True)
+            raise
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise exceptions.ConnectionError("the connection was closed")
+
+
+async def _is_usable(connection: AbstractConnection) -> bool:
+    """The server may have closed it while it was idle."""
+    with suppress(exceptions.ConnectionError):
+        return connection.is_connected and not await connection.can_read()
+    return False
+
+
+async def _exchange(connection: AbstractConnection, command: Command) -> Any:
+    await connection.send_packed_command(connection.pack_command(*command))
+    return await connection.read_response()
