@@ -52,7 +52,7 @@ def load_model(
         if network is not None:
             weights = Weights(source, network, kernels, device, dtype, quantization, adapters)
             return Transformer(weights)
-        return Encoder(folder.path, source, kernels, device, dtype)
+        return Encoder(folder.path, source, kernels, device, dtype, adapters)
 
     model, fingerprint = (build(source), "unsaved") if source else _from_files(folder, build)
     local = Path(options.model).expanduser()
