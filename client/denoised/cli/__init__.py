@@ -2,10 +2,13 @@
 
 import sys
 
+from denoised.cli.cloak import cloak_arguments
+
 __all__ = ["main"]
 
 
 def main() -> None:
+    cloak_arguments()
     try:
         # In here, so that a Ctrl-C during the imports prints no traceback either.
         from denoised.cli.app import run
