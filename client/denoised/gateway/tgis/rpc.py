@@ -1,0 +1,132 @@
+"""What every call passes: its key is checked, its error becomes a status, and it is logged."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+from typing import Any, TypeVar
+
+import grpc
+import structlog
+from google.protobuf.message import DecodeError, Message
+from grpc import StatusCode
+
+from denoised.gateway.core import Gateway
+from denoised.gateway.errors import Code, GatewayError, TooManyRequests, invalid, translate
+from denoised.gateway.tgis import generation_pb2 as pb
+from denoised.gateway.tgis.service import Service
+from denoised.gateway.web.call import Call
+
+SERVICE: str = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
+
+_STATUS: dict[Code, StatusCode] = {
+    "invalid_request": StatusCode.INVALID_ARGUMENT,
+    "context_length_exceeded": StatusCode.INVALID_ARGUMENT,
+    "unsupported": StatusCode.INVALID_ARGUMENT,
+    "adapter_not_found": StatusCode.INVALID_ARGUMENT,
+    "invalid_api_key": StatusCode.UNAUTHENTICATED,
+    "forbidden": StatusCode.PERMISSION_DENIED,
+    "model_not_found": StatusCode.NOT_FOUND,
+    "not_found": StatusCode.NOT_FOUND,
+    "overloaded": StatusCode.RESOURCE_EXHAUSTED,
+    "internal": StatusCode.INTERNAL,
+    "expired": StatusCode.UNAVAILABLE,
+    "unavailable": StatusCode.UNAVAILABLE,
+    "timeout": StatusCode.DEADLINE_EXCEEDED,
+}
+_MAX_DETAILS_BYTES = 2000  # they travel escaped in a trailer, and clients drop one over 8 KiB
+_LAST_WORDS_S = 2.0  # past the deadline, for the status to reach a caller that still reads
+
+_Context = grpc.aio.ServicerContext[bytes, bytes]
+_Request = TypeVar("_Request", bound=Message)
+
+log = structlog.get_logger()
+
+
+def handlers(gateway: Gateway) -> grpc.GenericRpcHandler:
+    """They take bytes, so that nothing is parsed for a caller without a key."""
+    service = Service(gateway)
+
+    def unary(
+        name: str, kind: type[_Request], method: Callable[[_Request, Call], Awaitable[Message]]
+    ) -> dict[str, Any]:
+        async def handle(data: bytes, context: _Context) -> bytes | None:
+            async with _attend(gateway, name, context) as call:
+                return (await method(_parse(kind, data), call)).SerializeToString()
+
+        return {name: grpc.unary_unary_rpc_method_handler(handle)}
+
+    def stream(
+        name: str,
+        kind: type[_Request],
+        method: Callable[[_Request, Call], AsyncGenerator[Message, None]],
+    ) -> dict[str, Any]:
+        # Not a generator: gRPC would leave it unclosed when the caller cancels during a write.
+        async def handle(data: bytes, context: _Context) -> None:
+            async with (
+                _attend(gateway, name, context) as call,
+                aclosing(method(_parse(kind, data), call)) as messages,
+            ):
+                async for message in messages:
+                    await _write(context, message)
+
+        return {name: grpc.unary_stream_rpc_method_handler(handle)}
+
+    methods = {
+        **unary("Generate", pb.BatchedGenerationRequest, service.generate),
+        **stream("GenerateStream", pb.SingleGenerationRequest, service.generate_stream),
+        **unary("Tokenize", pb.BatchedTokenizeRequest, service.tokenize),
+        **unary("ModelInfo", pb.ModelInfoRequest, service.model_info),
+    }
+    return grpc.method_handlers_generic_handler(SERVICE, methods)
+
+
+@asynccontextmanager
+async def _attend(gateway: Gateway, method: str, context: _Context) -> AsyncIterator[Call]:
+    metadata = {name: str(value) for name, value in context.invocation_metadata() or ()}
+    call, began, status = Call(), time.monotonic(), StatusCode.CANCELLED
+    call.trace(metadata.get("traceparent"))
+    context.set_trailing_metadata([("x-request-id", call.id)])
+    limit_s = gateway.settings.max_request_s
+    try:
+        call.caller = gateway.keys.identify(metadata.get("authorization"))
+        async with asyncio.timeout(limit_s + _LAST_WORDS_S):
+            yield call
+        status = StatusCode.OK
+    except Exception as error:
+        fault = translate(error)
+        call.failure, status = fault.code, _STATUS[fault.code]
+        await context.abort(status, _details(fault))
+    finally:
+        log.info(
+            "request",
+            id=call.id,
+            method="gRPC",
+            route=method,
+            status=status.name,
+            error=call.failure,
+            caller=call.caller.name,
+            correlation_id=metadata.get("x-correlation-id", "")[:200] or None,
+            ms=round(1000 * (time.monotonic() - began), 1),
+        )
+
+
+async def _write(context: _Context, message: Message) -> None:
+    try:
+        await context.write(message.SerializeToString())
+    except grpc.aio.BaseError:  # the caller has left, and gRPC has yet to cancel this task
+        raise asyncio.CancelledError from None
+
+
+def _parse(kind: type[_Request], data: bytes) -> _Request:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise invalid(f"The request is not a valid {kind.DESCRIPTOR.full_name}.") from None
+
+
+def _details(fault: GatewayError) -> str:
+    if fault.code == "overloaded":
+        return "Model is overloaded" if isinstance(fault, TooManyRequests) else "Server too busy"
+    prefix = "Request failed during generation: " if fault.code == "internal" else ""
+    return prefix + fault.message.encode()[:_MAX_DETAILS_BYTES].decode(errors="ignore")

@@ -1,0 +1,131 @@
+"""The four methods of `fmaas.GenerationService`."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import cast
+
+from denoised.client import Snapshot, SubmitOptions
+from denoised.gateway.core import Gateway
+from denoised.gateway.directory import Model
+from denoised.gateway.errors import GatewayError, invalid
+from denoised.gateway.group import Group, Order
+from denoised.gateway.tgis import generation_pb2 as pb
+from denoised.gateway.tgis.answers import Answer, tokenized
+from denoised.gateway.tgis.parameters import (
+    GenerateRequest,
+    adapter_of,
+    check_room,
+    job_options,
+    unknown_adapter,
+)
+from denoised.gateway.web.call import Call
+
+MAX_INPUTS = 1024
+
+_MOST_SPECIAL_TOKENS = 8  # that a tokenizer adds to a text
+_MOST_CHARS_A_TOKEN = 64
+
+
+class Service:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    async def generate(
+        self, request: pb.BatchedGenerationRequest, call: Call
+    ) -> pb.BatchedGenerationResponse:
+        if not (texts := _texts(request.requests)):
+            return pb.BatchedGenerationResponse()
+        async with self._run(request, texts, call, stream=False) as group:
+            replies = await group.replies()
+        return pb.BatchedGenerationResponse(
+            responses=(
+                Answer(text, request.params.response).whole(reply)
+                for text, reply in zip(texts, replies, strict=True)
+            )
+        )
+
+    async def generate_stream(
+        self, request: pb.SingleGenerationRequest, call: Call
+    ) -> AsyncGenerator[pb.GenerationResponse, None]:
+        if not request.HasField("request"):
+            raise invalid("missing request")
+        answer = Answer(request.request.text, request.params.response)
+        async with self._run(request, [request.request.text], call, stream=True) as group:
+            async for _, event in group:
+                assert not isinstance(event, Snapshot)
+                for message in answer.messages(event):
+                    yield message
+
+    async def tokenize(
+        self, request: pb.BatchedTokenizeRequest, _: Call
+    ) -> pb.BatchedTokenizeResponse:
+        texts = _texts(request.requests)
+        tokenizer = await (await self._model(request.model_id)).tokenizer()
+        responses = [await tokenized(tokenizer, text, request) for text in texts]
+        return pb.BatchedTokenizeResponse(responses=responses)
+
+    async def model_info(self, request: pb.ModelInfoRequest, _: Call) -> pb.ModelInfoResponse:
+        model = await self._model(request.model_id)
+        return pb.ModelInfoResponse(
+            model_kind=pb.ModelInfoResponse.DECODER_ONLY,
+            max_sequence_length=model.info.context_length,
+            max_new_tokens=_output_cap(model),
+        )
+
+    async def _model(self, name: str) -> Model:
+        """TGIS ignores `model_id`, so its clients send anything. That works with one model."""
+        directory = self._gateway.directory
+        if self._is_stray(name):
+            return await directory.find(None)
+        try:
+            return await directory.find(name)
+        except GatewayError as error:
+            if error.code == "model_not_found" and self._is_stray(name):  # the list was stale
+                return await directory.find(None)
+            raise
+
+    def _is_stray(self, name: str) -> bool:
+        directory = self._gateway.directory
+        models = directory.models()
+        known = {status.model.name for status in directory.statuses() if status.model}
+        known |= {model.name for model in models}
+        return name not in known and len({model.info.name for model in models}) == 1
+
+    @asynccontextmanager
+    async def _run(
+        self, request: GenerateRequest, texts: list[str], call: Call, *, stream: bool
+    ) -> AsyncIterator[Group]:
+        model = await self._model(request.model_id)
+        include = self._gateway.settings.include_stop_sequence
+        options = job_options(request.params, _output_cap(model), include_stop_sequence=include)
+        options |= {"stream": stream, "traceparent": call.traceparent}
+        if adapter := adapter_of(request):
+            if adapter not in model.info.adapters:
+                raise unknown_adapter(request, f"{model.info.name} has no adapter of that name")
+            options["adapter_id"] = adapter
+        for text in texts:
+            await _check_length(model, text, request.params)
+        orders = [Order(text, cast(SubmitOptions, options)) for text in texts]
+        async with self._gateway.run(model, call.caller, orders) as group:
+            yield group
+
+
+def _texts(inputs: Sequence[pb.GenerationRequest | pb.TokenizeRequest]) -> list[str]:
+    if len(inputs) > MAX_INPUTS:
+        raise invalid(f"number of requests ({len(inputs)}) must be <= {MAX_INPUTS}")
+    return [item.text for item in inputs]
+
+
+def _output_cap(model: Model) -> int:
+    return min(model.info.max_output_tokens or model.info.context_length, 2**32 - 1)
+
+
+async def _check_length(model: Model, text: str, params: pb.Parameters) -> None:
+    """Refuse before any job of the batch is queued. Only a doubtful text is tokenized."""
+    context, least = model.info.context_length, params.stopping.min_new_tokens
+    kept = params.truncate_input_tokens or 2**32
+    surely_fits = min(len(text.encode()) + _MOST_SPECIAL_TOKENS, kept) + max(least, 1) <= context
+    # A worker refuses a huge text from its first pages, though it cannot then give the count.
+    if not surely_fits and len(text) <= _MOST_CHARS_A_TOKEN * context:
+        encoding = await (await model.tokenizer()).encode(text)
+        check_room(min(len(encoding), kept), least, context)
