@@ -1,0 +1,47 @@
+// Calls to the gateway. Addresses are relative, so the page works under a proxy's path.
+
+export class Refusal extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
+
+async function call(path, key, options = {}) {
+  const headers = { "Content-Type": "application/json" };
+  if (key) {
+    if (/[^\x20-\x7e]/.test(key)) throw new Refusal("An API key has only ASCII characters.", 401);
+    headers.Authorization = `Bearer ${key}`;
+  }
+  const response = await fetch(`playground/${path}`, { ...options, headers });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  throw new Refusal(body?.error?.message ?? `The gateway answered ${response.status}.`, response.status);
+}
+
+export async function readFleet(key) {
+  return (await call("fleet", key)).json();
+}
+
+// The frames of one run. Aborting the signal closes the stream, which aborts the job.
+export async function* run(request, key, signal) {
+  const response = await call("run", key, { method: "POST", body: JSON.stringify(request), signal });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let partial = "";
+  for (;;) {
+    const { value, done } = await reader.read();
+    if (done) throw new Refusal("The connection closed before the output was complete.");
+    const lines = (partial + value).split("\n");
+    partial = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
+      const frame = JSON.parse(line.slice("data: ".length));
+      if (frame.error) throw new Refusal(frame.error.message);
+      yield frame;
+    }
+  }
+}
+
+export function explain(error) {
+  return error instanceof Refusal ? error.message : "The gateway cannot be reached.";
+}
