@@ -14,7 +14,7 @@ from denoised.worker.kernels.set import Kernels
 from denoised.worker.log import logger
 
 # Relative errors. A wrong kernel is off by about 1, and TF32 by 3e-4.
-_TOLERANCE = {torch.float32: 5e-5, torch.bfloat16: 2e-2, FP8: 5e-2}
+_TOLERANCE = {torch.float32: 5e-5, torch.bfloat16: 2e-2, FP8: 5e-2, torch.int8: 3e-2}
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class Backend:
     def adopt(self, operation: str, form: str, tuned: Any, sizes: Sizes | None = None) -> None:
         """Use a tuned form if it agrees with the plain one on a probe, and else the plain one."""
         measure = partial(measure_error, operation, tuned, self.device, self.dtype, sizes)
-        check = compare(operation, form, measure, FP8 if "fp8" in operation else self.dtype)
+        narrowest = {"fp8": FP8, "int8": torch.int8}.get(operation.partition("_")[0], self.dtype)
+        check = compare(operation, form, measure, narrowest)
         chosen = getattr(Kernels(), operation) if check.failure else tuned
         self.kernels, self.checks[operation] = replace(self.kernels, **{operation: chosen}), check
 

@@ -1,5 +1,6 @@
 """The plain forms of the row-wise operations. They are the reference for every tuned one."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Literal
@@ -9,6 +10,13 @@ from torch import Tensor
 
 Activation = Literal["silu", "gelu"]
 Linear = Callable[[Tensor], Tensor]
+
+
+class GatingLinear(ABC):
+    """A linear layer that can apply `gate` to its outputs before they are written to memory."""
+
+    @abstractmethod
+    def gated(self, x: Tensor, activation: Activation) -> Tensor: ...
 
 
 def linear(weight: Tensor, bias: Tensor | None) -> Linear:
