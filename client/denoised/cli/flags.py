@@ -9,7 +9,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, SecretStr, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, SettingsError
 
@@ -26,7 +26,10 @@ class Flags:
     help: Mapping[str, str] = field(default_factory=dict)  # for fields with no description
 
     def names(self, model: type[BaseModel]) -> list[str]:
-        return [name for name in model.model_fields if self.only is None or name in self.only]
+        """A secret is only a variable: a flag would show it in the process list."""
+        fields = model.model_fields
+        public = [name for name in fields if _kind(fields[name].annotation) is not SecretStr]
+        return [name for name in public if self.only is None or name in self.only]
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
