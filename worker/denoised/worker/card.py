@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Strategy = Literal["full", "block", "canvas", "draft"]
+ToolCallParser = Literal["auto", "none", "hermes", "llada2", "gemma"]
+ReasoningParser = Literal["auto", "none", "think", "gemma"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class ModelCard:
     default_max_tokens: int
     max_output_tokens: int | None = None
     max_scored_prompt: int = 512
+    tool_call_parser: ToolCallParser = "auto"
+    reasoning_parser: ReasoningParser = "auto"
     family_defaults: dict[str, Any] = field(default_factory=dict)
     operator_defaults: dict[str, Any] = field(default_factory=dict)
     kernels: dict[str, str] = field(default_factory=dict)  # operation -> the form chosen

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
+from denoised.worker.card import ReasoningParser, ToolCallParser
+
 
 class EngineOptions(BaseModel):
     model_config = ConfigDict(extra="forbid")
@@ -40,6 +42,12 @@ class EngineOptions(BaseModel):
     )
     mask_token_id: NonNegativeInt | None = Field(None, description="Overrides the mask id.")
     eos_token_id: list[NonNegativeInt] | None = Field(None, description="Overrides the end ids.")
+    tool_call_parser: ToolCallParser = Field(
+        "auto", description="How the model writes tool calls. auto reads it from the template."
+    )
+    reasoning_parser: ReasoningParser = Field(
+        "auto", description="How the model marks reasoning. auto reads it from the template."
+    )
     defaults: dict[str, Any] = Field(
         {}, description="JSON of sampling parameters, for those that a job leaves out."
     )

@@ -72,6 +72,8 @@ def load_model(
         or (512 if family.rules.strategy == "full" else 4096),
         max_output_tokens=options.max_output_tokens,
         max_scored_prompt=options.max_scored_prompt,
+        tool_call_parser=options.tool_call_parser,
+        reasoning_parser=options.reasoning_parser,
         family_defaults=defaults,
         operator_defaults=options.defaults,
         adapters={adapter.name: adapter.fingerprint for adapter in adapters},
