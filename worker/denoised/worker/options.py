@@ -19,8 +19,8 @@ class EngineOptions(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="auto is the fastest type that the hardware runs natively."
     )
-    quantize: Literal["none", "fp8"] = Field(
-        "none", description="fp8 rounds the layers' weights and inputs, on Ada, Hopper or later."
+    quantize: Literal["none", "int8", "fp8"] = Field(
+        "none", description="Rounds weights and inputs: int8 on x86 CPUs, fp8 on Ada or later."
     )
     threads: PositiveInt | None = Field(None, description="CPU threads for the model.")
     max_batch: PositiveInt = Field(64, description="The most jobs to run at once.")

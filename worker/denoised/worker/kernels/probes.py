@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from denoised.worker.kernels import fp8
+from denoised.worker.kernels import fp8, plain
 from denoised.worker.kernels.batch import PAGE, Batch, Heads, Segment, tiles_of
 from denoised.worker.kernels.scores import Scores
 from denoised.worker.kernels.set import Kernels
@@ -56,6 +56,16 @@ class Inputs:
 def _linear(form: Any, inputs: Inputs, store: Any = lambda weight: weight) -> Iterator[Tensor]:
     for rows, bias in ((1, None), (37, inputs.normal(80))):
         yield form(store(inputs.normal(80, 96, scale=0.1)), bias)(inputs.normal(rows, 96))
+    layer, x = form(store(inputs.normal(96, 1104, scale=0.03)), None), inputs.normal(14, 1104)
+    fuses = isinstance(layer, plain.GatingLinear)
+    yield layer.gated(x, "silu") if fuses else plain.gate(layer(x), "silu")
+
+
+def _int8_linear(form: Any, inputs: Inputs) -> Iterator[Tensor]:
+    yield from _linear(form, inputs)
+    # One channel alone is rotated into extreme values everywhere, which saturate a 16-bit sum.
+    alone = inputs.of([1] + [0] * 63)
+    yield form(inputs.normal(32, 64) * alone, None)(inputs.normal(8, 64) * alone)
 
 
 def _experts(form: Any, inputs: Inputs, store: Any = lambda weight: weight) -> Iterator[Tensor]:
@@ -147,6 +157,7 @@ def _scores(inputs: Inputs) -> tuple[Scores, Tensor]:
 def _summarise(form: Any, inputs: Inputs) -> Iterator[Tensor]:
     scores, _ = _scores(inputs)
     yield from form(scores, True)
+    yield from form(replace(scores, cap=None), True)
     yield from form(replace(scores, cap=None, floor=inputs.of([0.0, 1.0, -1.0, 2.0])), False)[:2]
 
 
@@ -158,6 +169,9 @@ def _floor(form: Any, inputs: Inputs) -> Iterator[Tensor]:
     scores, log_total = _scores(inputs)
     top_k, top_p = inputs.of([1100.0, 900.0, 1100.0, 5.0]), inputs.of([1.0, 1.0, 0.0, 0.7])
     yield (scores.logits >= form(scores, log_total, top_k, top_p)[:, None]).sum(1).log()
+    scores = replace(scores, cap=None)
+    log_total = scores.values().logsumexp(1)
+    yield (scores.logits >= form(scores, log_total, top_k, top_p)[:, None]).sum(1).log()
 
 
 _PROBES: dict[str, Callable[[Any, Inputs], Iterator[Tensor]]] = {
@@ -166,6 +180,8 @@ _PROBES: dict[str, Callable[[Any, Inputs], Iterator[Tensor]]] = {
     "experts": _experts,
     "fp8_linear": lambda form, inputs: _linear(form, inputs, fp8.quantize),
     "fp8_experts": lambda form, inputs: _experts(form, inputs, fp8.quantize),
+    "int8_linear": _int8_linear,
+    "int8_experts": _experts,
     "route": _route,
     "blend": _blend,
     "norm": _norm,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from denoised.worker.kernels import attention, fp8, plain, routing, scores
+from denoised.worker.kernels import attention, fp8, int8, plain, routing, scores
 from denoised.worker.kernels.batch import Batch, Heads
 from denoised.worker.kernels.experts import Experts, experts
 from denoised.worker.kernels.fp8 import Scaled
@@ -20,6 +20,8 @@ class Kernels:
     experts: Callable[[Tensor, Tensor, Activation], Experts] = experts
     fp8_linear: Callable[[Scaled, Tensor | None], Linear] = fp8.linear
     fp8_experts: Callable[[Scaled, Scaled, Activation], Experts] = fp8.experts
+    int8_linear: Callable[[Tensor, Tensor | None], Linear] = int8.linear
+    int8_experts: Callable[[Tensor, Tensor, Activation], Experts] = int8.experts
     route: Callable[[Tensor, int, bool, Tensor | None], tuple[Tensor, Tensor]] = routing.route
     blend: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float], Tensor] = routing.blend
     norm: Callable[[Tensor, Tensor | None, float], Tensor] = plain.norm

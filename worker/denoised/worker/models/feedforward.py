@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from denoised.worker.kernels.plain import Activation
+from denoised.worker.kernels.plain import Activation, GatingLinear
 from denoised.worker.kernels.streams import beside
 from denoised.worker.models.architecture import Mixture
 from denoised.worker.models.matrices import load_experts, load_linear
@@ -23,6 +23,8 @@ class Mlp:
         self._activation: Activation = activation
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        if adapters is None and isinstance(first := self._gate_up.linear, GatingLinear):
+            return self._down(first.gated(x, self._activation), None)
         return self._down(self._gate(self._gate_up(x, adapters), self._activation), adapters)
 
 
