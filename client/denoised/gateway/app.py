@@ -13,7 +13,12 @@ from denoised.gateway.core import Gateway
 from denoised.gateway.errors import GatewayError, invalid, translate
 from denoised.gateway.web.answers import HttpError, Json, error_response
 from denoised.gateway.web.call import call_of
-from denoised.gateway.web.door import Door, Ledger
+from denoised.gateway.web.door import Door
+from denoised.gateway.web.ledger import Ledger
+from denoised.gateway.web.reference import add_reference
+from denoised.gateway import diffulex, metrics, tokens
+from denoised.gateway.openai import chat, completions, models
+from prometheus_client import CollectorRegistry
 from denoised.protocol.fields import quoted
 
 _EXPOSED = ("x-request-id", "x-ignored-params", "x-should-retry", "retry-after")
@@ -30,18 +35,18 @@ def build_app(gateway: Gateway) -> ASGIApp:
         exception_handlers=dict.fromkeys((HTTPException, RequestValidationError), _refuse),
     )
     api.add_middleware(Door, gateway=gateway)
-
-    @api.get("/health")
-    async def health() -> Response:
-        await gateway.directory.find(None)
-        return Json({"status": "ok"})
+    for module in (models, chat, completions, diffulex, tokens):
+        api.include_router(module.router(gateway))
+    registry = CollectorRegistry()
+    api.include_router(metrics.router(gateway, registry))
+    add_reference(api, keyed=gateway.keys.required)
 
     app: ASGIApp = api
     if origins := gateway.settings.cors_origin:
         app = CORSMiddleware(
             app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED
         )
-    return Ledger(app)
+    return Ledger(app, registry)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -73,8 +73,9 @@ class Directory:
         return [] if self._fault else [queue.status for queue in queues if queue.status]
 
     def models(self) -> list[Model]:
-        """The models and adapters that have workers, each name once, as last read."""
-        return list({model.name: model for model in self._known() if model.queue.seats}.values())
+        """The models and adapters that have workers, as last read: the default, then by queue."""
+        served = {model.name: model for model in self._known() if model.queue.seats}
+        return sorted(served.values(), key=lambda model: model.name != self._home_name())
 
     async def find(self, name: str | None) -> Model:
         """Route a request. No name means the default model. Raises GatewayError."""
@@ -96,14 +97,16 @@ class Directory:
             if info := status.model:
                 queue = self._queues[status.queue]
                 models.append(Model(info.name, info, queue))
-                models += [Model(name, info, queue, name) for name in getattr(info, "adapters", ())]
+                models += [Model(name, info, queue, name) for name in info.adapters]
         return models
+
+    def _home_name(self) -> str | None:
+        status = self._home.status
+        return status.model.name if status and status.model else None
 
     def _default_name(self) -> str | None:
         # Even while it has no workers: a restart must not send its callers to another model.
-        if self._home.status and self._home.status.model:
-            return self._home.status.model.name
-        return next((model.name for model in self.models()), None)
+        return self._home_name() or next((model.name for model in self.models()), None)
 
     def _serving(self, name: str | None) -> list[Model]:
         name = name or self._default_name()

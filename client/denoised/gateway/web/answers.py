@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic_core import to_json
 from starlette.responses import Response
 
@@ -39,6 +40,27 @@ class HttpError(GatewayError):
         super().__init__("invalid_request", message)
         self.status = status
         self.headers = headers or {}
+
+
+class Fault(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: Code
+
+
+class Failure(BaseModel):
+    error: Fault
+
+
+def gives(model: object, *, streams: bool = False) -> dict[int | str, dict[str, Any]]:
+    """The `responses` of a route, for the OpenAPI document."""
+    stream = {"content": {"text/event-stream": {}}} if streams else {}
+    return {
+        200: {"model": model, **stream},
+        "4XX": {"model": Failure, "description": "The request is refused."},
+        "5XX": {"model": Failure, "description": "No answer can be given now."},
+    }
 
 
 def dumps(value: object) -> bytes:

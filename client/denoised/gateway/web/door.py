@@ -1,10 +1,8 @@
 """What every request passes: its origin, key and size are checked, and it ends with its caller."""
 
 import asyncio
-import time
 from urllib.parse import urlsplit
 
-import structlog
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -15,14 +13,12 @@ from denoised.gateway.web.answers import HttpError, error_response
 from denoised.gateway.web.call import Call
 
 # Pages and probes. They hold nothing about the fleet, and a browser sends no key for a page.
-PUBLIC_PATHS = ("/", "/health", "/docs", "/openapi.json", "/favicon.ico")
+PUBLIC_PATHS = ("/", "/health", "/live", "/docs", "/openapi.json", "/favicon.ico")
 PUBLIC_FOLDER = "/static/"
 
 _BODY_SILENCE_S = 30.0
 _LAST_WORDS_S = 2.0  # past the deadline, for the error to reach a caller that still reads
-_GONE = 499  # as nginx logs a caller that left
 
-log = structlog.get_logger()
 
 
 class _CallerLeft(Exception):
@@ -64,7 +60,7 @@ class Door:
 
     async def _admit(self, scope: Scope, receive: Receive, call: Call) -> None:
         headers, path = Headers(scope=scope), scope["path"]
-        if not (scope["method"] in ("GET", "HEAD") and _is_public(path)):
+        if not (scope["method"] in ("GET", "HEAD") and is_public(path)):
             self._check_origin(headers)
             call.caller = self._gateway.keys.identify(headers.get("authorization"))
             call.body = await self._read_body(headers, receive)
@@ -104,41 +100,7 @@ class Door:
         raise HttpError(413, f"The body has more than {limit} bytes, the limit (max_body_bytes).")
 
 
-class Ledger:
-    """Gives each request its `Call`, and its headers and one log line."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["call"] = call = Call()
-        began, status = time.monotonic(), _GONE
-
-        async def stamping(message: Message) -> None:
-            nonlocal status
-            if message["type"] == "http.response.start":
-                status = message["status"]
-                message["headers"] = [*message.get("headers", ()), *call.headers()]
-            await send(message)
-
-        try:
-            await self._app(scope, receive, stamping)
-        finally:
-            routine = scope["method"] != "POST" and status < 400
-            (log.debug if routine else log.info)(
-                "request",
-                id=call.id,
-                method=scope["method"],
-                # Never the path as sent, where a caller may have put a secret.
-                route=getattr(scope.get("route"), "path", None),
-                status=status,
-                error=call.failure,
-                caller=call.caller.name,
-                ms=round(1000 * (time.monotonic() - began), 1),
-            )
-
-
-def _is_public(path: str) -> bool:
+def is_public(path: str) -> bool:
     return path in PUBLIC_PATHS or path.startswith(PUBLIC_FOLDER)
 
 

@@ -1,0 +1,93 @@
+"""POST /generate, as Diffulex serves it."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+
+from denoised.client import Delta, Error, Reply, Snapshot, SubmitOptions
+from denoised.gateway.core import Gateway
+from denoised.gateway.errors import GatewayError
+from denoised.gateway.group import Order, Output
+from denoised.gateway.web.answers import Json, gives
+from denoised.gateway.web.body import takes
+from denoised.gateway.web.call import Call, call_of
+from denoised.gateway.web.sampling import Sampling, read_request
+from denoised.gateway.web.sse import DONE, EventStream
+from denoised.protocol.fields import Count, Items
+from denoised.protocol.http import generate_sse, http_form
+
+
+class GenerateRequest(Sampling):
+    prompt: str | Items[Count] = Field(examples=["The sky is"])
+    suffix: str | None = Field(default=None, description="Text after the output: infill.")
+    model: str | None = None
+    stream: bool = False
+    stream_mode: Literal["block_append", "denoise"] = "denoise"
+    user: str | None = Field(default=None, max_length=1000)
+
+    def order(self, call: Call) -> Order:
+        options: SubmitOptions = {**self.sampling(call), "stream": self.stream, "user": self.user}
+        options["rid"], options["traceparent"] = f"diffulex-{call.id}", call.traceparent
+        options["suffix"] = self.suffix or None
+        if self.stream:
+            # A draft stream gets deltas too, so that another worker can go on from them.
+            options["stream_mode"] = self.stream_mode
+        # Diffulex's answers have no place for scores.
+        call.ignore(name for name in ("logprobs", "prompt_logprobs") if name in options)
+        options.pop("logprobs", None)
+        options.pop("prompt_logprobs", None)
+        return Order(self.prompt, options)
+
+    def shows(self, event: Output) -> bool:
+        if not isinstance(event, Delta):
+            return True
+        return self.stream_mode == "block_append" and bool(event.token_ids or event.text)
+
+
+class Generated(BaseModel):
+    id: str
+    text: str
+    token_ids: list[int]
+    nfe: int
+    finish_reason: str | None
+    full_text: str
+    full_token_ids: list[int]
+
+
+def router(gateway: Gateway) -> APIRouter:
+    routes = APIRouter(tags=["Diffulex"])
+
+    @routes.post(
+        "/generate", openapi_extra=takes(GenerateRequest), responses=gives(Generated, streams=True)
+    )
+    async def generate(request: Request) -> Response:
+        """Continue a prompt. A stream holds each step's draft, or the final tokens."""
+        call = call_of(request)
+        body = read_request(call, GenerateRequest)
+        order, model = body.order(call), await gateway.directory.find(body.model)
+
+        async def events() -> AsyncGenerator[Output, None]:
+            async with gateway.run(model, call.caller, [order]) as group:
+                async for _, event in group:
+                    call.ignore(() if isinstance(event, Snapshot) else event.warnings)
+                    yield event
+
+        async def frames() -> AsyncGenerator[bytes, None]:
+            async with aclosing(events()) as stream:
+                async for event in stream:
+                    yield generate_sse(event).encode() if body.shows(event) else b""
+            yield DONE
+
+        def failure(error: GatewayError) -> bytes:
+            event = Error(rid=str(order.options["rid"]), message=error.message)
+            return generate_sse(event).encode() + DONE
+
+        if body.stream:
+            return EventStream(frames(), gateway.settings.keep_alive_s, on_error=failure)
+        (reply,) = [event async for event in events() if isinstance(event, Reply)]
+        return Json(http_form(reply))
+
+    return routes

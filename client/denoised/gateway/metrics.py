@@ -1,0 +1,63 @@
+"""/health, /live and /metrics."""
+
+from contextlib import suppress
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from denoised.gateway.core import Gateway
+from denoised.gateway.errors import GatewayError
+from denoised.gateway.web.answers import Json, gives
+from denoised.protocol.gauges import Backlog, queue_gauges
+
+
+class _Fleet:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self.reachable = False
+
+    def collect(self) -> list[Metric]:
+        statuses = self._gateway.directory.statuses() if self.reachable else []
+        backlogs = {
+            s.queue: Backlog(s.waiting, s.running, s.dead, s.oldest_wait_s, len(s.workers))
+            for s in statuses
+        }
+        own = {
+            "server_up": ("Whether the queues' server answers.", self.reachable),
+            "open_requests": ("Requests that wait for output.", self._gateway.open_requests),
+        }
+        gauges = [GaugeMetricFamily(f"denoised_gateway_{name}", *own[name]) for name in own]
+        return [*queue_gauges(backlogs), *gauges]
+
+
+def router(gateway: Gateway, registry: CollectorRegistry) -> APIRouter:
+    routes = APIRouter(tags=["Operations"])
+    fleet = _Fleet(gateway)
+    registry.register(fleet)
+
+    @routes.get("/health", responses=gives(dict[str, str]))
+    async def health() -> Response:
+        """200 if some model has a worker, else 503. It needs no key."""
+        if not gateway.directory.models():
+            await gateway.directory.refresh()
+        if not gateway.directory.models():
+            raise GatewayError("unavailable", "No worker is running.")
+        return Json({"status": "ok"})
+
+    @routes.get("/live", responses=gives(dict[str, str]))
+    async def live() -> Response:
+        """200 while this process runs. It needs no key."""
+        return Json({"status": "ok"})
+
+    @routes.get("/metrics", responses={**gives(None), 200: {"content": {"text/plain": {}}}})
+    async def metrics() -> Response:
+        """Every queue's backlog, and this gateway's requests, for Prometheus."""
+        reachable = False
+        with suppress(GatewayError):
+            await gateway.directory.refresh()
+            reachable = True
+        fleet.reachable = reachable
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    return routes

@@ -1,0 +1,1 @@
+"""OpenAI's models, chat and completions, with the extensions of Dynamo, vLLM and Mercury."""

@@ -1,0 +1,130 @@
+"""POST /v1/chat/completions."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from denoised.client import Delta, SubmitOptions
+from denoised.client._options import Prompt
+from denoised.gateway.core import Gateway
+from denoised.gateway.errors import invalid
+from denoised.gateway.openai.chat_output import ChatChunks, View, assistant_message
+from denoised.gateway.openai.logprobs import chat_logprobs, prompt_scores
+from denoised.gateway.openai.messages import Messages, Templated
+from denoised.gateway.openai.request import Generation
+from denoised.gateway.openai.shapes import ChatCompletion
+from denoised.gateway.openai.work import Work, finish, orders_for
+from denoised.gateway.web.answers import Json, gives
+from denoised.gateway.web.body import takes
+from denoised.gateway.web.call import Call, call_of
+from denoised.gateway.web.sampling import read_request
+from denoised.gateway.web.sse import DONE, EventStream, frame
+from denoised.protocol.http import http_form
+
+_NO_THINKING = ("none", "minimal", "instant")
+
+
+class ChatRequest(Templated, Generation):
+    messages: Messages = Field(examples=[[{"role": "user", "content": "Why is the sky blue?"}]])
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=20)
+    reasoning_effort: str | None = None
+    diffusing: bool = Field(default=False, description="Each chunk holds the whole draft.")
+    diffusion_visual: bool = Field(default=False, description="Extra chunks hold the drafts.")
+    stream_mode: Literal["block_append", "denoise"] | None = None
+
+    def view(self, call: Call) -> View | None:
+        """Which way of watching the denoising was asked for. Raises GatewayError."""
+        ways: dict[View, bool] = {
+            "diffusing": self.diffusing,
+            "diffusion_visual": self.diffusion_visual,
+            "stream_mode": self.stream_mode == "denoise",
+        }
+        asked = [name for name, wanted in ways.items() if wanted]
+        if not self.stream or not asked:
+            call.ignore(asked)
+            return None
+        if len(asked) > 1:
+            raise invalid(f"Choose one form of stream, not {' and '.join(asked)}.", asked[1])
+        if self.logprobs and asked != ["diffusion_visual"]:
+            raise invalid(f"With this {asked[0]}, a stream cannot hold logprobs.", "logprobs")
+        if self.n > 1 and asked == ["stream_mode"]:
+            raise invalid("With stream_mode denoise, n should be 1.", "n")
+        return asked[0]
+
+    def job(self, call: Call) -> tuple[Prompt, SubmitOptions]:
+        """Raises GatewayError."""
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs needs logprobs: true.", "top_logprobs")
+        options = self.options(call)
+        limit = self.max_completion_tokens or self.max_tokens
+        options["max_tokens"] = limit and min(limit, 2**62)
+        options.pop("logprobs", None)
+        if self.logprobs:
+            options["logprobs"] = self.top_logprobs
+        if self.reasoning_effort and "enable_thinking" not in self.chat_template_kwargs:
+            options.setdefault("thinking", self.reasoning_effort not in _NO_THINKING)
+        messages = [message.record() for message in self.messages]
+        if not (self.nvext.token_data or self.nvext.use_raw_prompt):
+            return messages, options | self.template_options()
+        if self.tools:
+            raise invalid("tools need the chat template, which nvext turns off.", "tools")
+        call.ignore(sorted(self.model_fields_set & Templated.model_fields.keys()))
+        return self.nvext.token_data or "".join(m["content"] for m in messages), options
+
+
+def router(gateway: Gateway) -> APIRouter:
+    routes = APIRouter(tags=["OpenAI"])
+
+    @routes.post(
+        "/v1/chat/completions",
+        openapi_extra=takes(ChatRequest),
+        responses=gives(ChatCompletion, streams=True),
+    )
+    async def create_chat_completion(request: Request) -> Response:
+        """Answer a conversation."""
+        call = call_of(request)
+        body = read_request(call, ChatRequest)
+        view, (prompt, options) = body.view(call), body.job(call)
+        if view:
+            options["stream_mode"], options["with_deltas"] = "denoise", True
+        orders = orders_for(call, body, [prompt], options)
+        for order in orders[1:]:
+            order.options.pop("prompt_logprobs", None)  # they cost passes, and are all the same
+        work = Work(gateway, call, body, await gateway.directory.find(body.model), orders)
+        scored_prompt = "prompt_logprobs" in options
+        if view == "stream_mode":
+            return EventStream(_diffulex_frames(work), gateway.settings.keep_alive_s)
+        if body.stream:
+            chunks = ChatChunks(work, view, scores=body.logprobs, scored_prompt=scored_prompt)
+            chunks.usage_on_finish = body.stream_mode is not None
+            return chunks.response()
+        choices = [
+            {
+                "index": index,
+                "message": assistant_message(reply),
+                "logprobs": chat_logprobs(reply.logprobs) if body.logprobs else None,
+                **finish(reply),
+            }
+            for index, reply in enumerate(await work.chosen())
+        ]
+        answer = work.head("chatcmpl", "chat.completion") | {"choices": choices} | work.tail()
+        if scored_prompt:
+            answer["prompt_logprobs"] = prompt_scores(work.replies[0].prompt_logprobs)
+        return Json(answer)
+
+    return routes
+
+
+async def _diffulex_frames(work: Work) -> AsyncGenerator[bytes, None]:
+    head = work.head("chatcmpl", "diffulex.chat.completion.denoise")
+    async with aclosing(work.events()) as events:
+        async for _, event in events:
+            # The deltas are there only so that another worker can go on from them.
+            yield b"" if isinstance(event, Delta) else frame({"event": "final"} | http_form(event) | head)
+    yield DONE

@@ -1,0 +1,61 @@
+"""What the streams of chat and completions share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+from typing import Any
+
+from denoised.client import Delta
+from denoised.gateway.group import Output
+from denoised.gateway.openai.work import Work
+from denoised.gateway.web.answers import dumps
+from denoised.gateway.web.sse import DONE, EventStream, frame
+
+
+class Chunks(ABC):
+    def __init__(self, work: Work, head: dict[str, Any]) -> None:
+        self.work = work
+        self.usage_on_finish = False  # as Diffulex has it
+        self._head = head
+        self._usage = work.body.stream_options
+        self._annotations = work.body.annotations
+
+    @abstractmethod
+    def translate(self, index: int, event: Output) -> Iterator[bytes]:
+        """The chunks for an event of one choice."""
+
+    @abstractmethod
+    def nothing_new(self, index: int) -> bytes:
+        """A valid chunk that adds nothing to an open choice."""
+
+    def response(self) -> EventStream:
+        keep_alive_s = self.work.gateway.settings.keep_alive_s
+        return EventStream(self._frames(), keep_alive_s, keep_alive=self._keep_alive)
+
+    def chunk(self, index: int, choice: dict[str, Any], **more: Any) -> bytes:
+        if self._usage.continuous_usage_stats or (self.usage_on_finish and "finish_reason" in choice):
+            more["usage"] = self.work.usage()
+        elif self._usage.include_usage:
+            more["usage"] = None
+        choice = {"index": index, "logprobs": None, "finish_reason": None, **choice}
+        return frame({**self._head, "choices": [choice], **more})
+
+    async def _frames(self) -> AsyncGenerator[bytes, None]:
+        async with aclosing(self.work.events()) as events:
+            async for index, event in events:
+                yield b"".join([*self._annotate(event), *self.translate(index, event)])
+        last = {**self._head, "choices": [], "usage": self.work.usage()}
+        yield (frame(last) if self._usage.include_usage else b"") + DONE
+
+    def _keep_alive(self) -> bytes:
+        waiting = (n for n in range(len(self.work.orders)) if n not in self.work.replies)
+        return b"" if (index := next(waiting, None)) is None else self.nothing_new(index)
+
+    def _annotate(self, event: Output) -> Iterator[bytes]:
+        """Dynamo's frames, which hold a comment and no data."""
+        if self._annotations and isinstance(event, Delta) and event.prompt_logprobs:
+            ids = [token.id for token in event.prompt_logprobs]
+            values = {"formatted_prompt": event.prompt_text, "token_ids": ids}
+            for name in self._annotations:
+                yield b"event: %b\n: %b\n\n" % (name.encode(), dumps(values[name]))
+            self._annotations = []

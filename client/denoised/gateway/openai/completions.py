@@ -1,0 +1,123 @@
+"""POST /v1/completions."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from denoised.client import Delta, Reply, Snapshot, SubmitOptions
+from denoised.client._options import Prompt
+from denoised.gateway.core import Gateway
+from denoised.gateway.errors import invalid
+from denoised.gateway.group import Output
+from denoised.gateway.openai.chunks import Chunks
+from denoised.gateway.openai.logprobs import Columns, prompt_scores
+from denoised.gateway.openai.request import Generation
+from denoised.gateway.openai.shapes import Completion
+from denoised.gateway.openai.work import Work, finish, orders_for
+from denoised.gateway.web.answers import Json, gives
+from denoised.gateway.web.body import takes
+from denoised.gateway.web.call import Call, call_of
+from denoised.gateway.web.sampling import read_request
+from denoised.protocol.fields import Count, Items
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionRequest(Generation):
+    prompt: str | Items[str] | Items[Count] | Items[Items[Count]] = Field(examples=["The sky is"])
+    suffix: str | None = Field(default=None, description="Text after the output: infill.")
+    echo: bool = False
+    logprobs: int | None = Field(default=None, ge=0, le=20)
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=20)
+
+    def prompts(self) -> Sequence[Prompt]:
+        given: Any = self.nvext.token_data or self.prompt
+        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
+        prompts = [given] if is_one else given
+        if not all(prompts):
+            raise invalid("A prompt is empty.", "prompt")
+        return prompts
+
+    def job_options(self, call: Call) -> SubmitOptions:
+        options = self.options(call)
+        options.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
+        options["suffix"] = self.suffix or None
+        if self.max_tokens == 0 and not self.echo and self.prompt_logprobs is None:
+            raise invalid("max_tokens should be at least 1, except with echo.", "max_tokens")
+        if self.echo:
+            options["return_prompt"] = True
+            if self.logprobs is not None or self.max_tokens == 0:
+                options["prompt_logprobs"] = max(self.logprobs or 0, self.prompt_logprobs or 0)
+        return options
+
+
+class _Choice:
+    """One choice's fields, for each event of a stream or for a whole reply."""
+
+    def __init__(self, body: CompletionRequest) -> None:
+        self._body = body
+        self._columns = Columns()
+        self._opened = False
+
+    def fields(self, event: Delta | Reply) -> dict[str, Any]:
+        body, text, more = self._body, "", {}
+        if not self._opened and event.prompt_logprobs:
+            self._opened = True
+            if body.echo:
+                text = event.prompt_text or ""
+                self._columns.add_prompt(event.prompt_logprobs, text)
+            if body.prompt_logprobs is not None:
+                more["prompt_logprobs"] = prompt_scores(event.prompt_logprobs)
+        if isinstance(event, Delta) or not body.stream:
+            text += event.text
+            self._columns.add(event.logprobs or ())
+        # Harnesses ask for one token after the text that they score, and drop the last entry.
+        if isinstance(event, Reply) and event.end_token and body.echo:
+            self._columns.add([event.end_token])
+        columns = self._columns.take()
+        has_scores = body.logprobs is not None and (columns["tokens"] or not body.stream)
+        return {"text": text, "logprobs": columns if has_scores else None, **more}
+
+
+class _CompletionChunks(Chunks):
+    def __init__(self, work: Work, body: CompletionRequest) -> None:
+        super().__init__(work, work.head("cmpl", "text_completion"))
+        self._choices = [_Choice(body) for _ in work.orders]
+
+    def translate(self, index: int, event: Output) -> Iterator[bytes]:
+        assert not isinstance(event, Snapshot)
+        fields = self._choices[index].fields(event)
+        if isinstance(event, Reply):
+            yield self.chunk(index, fields | finish(event), **self.work.nvext(event))
+        elif any(fields.values()):
+            yield self.chunk(index, fields)
+
+    def nothing_new(self, index: int) -> bytes:
+        return self.chunk(index, {"text": ""})
+
+
+def router(gateway: Gateway) -> APIRouter:
+    routes = APIRouter(tags=["OpenAI"])
+
+    @routes.post(
+        "/v1/completions",
+        openapi_extra=takes(CompletionRequest),
+        responses=gives(Completion, streams=True),
+    )
+    async def create_completion(request: Request) -> Response:
+        """Continue prompts, fill the gap before a suffix, or score text."""
+        call = call_of(request)
+        body = read_request(call, CompletionRequest)
+        orders = orders_for(call, body, body.prompts(), body.job_options(call))
+        work = Work(gateway, call, body, await gateway.directory.find(body.model), orders)
+        if body.stream:
+            return _CompletionChunks(work, body).response()
+        choices = [
+            {"index": index} | _Choice(body).fields(reply) | finish(reply)
+            for index, reply in enumerate(await work.chosen())
+        ]
+        return Json(work.head("cmpl", "text_completion") | {"choices": choices} | work.tail())
+
+    return routes

@@ -1,0 +1,128 @@
+"""A conversation and its tools, from OpenAI's form to the queue's."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from pydantic_core import from_json
+
+from denoised.client import SubmitOptions
+from denoised.gateway.errors import invalid, unsupported
+from denoised.gateway.web.body import Body
+from denoised.protocol.fields import Items, quoted
+
+
+class Part(Body):
+    type: str = Field(examples=["text"])
+    text: str | None = None
+    refusal: str | None = None
+
+    def as_text(self) -> str:
+        if self.type not in ("text", "refusal"):
+            message = f"A message can hold only text, not a part of type {quoted(self.type)}."
+            raise unsupported(message, "messages")
+        if (text := self.text if self.type == "text" else self.refusal) is None:
+            raise invalid(f"A part of type {self.type} should have `{self.type}`.", "messages")
+        return text
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class PastCall(Body):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+    def record(self) -> dict[str, Any]:
+        arguments = self.function.arguments
+        try:
+            parsed = from_json(arguments or "{}") if isinstance(arguments, str) else arguments
+        except ValueError:
+            parsed = None
+        if not isinstance(parsed, dict):
+            message = f"The arguments of a call of {quoted(self.function.name)} are no JSON object."
+            raise invalid(message, "messages")
+        function = {"name": self.function.name, "arguments": parsed}
+        return {"type": "function", "function": function} | ({"id": self.id} if self.id else {})
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Items[Part] | None = None
+    name: str | None = None
+    tool_calls: Items[PastCall] = []
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+    def record(self) -> dict[str, Any]:
+        if self.content is None and self.role != "assistant":
+            raise invalid(f"A {self.role} message should have content.", "messages")
+        if self.role == "tool" and not self.tool_call_id:
+            raise invalid("A tool message should have a tool_call_id.", "messages")
+        content = self.content or ""
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": content if isinstance(content, str) else "\n".join(map(Part.as_text, content)),
+            "name": self.name,
+            "tool_calls": [call.record() for call in self.tool_calls] or None,
+            "tool_call_id": self.tool_call_id,
+            "reasoning_content": self.reasoning_content or self.reasoning,
+        }
+
+
+class Function(Body):
+    name: str = Field(min_length=1, max_length=64)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Body):
+    """A tool, or a `tool_choice` that names one."""
+
+    type: str = Field(default="function", examples=["function"])
+    function: Function | None = None
+
+    def record(self, param: str) -> dict[str, Any]:
+        if self.type != "function":
+            raise unsupported(f"Only functions are tools here, not {quoted(self.type)}.", param)
+        if self.function is None:
+            raise invalid(f"{param} should have a `function` with a name.", param)
+        return {"type": "function", "function": self.function.model_dump(exclude_unset=True)}
+
+
+Messages = Annotated[Items[Message], Field(min_length=1)]
+
+
+class Templated(Body):
+    """What a chat template is given, besides the messages."""
+
+    tools: Annotated[Items[Tool], Field(max_length=128)] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    def template_options(self) -> SubmitOptions:
+        """Raises GatewayError."""
+        options: SubmitOptions = {
+            "chat_template_kwargs": self.chat_template_kwargs,
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.continue_final_message,
+        }
+        tools = [tool.record("tools") for tool in self.tools]
+        names = [tool["function"]["name"] for tool in tools]
+        choice = self.tool_choice
+        wanted = choice.record("tool_choice") if isinstance(choice, Tool) else choice
+        if isinstance(wanted, dict) and (name := wanted["function"]["name"]) not in names:
+            raise invalid(f"tool_choice names {quoted(name)}, which is not in tools.", "tool_choice")
+        if wanted == "required" and not tools:
+            raise invalid("tool_choice is required, but there are no tools.", "tool_choice")
+        if tools:
+            options["tools"], options["tool_choice"] = tools, wanted
+            options["parallel_tool_calls"] = self.parallel_tool_calls
+        return options

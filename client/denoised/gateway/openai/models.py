@@ -1,0 +1,39 @@
+"""GET /v1/models."""
+
+import time
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from denoised.gateway.core import Gateway
+from denoised.gateway.directory import Model
+from denoised.gateway.openai.shapes import ModelList, ModelObject
+from denoised.gateway.web.answers import Json, gives
+
+
+def router(gateway: Gateway) -> APIRouter:
+    routes = APIRouter(tags=["OpenAI"])
+    started = int(time.time())
+
+    def describe(model: Model) -> dict[str, Any]:
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": started,
+            "owned_by": "denoised",
+            "max_model_len": model.info.context_length,
+            "parent": model.info.name if model.adapter else None,
+        }
+
+    @routes.get("/v1/models", responses=gives(ModelList))
+    async def list_models() -> Response:
+        """The models and adapters that have workers. The default model is first."""
+        await gateway.directory.refresh()
+        return Json({"object": "list", "data": [*map(describe, gateway.directory.models())]})
+
+    @routes.get("/v1/models/{model:path}", responses=gives(ModelObject))
+    async def retrieve_model(model: str) -> Response:
+        """One model or adapter."""
+        return Json(describe(await gateway.directory.find(model)))
+
+    return routes

@@ -1,0 +1,147 @@
+"""What the bodies of chat and completions share."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from denoised.client import SubmitOptions
+from denoised.gateway.errors import invalid, unsupported
+from denoised.gateway.web.body import Body
+from denoised.gateway.web.call import Call
+from denoised.gateway.web.sampling import Sampling
+from denoised.protocol.fields import Count, Items
+
+MAX_CHOICES = 128
+
+_GUIDES = ("json", "regex", "choice", "grammar")
+
+
+class JsonSchema(Body):
+    name: str | None = None
+    schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: JsonSchema | None = None
+
+    def constraint(self) -> dict[str, Any] | None:
+        if self.type == "structural_tag":
+            raise unsupported("structural_tag is not supported.", "response_format")
+        if self.type != "json_schema":
+            return {"json_object": True} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise invalid("response_format.json_schema is missing.", "response_format")
+        return {"json": self.json_schema.schema_}
+
+
+class Guided(Body):
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+    def guides(self) -> dict[str, dict[str, Any]]:
+        values = {kind: getattr(self, f"guided_{kind}") for kind in _GUIDES}
+        return {f"guided_{kind}": {kind: v} for kind, v in values.items() if v is not None}
+
+
+class AgentHints(Body):
+    priority: int = 0
+
+
+class Nvext(Guided):
+    greed_sampling: bool = False
+    max_thinking_tokens: Count | None = None
+    ignore_eos: bool | None = None
+    use_raw_prompt: bool = False
+    token_data: Annotated[Items[Count], Field(min_length=1)] | None = None
+    annotations: Items[str] = []
+    extra_fields: Items[str] = []
+    agent_hints: AgentHints = AgentHints()
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Generation(Guided, Sampling):
+    model: str | None = Field(default=None, description="A model or an adapter; else the default.")
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    best_of: int = Field(default=0, ge=0, le=20, description="0 means unset.")
+    user: str | None = Field(default=None, max_length=1000)
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    response_format: ResponseFormat | None = None
+    thinking_token_budget: Count | None = None
+    nvext: Nvext = Nvext()
+
+    @property
+    def tries(self) -> int:
+        """The jobs for each prompt."""
+        return self.best_of or self.n
+
+    @property
+    def annotations(self) -> list[str]:
+        names = ("formatted_prompt", "token_ids") if self.stream else ()
+        return [name for name in names if name in self.nvext.annotations]
+
+    def options(self, call: Call) -> SubmitOptions:
+        """What all of the request's jobs have in common. Raises GatewayError."""
+        self._check_counts()
+        call.ignore(self._without_effect())
+        options: SubmitOptions = {"skip_special_tokens": True, **self.sampling(call)}
+        options["stream"], options["user"] = self.stream, self.user
+        options["traceparent"], options["priority"] = call.traceparent, self.nvext.agent_hints.priority
+        options["return_prompt"] = bool(self.annotations)
+        if self.nvext.greed_sampling:
+            options["temperature"], options["top_p"] = 0.0, 1.0
+        if self.nvext.ignore_eos is not None:
+            options.setdefault("ignore_eos", self.nvext.ignore_eos)
+        for budget in (self.thinking_token_budget, self.nvext.max_thinking_tokens):
+            if budget is not None:
+                options.setdefault("max_thinking_tokens", budget)
+        if constraint := self._constraint(call, options):
+            options["structured_outputs"] = constraint
+        return options
+
+    def _check_counts(self) -> None:
+        if self.tries < self.n:
+            raise invalid("best_of should be at least n.", "best_of")
+        if self.stream and self.tries > self.n:
+            raise invalid("best_of above n cannot be streamed: all must end first.", "best_of")
+
+    def _constraint(self, call: Call, options: SubmitOptions) -> dict[str, Any] | None:
+        asked = self.nvext.guides() | self.guides()
+        if self.response_format and (constraint := self.response_format.constraint()):
+            asked["response_format"] = constraint
+        if own := options.get("structured_outputs"):
+            asked["structured_outputs"] = dict(own)
+        if len(asked) > 1:
+            raise invalid(f"Give one constraint, not {' and '.join(asked)}.", next(iter(asked)))
+        patterns = (self.guided_whitespace_pattern, self.nvext.guided_whitespace_pattern)
+        spacing = [{"whitespace_pattern": text} for text in patterns if text is not None]
+        if not asked:
+            call.ignore(["guided_whitespace_pattern"] if spacing else [])
+            return None
+        return (spacing[0] if spacing else {}) | next(iter(asked.values()))
+
+    def _without_effect(self) -> list[str]:
+        nvext = self.nvext
+        inner = {
+            "stream_options": self.stream_options,
+            "nvext": nvext,
+            "nvext.agent_hints": nvext.agent_hints,
+        }
+        names = [f"{at}.{name}" for at, body in inner.items() for name in body.model_extra or ()]
+        if not self.stream and "stream_options" in self.model_fields_set:
+            names.append("stream_options")
+        if set(nvext.annotations) - set(self.annotations):
+            names.append("nvext.annotations")
+        if set(nvext.extra_fields) - {"timing", "worker_id"}:
+            names.append("nvext.extra_fields")
+        return names

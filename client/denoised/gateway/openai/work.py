@@ -1,0 +1,139 @@
+"""The jobs behind one chat or completion, and what its answer says about all of them."""
+
+import hashlib
+import time
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
+
+from denoised.client import Delta, Reply, Snapshot, SubmitOptions
+from denoised.client._options import Prompt
+from denoised.gateway.core import Gateway
+from denoised.gateway.directory import Model
+from denoised.gateway.errors import invalid
+from denoised.gateway.group import Order, Output
+from denoised.gateway.openai.logprobs import mean_score
+from denoised.gateway.openai.request import MAX_CHOICES, Generation
+from denoised.gateway.web.call import Call
+from denoised.protocol.events import Usage
+
+_LENGTH = (
+    *("max_new_tokens_reached", "max_model_len_reached", "max_nfe_reached"),
+    *("max_repetition_run_reached", "aborted", "time_limit_reached"),
+)
+
+
+def orders_for(
+    call: Call, body: Generation, prompts: Sequence[Prompt], options: SubmitOptions
+) -> list[Order]:
+    """Each prompt's tries in turn. Their ids start with the request's. Raises GatewayError."""
+    count = len(prompts) * body.tries
+    if count > MAX_CHOICES:
+        raise invalid(f"The request asks for {count} outputs; the limit is {MAX_CHOICES}.", "n")
+    orders = []
+    for index in range(count):
+        prompt, attempt = divmod(index, body.tries)
+        own: SubmitOptions = {**options, "rid": f"{call.id}-{index}" if count > 1 else call.id}
+        if (seed := options.get("seed")) is not None:
+            own["seed"] = (seed + attempt) % 2**64
+        if body.tries > body.n:
+            own.setdefault("logprobs", 0)
+        orders.append(Order(prompts[prompt], own))
+    return orders
+
+
+def finish(reply: Reply) -> dict[str, Any]:
+    """The keys of a choice that has ended."""
+    reason = "tool_calls" if reply.chat and reply.chat.tool_calls else "stop"
+    return {
+        "finish_reason": "length" if reply.finish_reason in _LENGTH else reason,
+        "diffusion": {"finish_reason": reply.finish_reason, "nfe": reply.nfe},
+    }
+
+
+class Work:
+    def __init__(
+        self, gateway: Gateway, call: Call, body: Generation, model: Model, orders: list[Order]
+    ) -> None:
+        self.gateway = gateway
+        self.call = call
+        self.body = body
+        self.model = model
+        self.orders = orders
+        self.replies: dict[int, Reply] = {}
+        self._began_s = time.time()
+        self._usages: dict[int, Usage] = {}
+        self._written = [0] * len(orders)
+
+    def head(self, prefix: str, kind: str) -> dict[str, Any]:
+        return {
+            "id": f"{prefix}-{self.call.id}",
+            "object": kind,
+            "created": int(self._began_s),
+            "model": self.model.name,
+        }
+
+    async def events(self) -> AsyncGenerator[tuple[int, Output], None]:
+        async with self.gateway.run(self.model, self.call.caller, self.orders) as group:
+            async for index, event in group:
+                if not isinstance(event, Snapshot):
+                    self._count(index, event)
+                yield index, event
+
+    async def chosen(self) -> list[Reply]:
+        """Run the jobs, and give the best `n` replies for each prompt."""
+        async for _ in self.events():
+            pass
+        body, best = self.body, []
+        for first in range(0, len(self.orders), body.tries):
+            tries = [self.replies[first + attempt] for attempt in range(body.tries)]
+            if body.tries > body.n:
+                tries.sort(key=mean_score, reverse=True)
+            best += tries[: body.n]
+        return best
+
+    def tail(self) -> dict[str, Any]:
+        """The keys that follow the choices of a whole answer."""
+        first = self.replies[0]
+        return {"usage": self.usage(), "system_fingerprint": first.fingerprint} | self.nvext(first)
+
+    def usage(self) -> dict[str, Any]:
+        """So far. A prompt counts once, however many tries it has."""
+        by_prompt: dict[int, Usage] = {}
+        for index in sorted(self._usages):
+            by_prompt.setdefault(index // self.body.tries, self._usages[index])
+        prompt = sum(usage.prompt_tokens for usage in by_prompt.values())
+        cached = sum(usage.cached_tokens or 0 for usage in by_prompt.values())
+        reasoning = sum(usage.reasoning_tokens or 0 for usage in self._usages.values())
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": sum(self._written),
+            "total_tokens": prompt + sum(self._written),
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
+        }
+
+    def nvext(self, reply: Reply) -> dict[str, Any]:
+        if not (wanted := self.body.nvext.extra_fields):
+            return {}
+        # 48 bits, which JavaScript can hold.
+        worker = int.from_bytes(hashlib.sha256((reply.worker or "").encode()).digest()[:6])
+        fields = {
+            "timing": {
+                "request_received_ms": int(1000 * self._began_s),
+                "ttft_ms": reply.timing.ttft_ms if reply.timing else None,
+                "total_time_ms": round(1000 * (time.time() - self._began_s), 3),
+            },
+            "worker_id": {"prefill_worker_id": worker, "decode_worker_id": worker},
+        }
+        return {"nvext": {name: value for name, value in fields.items() if name in wanted}}
+
+    def _count(self, index: int, event: Delta | Reply) -> None:
+        self.call.ignore(event.warnings)
+        if event.usage:
+            self._usages[index] = event.usage
+        if isinstance(event, Delta):
+            self._written[index] += len(event.token_ids)
+        else:
+            self.replies[index] = event
+            counted = event.usage and event.usage.completion_tokens
+            self._written[index] = counted or len(event.token_ids)

@@ -1,0 +1,111 @@
+"""/tokenize, /detokenize and /tokenizer_info, in vLLM's shapes."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from denoised.client import Delta, Reply, SubmitOptions
+from denoised.gateway.core import Gateway
+from denoised.gateway.directory import Model
+from denoised.gateway.errors import invalid
+from denoised.gateway.group import Order
+from denoised.gateway.openai.messages import Messages, Templated
+from denoised.gateway.web.answers import Json, gives
+from denoised.gateway.web.body import Body, read_body, takes
+from denoised.gateway.web.call import Call, call_of
+from denoised.protocol.fields import Count, Items
+
+
+class TokenizeRequest(Templated):
+    model: str | None = None
+    prompt: str | None = Field(default=None, examples=["The sky is"])
+    messages: Messages | None = Field(default=None, description="Instead of a prompt.")
+    add_special_tokens: bool | None = Field(default=None, description="By default, to a prompt.")
+    return_token_strs: bool = False
+
+
+class Tokens(BaseModel):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: Annotated[Items[Count], Field(max_length=2**21)]
+
+
+class Text(BaseModel):
+    prompt: str
+
+
+class TokenizerInfo(BaseModel):
+    """The model's other special tokens follow, under their names."""
+
+    model_config = ConfigDict(extra="allow")
+
+    tokenizer_class: str
+    model_max_length: int
+    chat_template: str | None
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+
+
+def router(gateway: Gateway) -> APIRouter:
+    routes = APIRouter(tags=["Tokens"])
+
+    @routes.post("/tokenize", openapi_extra=takes(TokenizeRequest), responses=gives(Tokens))
+    async def tokenize(request: Request) -> Response:
+        """The token ids of a text, or of a conversation in its template."""
+        call = call_of(request)
+        body = read_body(call, TokenizeRequest)
+        if (body.prompt is None) == (body.messages is None):
+            raise invalid("Give either prompt or messages.", "prompt")
+        model = await gateway.directory.find(body.model)
+        tokenizer = await model.tokenizer()
+        if body.prompt is None:
+            ids = await _chat_ids(gateway, call, model, body)
+        else:
+            call.ignore(sorted(body.model_fields_set & Templated.model_fields.keys()))
+            special = body.add_special_tokens is not False
+            ids = (await tokenizer.encode(body.prompt, add_special_tokens=special)).ids
+        spellings = [*map(tokenizer.spelling, ids)] if body.return_token_strs else None
+        limit = model.info.context_length
+        return Json({"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": spellings})
+
+    @routes.post("/detokenize", openapi_extra=takes(DetokenizeRequest), responses=gives(Text))
+    async def detokenize(request: Request) -> Response:
+        """The text of token ids, special tokens included."""
+        body = read_body(call_of(request), DetokenizeRequest)
+        model = await gateway.directory.find(body.model)
+        if (largest := max(body.tokens, default=0)) >= (size := model.info.vocab_size):
+            raise invalid(f"{model.name} has token ids 0 to {size - 1}, not {largest}.", "tokens")
+        return Json({"prompt": await (await model.tokenizer()).decode(body.tokens)})
+
+    @routes.get("/tokenizer_info", responses=gives(TokenizerInfo))
+    async def tokenizer_info(model: str = "") -> Response:
+        """A model's special tokens and chat template."""
+        found = await gateway.directory.find(model)
+        tokenizer = await found.tokenizer()
+        first_end = next(map(tokenizer.spelling, found.info.end_ids), None)
+        info: dict[str, Any] = {"bos_token": None, "eos_token": first_end, "pad_token": None}
+        info |= tokenizer.special_tokens | {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_max_length": found.info.context_length,
+            "chat_template": tokenizer.chat_template,
+        }
+        return Json(info)
+
+    return routes
+
+
+async def _chat_ids(gateway: Gateway, call: Call, model: Model, body: TokenizeRequest) -> list[int]:
+    options: SubmitOptions = {**body.template_options(), "return_prompt": True, "max_tokens": 1}
+    order = Order([message.record() for message in body.messages or ()], options)
+    async with gateway.run(model, call.caller, [order]) as group:
+        _, event = await anext(group)
+    assert isinstance(event, Delta | Reply)
+    return [token.id for token in event.prompt_logprobs or ()]

@@ -1,0 +1,97 @@
+"""The sampling parameters at the top level of a body, and the names that are refused there."""
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast
+
+from pydantic import Field, create_model
+
+from denoised.client import SubmitOptions
+from denoised.gateway.errors import invalid, unsupported
+from denoised.gateway.web.body import Body, read_body, read_json
+from denoised.gateway.web.call import Call
+from denoised.protocol.fields import Items
+from denoised.protocol.sampling import LengthPenalty, SamplingParams
+
+_REFERENCE_NAMES = {
+    "steps": "max_denoising_steps, which counts for each block: steps * block_length / gen_length",
+    "gen_length": "max_tokens",
+    "block_length": "block_size",
+}
+# To ignore any of these would break a promise about the output.
+_UNLESS_EMPTY = (
+    *("use_beam_search", "structural_tag", "bad_words", "bad_words_token_ids"),
+    *("allowed_token_ids", "functions", "function_call"),
+)
+_NOT_OFFERED = ("audio", "web_search_options", "moderation")
+_SWITCH = {"on": True, "off": False, "auto": None}
+
+if TYPE_CHECKING:
+    _Declared = Body
+else:
+    _Declared = create_model(
+        "Sampling",
+        __base__=Body,
+        **{
+            name: (field.rebuild_annotation() | None, None)
+            for name, field in SamplingParams.model_fields.items()
+        },
+    )
+
+
+class Thinking(Body):
+    type: Literal["enabled", "disabled"]
+    budget_tokens: int | None = Field(default=None, ge=0)
+
+
+class Sampling(_Declared):
+    """Every parameter of the queue. Those below also take the spellings of other servers."""
+
+    max_tokens: int | None = Field(default=None, ge=0)
+    stop: str | Annotated[Items[str], Field(max_length=32)] | None = None
+    thinking: bool | Thinking | None = None
+    diffusion_kv_cache: bool | Literal["on", "off", "auto"] | None = None
+    length_penalty: LengthPenalty | float | None = None
+
+    def sampling(self, call: Call) -> SubmitOptions:
+        """Only what the caller gave, so that the operator's defaults apply to the rest."""
+        given = self.model_dump(include=self.model_fields_set & SamplingParams.model_fields.keys())
+        if self.max_tokens is not None:
+            given["max_tokens"] = min(self.max_tokens, 2**62)  # a worker lowers it to what fits
+        if isinstance(self.thinking, Thinking):
+            given["thinking"] = self.thinking.type == "enabled"
+            given.setdefault("max_thinking_tokens", self.thinking.budget_tokens)
+        if isinstance(self.diffusion_kv_cache, str):
+            given["diffusion_kv_cache"] = _SWITCH[self.diffusion_kv_cache]
+        if isinstance(self.length_penalty, float):  # that of beam search
+            call.ignore(["length_penalty"])
+            del given["length_penalty"]
+        if not self.stop:
+            given.pop("stop", None)
+        return cast(SubmitOptions, {k: v for k, v in given.items() if v is not None})
+
+
+_S = TypeVar("_S", bound=Sampling)
+
+
+def read_request(call: Call, model: type[_S]) -> _S:
+    """Read a body that asks for output. Raises GatewayError or RecordError."""
+    given = read_json(call)
+    # The DiffusionGemma shim's clients send this object as it is; the SDK would flatten it.
+    if isinstance(nested := given.get("extra_body"), dict):
+        del given["extra_body"]
+        given |= {name: value for name, value in nested.items() if value is not None}
+    _refuse(given)
+    return read_body(call, model, given)
+
+
+def _refuse(given: dict[str, Any]) -> None:
+    if found := [name for name in _REFERENCE_NAMES if given.get(name) is not None]:
+        advice = " ".join(f"For {name}, send {_REFERENCE_NAMES[name]}." for name in found)
+        raise invalid(f"The reference scripts' names are not taken. {advice}", found[0])
+    if given.get("extra_cli_args"):
+        raise invalid("extra_cli_args should be empty: a request starts no process.", "extra_cli_args")
+    for name in (*_UNLESS_EMPTY, *_NOT_OFFERED):
+        if given.get(name) or (name in _NOT_OFFERED and given.get(name) is not None):
+            instead = " Use tools and tool_choice." if name.startswith("function") else ""
+            raise unsupported(f"{name} is not supported.{instead}", name)
+    if given.get("modalities") not in (None, [], ["text"]):
+        raise unsupported("Text is the only modality.", "modalities")
