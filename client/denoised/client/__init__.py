@@ -14,7 +14,7 @@ from denoised.client._errors import (
 )
 from denoised.client._options import SubmitOptions
 from denoised.client._sync import Client, Job
-from denoised.client._views import Ended, JobInfo, QueueStatus
+from denoised.client._views import DeadLetter, Ended, JobInfo, OpenJob, QueueStatus
 from denoised.protocol.events import Delta, Error, Reply, ServingEvent, Snapshot
 from denoised.protocol.status import ModelInfo, WorkerInfo
 
@@ -22,6 +22,7 @@ __all__ = [
     "AsyncClient",
     "AsyncJob",
     "Client",
+    "DeadLetter",
     "Delta",
     "DenoisedError",
     "Ended",
@@ -32,6 +33,7 @@ __all__ = [
     "JobInfo",
     "JobLost",
     "ModelInfo",
+    "OpenJob",
     "Overloaded",
     "QueueStatus",
     "Reply",

@@ -2,7 +2,6 @@
 
 # ruff: noqa: ASYNC109 (unlike asyncio.timeout, ours says why the wait was long)
 
-import math
 import time
 from collections.abc import AsyncGenerator
 from typing import Self, Unpack
@@ -10,10 +9,11 @@ from typing import Self, Unpack
 from denoised.client._async_job import AsyncJob
 from denoised.client._errors import InvalidRequest, Overloaded, ServerError, WaitTimeout
 from denoised.client._link import Link, deadline_in, queue_settings
+from denoised.client._lists import dead_letters, open_jobs, revived
 from denoised.client._names import checked_cursor, checked_name
 from denoised.client._options import Prompt, SubmitOptions, generate_command
-from denoised.client._status import likely_cause, read_status
-from denoised.client._views import Ended, QueueStatus
+from denoised.client._status import Census, likely_cause, read_status
+from denoised.client._views import DeadLetter, Ended, OpenJob, QueueStatus
 from denoised.protocol.codec import too_large
 from denoised.protocol.keys import commands_pattern, queue_of
 from denoised.protocol.limits import MAX_COMMAND_BYTES, MAX_WAITING
@@ -40,6 +40,7 @@ class AsyncClient:
     ) -> None:
         deadline_in(reconnect_s, "reconnect_s")
         self._link = Link(queue_settings(redis_url, queue, key_prefix), reconnect_s)
+        self._census = Census()
 
     @property
     def queue(self) -> str:
@@ -58,15 +59,7 @@ class AsyncClient:
     async def submit(self, prompt: Prompt, **options: Unpack[SubmitOptions]) -> AsyncJob:
         """Queue a job for text, token ids or chat messages. A known `rid` gives that same job."""
         rid, data = generate_command(prompt, options)
-        # These limits hold until a worker has joined and published its own.
-        limits = {"max_command_bytes": MAX_COMMAND_BYTES, "max_waiting": MAX_WAITING}
-        match await self._link.run("submit", rid=rid, data=data, **limits):
-            case [b"too_large", limit]:
-                raise InvalidRequest(too_large(len(data), limit).message)
-            case [b"overloaded", limit]:
-                message = f"Queue {self.queue} has {limit} waiting jobs, the limit (max_waiting)."
-                raise Overloaded(message)
-        return AsyncJob(self._link, rid, recorded=True)
+        return await self._submit(rid, data)
 
     def job(self, rid: str) -> AsyncJob:
         """A handle on a job that any process has submitted."""
@@ -95,7 +88,23 @@ class AsyncClient:
 
     async def status(self) -> QueueStatus:
         """The queue's backlog, workers, speed and model. It needs no live worker."""
-        return await read_status(self._link, math.inf)
+        return await self._census.read_status(self._link)
+
+    def jobs(
+        self, *, user: str | None = None, older_than_s: float = 0.0
+    ) -> AsyncGenerator[OpenJob, None]:
+        """The queued and running jobs, each once and in no set order. It needs no live worker."""
+        return open_jobs(self._link, user, older_than_s)
+
+    def dead_letters(self) -> AsyncGenerator[DeadLetter, None]:
+        """The dead letters, oldest first."""
+        return dead_letters(self._link)
+
+    async def retry(self, letter_id: str) -> AsyncJob:
+        """Submit a dead letter's command as a job with a new id, and remove the letter."""
+        job = await self._submit(*await revived(self._link, letter_id))
+        await self._link.run("unbury", id=letter_id)
+        return job
 
     async def queues(self) -> list[str]:
         """The names of all queues under this key prefix."""
@@ -107,6 +116,17 @@ class AsyncClient:
             names.update(queue_of(prefix, key.decode(errors="replace")) for key in keys)
             if cursor == b"0":
                 return sorted(name for name in names if name)
+
+    async def _submit(self, rid: str, data: bytes) -> AsyncJob:
+        # These limits hold until a worker has joined and published its own.
+        limits = {"max_command_bytes": MAX_COMMAND_BYTES, "max_waiting": MAX_WAITING}
+        match await self._link.pooled("submit", rid=rid, data=data, **limits):
+            case [b"too_large", limit]:
+                raise InvalidRequest(too_large(len(data), limit).message)
+            case [b"overloaded", limit]:
+                message = f"Queue {self.queue} has {limit} waiting jobs, the limit (max_waiting)."
+                raise Overloaded(message)
+        return AsyncJob(self._link, rid, recorded=True)
 
     async def _next_endings(self, name: str, cursor: str, timeout: float | None) -> list[Entry]:
         key, deadline = self._link.keys.done(name), deadline_in(timeout)

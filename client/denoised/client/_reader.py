@@ -2,9 +2,9 @@
 
 import asyncio
 import uuid
+from collections.abc import Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from denoised.protocol.outage import ServerFault
 from denoised.protocol.streams import Entry, entries, id_order
@@ -12,102 +12,134 @@ from denoised.protocol.streams import Entry, entries, id_order
 if TYPE_CHECKING:
     from denoised.protocol.server import Server
 
-_CONNECTIONS = 4
+_CONNECTIONS = 8
+_GROUP_KEYS = 64  # past this a group grows only if no connection is free
 _COUNT = 256
 
 
-@dataclass(frozen=True)
-class _Wait:
-    key: str
+class _Wait(NamedTuple):
     cursor: str
     result: asyncio.Future[list[Entry]]
 
+    def end(self, found: list[Entry]) -> None:
+        if not self.result.done():
+            self.result.set_result(found)
+
+
+class _Group:
+    """The waits that share one connection's blocked read."""
+
+    def __init__(self) -> None:
+        self.id = uuid.uuid4().hex
+        self.waits: dict[str, list[_Wait]] = {}
+        self.cursors: dict[str, str] = {}  # each key's earliest
+        self.blocked = False
+        self.nudged = False
+
+    def __len__(self) -> int:
+        return len(self.waits)
+
+    def put(self, key: str, waits: list[_Wait]) -> None:
+        if not waits:
+            self.waits.pop(key, None)
+            self.cursors.pop(key, None)
+            return
+        self.waits[key] = waits
+        self.cursors[key] = (
+            waits[0].cursor if len(waits) == 1 else min((w.cursor for w in waits), key=id_order)
+        )
+
+    def deliver(self, key: str, after: str, found: list[Entry]) -> None:
+        for wait in self.waits.get(key, ()):
+            if wait.cursor == after:
+                wait.end(found)
+            # One that has joined since, with an earlier cursor, would miss entries.
+            elif (order := id_order(wait.cursor)) > id_order(after) and (
+                fresh := [entry for entry in found if id_order(entry.id) > order]
+            ):
+                wait.end(fresh)
+        self.prune(key)
+
+    def prune(self, key: str) -> None:
+        self.put(key, [wait for wait in self.waits.get(key, ()) if not wait.result.done()])
+
+    def clear(self, fault: ServerFault | None) -> None:
+        for waits in self.waits.values():
+            for wait in waits:
+                if fault and not wait.result.done():
+                    wait.result.set_exception(fault)
+                wait.end([])
+
 
 class Reader:
-    """A free connection takes every wait that has none, and holds them for one blocked read.
+    """A read costs the server time for each of its keys, so waits are spread over small groups.
 
-    When all are blocked, a nudge ends their reads, so that they pool their waits and make room.
+    A wait joins a group that is between reads, else starts one, else nudges one out of its read.
     """
 
     def __init__(self, server: "Server") -> None:
         self._server = server
-        self._id = uuid.uuid4().hex
-        self._nudge_key = server.keys.nudge(self._id)
-        self._nudge_cursor = "0-0"
-        self._unassigned: list[_Wait] = []
+        self._groups: list[_Group] = []
         self._tasks: set[asyncio.Task[None]] = set()
-        self._reading = 0
-        self._dispatching = False
-        self._nudged = False
-        self._closed = False
 
     async def read(self, key: str, cursor: str, wait_s: float) -> list[Entry]:
         if wait_s <= 0:
             reply = await self._server.call("XREAD", "COUNT", _COUNT, "STREAMS", key, cursor)
             return entries(reply[0][1]) if reply else []
-        wait = _Wait(key, cursor, asyncio.get_running_loop().create_future())
-        self._offer([wait])
+        loop, group = asyncio.get_running_loop(), self._choose()
+        wait = _Wait(cursor, loop.create_future())
+        group.put(key, [*group.waits.get(key, ()), wait])
+        if group.blocked and not group.nudged:
+            group.nudged = True
+            self._start(self._nudge(group))
+        timer = loop.call_later(wait_s, wait.end, [])
         try:
-            async with asyncio.timeout(wait_s):
-                return await wait.result
-        except TimeoutError:
-            return []
+            return await wait.result
+        finally:
+            timer.cancel()
+            if key in group.waits:
+                group.prune(key)
 
     async def close(self) -> None:
-        self._closed = True
+        for group in self._groups:
+            group.clear(None)
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._offer(self._unassigned)
 
-    def _offer(self, waits: list[_Wait]) -> None:
-        waits = [wait for wait in waits if not wait.result.done()]
-        if self._closed:
-            for wait in waits:
-                wait.result.set_result([])
-            return
-        self._unassigned += waits
-        if self._unassigned and not self._dispatching:
-            self._dispatching = True
-            task = asyncio.create_task(self._dispatch())
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+    def _choose(self) -> _Group:
+        between_reads = [group for group in self._groups if not group.blocked]
+        if between_reads and len(group := min(between_reads, key=len)) < _GROUP_KEYS:
+            return group
+        if len(self._groups) == _CONNECTIONS:
+            return min(between_reads or self._groups, key=len)
+        self._groups.append(group := _Group())
+        self._start(self._serve(group))
+        return group
 
-    async def _dispatch(self) -> None:
-        if self._reading == _CONNECTIONS and not self._nudged:
-            self._nudged = True
-            with suppress(ServerFault):  # the reads soon end by themselves, and report any fault
-                await self._server.run("nudge", client=self._id)
-        self._dispatching = False
-        if self._reading < _CONNECTIONS:
-            waits, self._unassigned, self._nudged = self._unassigned, [], False
-            await self._serve(waits)
+    def _start(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
-    async def _serve(self, waits: list[_Wait]) -> None:
-        self._reading += 1
+    async def _nudge(self, group: _Group) -> None:
+        with suppress(ServerFault):  # the read soon ends by itself, and reports any fault
+            await self._server.run("nudge", client=group.id)
+
+    async def _serve(self, group: _Group) -> None:
+        nudges, nudge_cursor = self._server.keys.nudge(group.id), "0-0"
         try:
-            self._deliver(waits, await self._server.read(self._cursors(waits), _COUNT))
+            while group.waits:
+                cursors = group.cursors | {nudges: nudge_cursor}
+                group.blocked, group.nudged = True, False
+                found = await self._server.read(cursors, _COUNT)
+                group.blocked = False
+                if nudges in found:
+                    nudge_cursor = found.pop(nudges)[-1].id
+                for key, fresh in found.items():
+                    group.deliver(key, cursors[key], fresh)
+                await asyncio.sleep(0)  # its readers come back for more meanwhile
         except ServerFault as fault:
-            for wait in waits:
-                if not wait.result.done():
-                    wait.result.set_exception(fault)
+            group.clear(fault)
         finally:
-            self._reading -= 1
-            self._offer(waits)
-
-    def _cursors(self, waits: list[_Wait]) -> dict[str, str]:
-        cursors = {self._nudge_key: self._nudge_cursor}
-        for wait in waits:
-            other = cursors.get(wait.key)
-            if other is None or id_order(wait.cursor) < id_order(other):
-                cursors[wait.key] = wait.cursor
-        return cursors
-
-    def _deliver(self, waits: list[_Wait], found: dict[str, list[Entry]]) -> None:
-        if nudges := found.get(self._nudge_key):
-            self._nudge_cursor = nudges[-1].id
-        for wait in waits:
-            if wait.key in found and not wait.result.done():
-                after = id_order(wait.cursor)
-                if fresh := [entry for entry in found[wait.key] if id_order(entry.id) > after]:
-                    wait.result.set_result(fresh)
+            self._groups.remove(group)

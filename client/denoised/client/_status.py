@@ -1,12 +1,35 @@
 """Read a queue's status, and find in it why a wait is long."""
 
+from typing import Any
+
 from denoised.client._link import Link
 from denoised.client._views import JobInfo, QueueStatus
 from denoised.protocol.status import ModelInfo, WorkerInfo
 
 
+class Census:
+    """How far the unread commands have been counted, so that none is looked at twice."""
+
+    def __init__(self) -> None:
+        self._counted: list[Any] | None = None
+
+    async def read_status(self, link: Link) -> QueueStatus:
+        """Exact for any backlog while no worker is alive. A live one soon takes all of it in."""
+        while True:
+            reply = await link.run("status", census=self._counted)
+            workers, census, complete = reply[5:8]
+            self._counted = None if workers else census
+            if workers or complete:
+                return _status(link, reply)
+
+
 async def read_status(link: Link, deadline: float) -> QueueStatus:
-    waiting, running, dead, oldest_ms, card, records = await link.run("status", deadline)
+    """In one call, which may take some unread aborts for jobs."""
+    return _status(link, await link.run("status", deadline))
+
+
+def _status(link: Link, reply: list[Any]) -> QueueStatus:
+    waiting, running, dead, oldest_ms, card, records, *_ = reply
     workers = [WorkerInfo.model_validate_json(record) for record in records]
     return QueueStatus(
         queue=link.keys.queue,

@@ -11,7 +11,7 @@ from denoised.client._link import deadline_in, queue_settings
 from denoised.client._names import checked_name
 from denoised.client._options import Prompt, SubmitOptions
 from denoised.client._portal import Portal
-from denoised.client._views import Ended, JobInfo, QueueStatus
+from denoised.client._views import DeadLetter, Ended, JobInfo, OpenJob, QueueStatus
 from denoised.protocol.events import Reply, ServingEvent
 
 
@@ -129,6 +129,23 @@ class Client:
     def status(self) -> QueueStatus:
         """The queue's backlog, workers, speed and model. It needs no live worker."""
         return self._portal.call(AsyncClient.status)
+
+    def jobs(
+        self, *, user: str | None = None, older_than_s: float = 0.0
+    ) -> Generator[OpenJob, None, None]:
+        """The queued and running jobs, each once and in no set order. It needs no live worker."""
+        return self._portal.iterate(
+            lambda client: client.jobs(user=user, older_than_s=older_than_s)
+        )
+
+    def dead_letters(self) -> Generator[DeadLetter, None, None]:
+        """The dead letters, oldest first."""
+        return self._portal.iterate(AsyncClient.dead_letters)
+
+    def retry(self, letter_id: str) -> Job:
+        """Submit a dead letter's command as a job with a new id, and remove the letter."""
+        job = self._portal.call(lambda client: client.retry(letter_id))
+        return Job(self._portal, job.id, recorded=True)
 
     def queues(self) -> list[str]:
         """The names of all queues under this key prefix."""

@@ -22,6 +22,27 @@ class JobInfo(_View):
     worker: str | None
 
 
+class OpenJob(_View):
+    """A job that has not ended, as a list of them shows it."""
+
+    id: str
+    state: Literal["queued", "running"]
+    user: str | None
+    age_s: float  # since its command was added
+    attempt: int
+    worker: str | None
+
+
+class DeadLetter(_View):
+    """A job that lost too many workers, or a command that could not be read."""
+
+    id: str
+    rid: str | None
+    user: str | None
+    reason: str
+    time_s: float  # Unix time
+
+
 class Ended(_View):
     """One entry of a feed of endings."""
 

@@ -53,6 +53,23 @@ def decode_command(
 def validate_command(record: dict[str, Any], max_depth: int = MAX_DEPTH) -> ServingCommand:
     """Make a command of plain values. Raises RecordError."""
     check_values(record, max_depth, container_counter())
+    return _command(record)
+
+
+def reread_command(data: bytes) -> ServingCommand:
+    """Read a command that `decode_command` has accepted, perhaps in another version."""
+    return _command(_unpack(data, DEPTH_CEILING))
+
+
+def renamed(data: bytes, rid: str) -> bytes:
+    """A `generate` as a new job with this rid, and otherwise as it came. Raises RecordError."""
+    record = _unpack(data, DEPTH_CEILING, container_counter()) | {"rid": rid, "created_time": None}
+    if (kind := validate_command(record, DEPTH_CEILING).type) != "generate":
+        raise RecordError(f"The command's type is {kind}, not generate.")
+    return pack(record, encoding_of(data))
+
+
+def _command(record: dict[str, Any]) -> ServingCommand:
     model = _model(record, _COMMANDS)
     if record["type"] == "generate":
         _refuse_unknown(record, "sampling_params", SamplingParams)
@@ -123,9 +140,11 @@ def _model(record: dict[str, Any], models: Mapping[str, type[_R]]) -> type[_R]:
 def _refuse_unknown(parent: object, field: str, model: type[Record]) -> None:
     """Stop at the first unknown key, where pydantic would list a million."""
     given = parent.get(field) if isinstance(parent, dict) else None
-    for name in given if isinstance(given, dict) else ():
-        if name not in model.model_fields:
-            raise unknown_name([field, name], model.model_fields)
+    if isinstance(given, dict):
+        known = model.model_fields
+        for name in given:
+            if name not in known:
+                raise unknown_name([field, name], known)
 
 
 def _validate(model: type[_R], record: dict[str, Any], encoding: Encoding) -> _R:

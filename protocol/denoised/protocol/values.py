@@ -9,6 +9,7 @@ from denoised.protocol.faults import fault_at
 from denoised.protocol.limits import DEPTH_CEILING, MAX_CONTAINERS
 
 _HARMLESS = (bool, bytes, type(None))
+_SCALARS = (str, int, float, bytes, type(None))
 Counter = Callable[[Any], Any]
 
 
@@ -26,7 +27,7 @@ def container_counter() -> Counter:
 
 def plain(value: Any, depth: int = 0) -> Any:
     """Turn tuples, ranges and mappings into the lists and dicts that a record holds."""
-    if isinstance(value, int | str | bytes) or depth > DEPTH_CEILING:
+    if isinstance(value, _SCALARS) or depth > DEPTH_CEILING:
         return value
     if isinstance(value, Mapping):
         return {key: plain(item, depth + 1) for key, item in value.items()}
@@ -50,13 +51,23 @@ def _check(value: Any, path: list[str | int], max_depth: int, counter: Counter |
         counter(value)
     if len(path) >= max_depth:
         raise fault_at(path[:2], f"is nested more than {max_depth} deep, the limit (max_depth)")
-    if kind is dict and not all(type(key) is str and _is_text(key) for key in value):
-        raise fault_at(path, "should have only valid strings as keys")
+    for key in value if kind is dict else ():
+        if type(key) is not str or not (key.isascii() or _is_text(key)):
+            raise fault_at(path, "should have only valid strings as keys")
     for key, item in value.items() if kind is dict else enumerate(value):
-        if type(item) is not int or not 0 <= item < 2**63:  # token ids are the bulk
-            path.append(key)
-            _check(item, path, max_depth, counter)
-            path.pop()
+        # Token ids, plain text, flags and nils are the bulk, and need no call.
+        form = type(item)
+        if (
+            (0 <= item < 2**63)
+            if form is int
+            else item.isascii()
+            if form is str
+            else form in _HARMLESS
+        ):
+            continue
+        path.append(key)
+        _check(item, path, max_depth, counter)
+        path.pop()
 
 
 def _scalar_problem(value: Any) -> str | None:

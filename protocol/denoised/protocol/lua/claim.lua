@@ -1,97 +1,180 @@
 #!lua flags=allow-oom
 -- Lease a worker its share of the waiting jobs, and some that only need their ending.
--- Returns {now, whether it took a shutdown, whether it left jobs to others, all open jobs, claims}.
+-- Returns {now, whether it took a shutdown, whether it left jobs to others, all open jobs, the
+-- claimed jobs' fields as msgpack, their commands}.
 -- requires jobs
 -- requires presence
 local MAX_CLOSING, MAX_PASSED_OVER = 256, 16
+local MAX_JOBS, MAX_BYTES = 512, 16 * 2 ^ 20  -- so that the script is short and its reply arrives
+local SILENT_MS = 2000  -- a worker beats at least once a second
 
-local claims, held_back = {}, false
-local takes_retry = args.takes_retry
+local claims, commands, bytes, held_back = {}, {}, 0, false
+local leased, expiry = {}, string.format('%d', NOW + args.lease_ms)
 
-local function describe(rid)
-  local fields = redis.call('HGETALL', key('job', rid))
-  claims[#claims + 1] = {rid, fields, redis.call('GET', key('tokens', rid)) or ''}
+local function read_claim(rid)
+  return read_job(rid, 'place', 'user', 'entry', 'encoding', 'data', 'created', 'attempt', 'losses',
+    'company', 'abort', 'checkpoint', 'verdict', 'message', 'param')
 end
 
-local function lease(lane, member)
-  local rid = string.sub(member, ORDER_WIDTH + 1)
-  if not dequeue(rid).place then
-    return redis.call('ZREM', key('lane', lane), member)  -- its hash was evicted or deleted
+local function describe(job)
+  commands[#commands + 1], bytes = job.data or '', bytes + #(job.data or '')
+  job.tokens = job.checkpoint and (redis.call('GET', key('tokens', job.rid)) or '')
+  job.data, job.place, job.user = nil, nil, nil
+  claims[#claims + 1] = job
+end
+
+-- The caller takes it out of its lane.
+local function lease(job, lane)
+  if not job.place then return end  -- its hash was evicted or deleted
+  local record = key('job', job.rid)
+  if lane == 'closing' then
+    redis.call('HSET', record, 'state', 'running', 'claim', args.claim, 'sequence', '0')
+  else
+    job.attempt = job.losses and tostring(job.losses + 1) or '1'
+    redis.call('HSET', record, 'state', 'running', 'claim', args.claim, 'sequence', '0',
+      'worker', args.name, 'attempt', job.attempt)
   end
-  local job = key('job', rid)
-  redis.call('HSET', job, 'state', 'running', 'claim', args.claim, 'sequence', 0)
-  if lane ~= 'closing' then
-    redis.call('HSET', job, 'worker', args.name, 'attempt', (read_job(rid, 'losses').losses or 0) + 1)
-  end
-  redis.call('ZADD', key('leases'), NOW + args.lease_ms, rid)
-  describe(rid)
+  redis.call('HDEL', record, 'place')
+  count_user(job, lane, -1)
+  leased[#leased + 1] = job.rid
+  describe(job)
+end
+
+local function record_leases()
+  if #leased == 0 then return end
+  local scored = {}
+  for i, rid in ipairs(leased) do scored[2 * i - 1], scored[2 * i] = expiry, rid end
+  redis.call('ZADD', key('leases'), unpack(scored))
+  redis.call('ZREM', key('deadlines'), unpack(leased))
 end
 
 -- Returns whether no overdue job is left in the lanes.
 local function expire()
-  for _, rid in ipairs(due('deadlines', MAX_CLOSING)) do
+  local overdue = due('deadlines', MAX_CLOSING)
+  for _, rid in ipairs(overdue) do
     local job = read_job(rid, 'place', 'message')
     if job.place then condemn(rid, 'expired', job.message) else dequeue(rid) end
   end
-  return #due('deadlines', 1) == 0
+  if #overdue == MAX_CLOSING then wake('closing') end
+  return #overdue < MAX_CLOSING
 end
 
--- Level the load over the workers that have room.
-local function share()
+-- Level the load over the workers that have room and show signs of life.
+local function share(waiting)
   if args.greedy then return args.room end
-  local total, workers = count_waiting() + args.load, 1
+  local total, workers = waiting + args.load, 1
   for _, id in ipairs(live_workers()) do
-    local other = redis.call('HMGET', key('worker', id), 'load', 'room')
-    if id ~= args.worker and tonumber(other[2] or 0) > 0 then
-      total, workers = total + other[1], workers + 1
+    if id ~= args.worker then
+      local load, room, beat = unpack(redis.call('HMGET', key('worker', id), 'load', 'room', 'beat'))
+      if tonumber(room or 0) > 0 and NOW - beat < SILENT_MS then
+        total, workers = total + load, workers + 1
+      end
     end
   end
   return math.min(args.room, math.ceil(total / workers) - args.load)
 end
 
--- The lanes whose first job may start: none overtakes a shutdown.
-local function open_lanes(shutdown)
-  local lanes = {}
+-- The front of each lane that has jobs which may start: none overtakes a shutdown.
+local function fronts(count, shutdown)
+  local found, limit = {}, shutdown and '(' .. shutdown or '+'
   for _, lane in ipairs(LANES) do
-    local head = head_of(lane)
-    if head and (not shutdown or head < shutdown) then lanes[#lanes + 1] = lane end
+    local members = redis.call('ZRANGE', key('lane', lane), '-', limit, 'BYLEX', 'LIMIT', 0, count)
+    if #members > 0 then found[#found + 1] = {lane = lane, members = members, taken = 0} end
   end
-  return lanes
+  return found
+end
+
+local function next_in(front)
+  local member = front.members[front.taken + 1]
+  front.job = front.job or member and read_claim(string.sub(member, ORDER_WIDTH + 1))
+  return front.job
+end
+
+-- A retried job shares its worker with few other retried ones, and on its last attempt with none:
+-- if one of them kills this worker too, that ends none of its old batch mates.
+local function company_of(job)
+  if (job.losses or 0) + 1 >= args.max_attempts then return 1 end
+  return tonumber(job.company) or MAX_JOBS
+end
+
+-- How many retried jobs this worker has, and how many those allow it.
+local retried, company = args.retried, args.takes_retry
+
+local function may_start(front)
+  if front.taken == #front.members then return false end
+  return front.lane ~= 'retry' or retried < math.min(company, company_of(next_in(front)))
 end
 
 -- The first lane, unless a later one has been passed over too often.
-local function choose(lanes)
-  local chosen = lanes[1]
-  for i = 2, #lanes do
-    local passed = redis.call('HINCRBY', key('meta'), 'passed:' .. lanes[i], 1)
-    if passed > MAX_PASSED_OVER then chosen = lanes[i] end
+local function choose(open)
+  local chosen = open[1]
+  for i = 2, #open do
+    open[i].cleared = false
+    local passed = redis.call('HINCRBY', key('meta'), 'passed:' .. open[i].lane, 1)
+    if passed > MAX_PASSED_OVER then chosen = open[i] end
   end
-  redis.call('HDEL', key('meta'), 'passed:' .. chosen)
+  if not chosen.cleared then redis.call('HDEL', key('meta'), 'passed:' .. chosen.lane) end
+  chosen.cleared = true
   return chosen
 end
 
+local function start(front)
+  local job = next_in(front)
+  front.job, front.taken = nil, front.taken + 1
+  if front.lane == 'retry' then
+    job.company = company_of(job)
+    retried, company = retried + 1, math.min(company, job.company)
+  end
+  lease(job, front.lane)
+end
+
+local function take_shutdown(shutdown)
+  redis.call('ZREM', key('lane', 'shutdown'), shutdown)
+  redis.call('HSET', SELF, 'shutdown', 1)
+  wake('shutdown')
+end
+
 local function take_work()
+  local shutdown, waiting = head_of('shutdown'), count_waiting()
   local most = math.min(args.room, args.reach)
-  local shutdown, allowed, taken = head_of('shutdown'), most > 0 and math.min(most, share()) or 0, 0
+  local allowed = most > 0 and waiting > 0 and math.max(0, math.min(most, share(waiting))) or 0
+  if not shutdown and (waiting == 0 or most == 0) then return 0 end
+
+  local lanes, taken = fronts(math.min(allowed, MAX_JOBS) + 1, shutdown), 0
   while true do
-    local lanes = open_lanes(shutdown)
-    if shutdown and #lanes == 0 then
-      redis.call('ZREM', key('lane', 'shutdown'), shutdown)
-      redis.call('HSET', SELF, 'shutdown', 1)
-      wake('shutdown')
-      return taken
+    local open = {}
+    for _, front in ipairs(lanes) do open[#open + 1] = may_start(front) and front or nil end
+    if #open == 0 then break end
+    if taken == allowed then
+      held_back = taken < most
+      break
+    elseif taken == MAX_JOBS or bytes > MAX_BYTES then
+      wake('work')
+      break
     end
-    -- One retried job at a time: if it kills this worker too, its old batch mates are elsewhere.
-    if lanes[1] == 'retry' and not takes_retry then table.remove(lanes, 1) end
-    if #lanes == 0 or taken >= allowed then
-      held_back = #lanes > 0 and taken < most
-      return taken
-    end
-    local lane = choose(lanes)
-    takes_retry = takes_retry and lane ~= 'retry'
-    lease(lane, head_of(lane))
+    start(choose(open))
     taken = taken + 1
   end
+
+  local emptied = true
+  for _, front in ipairs(lanes) do
+    if front.taken > 0 then
+      redis.call('ZREMRANGEBYRANK', key('lane', front.lane), 0, front.taken - 1)
+    end
+    emptied = emptied and front.taken == #front.members
+  end
+  if shutdown and emptied then take_shutdown(shutdown) end
+  return taken
+end
+
+local function take_closing()
+  local members = redis.call('ZRANGE', key('lane', 'closing'), 0, MAX_CLOSING - 1)
+  if #members == 0 then return end
+  for _, member in ipairs(members) do
+    lease(read_claim(string.sub(member, ORDER_WIDTH + 1)), 'closing')
+  end
+  redis.call('ZREMRANGEBYRANK', key('lane', 'closing'), 0, #members - 1)
+  if #members == MAX_CLOSING then wake('closing') end
 end
 
 local function took_shutdown()
@@ -100,18 +183,20 @@ end
 
 if args.repeated then
   -- The answer to this claim was lost on its way, so give it again.
-  for _, rid in ipairs(claimed(function(claim) return claim == args.claim end)) do describe(rid) end
+  for _, rid in ipairs(claimed(function(claim) return claim == args.claim end)) do
+    local job = read_claim(rid)
+    job.company = company_of(job)
+    describe(job)
+  end
 end
 if #claims == 0 and is_present() then
   local fresh = expire()
   local taken = fresh and not args.draining and took_shutdown() == 0 and take_work() or 0
   redis.call('HSET', SELF, 'load', args.load + taken, 'room', args.room - taken)
-  for _, member in ipairs(redis.call('ZRANGE', key('lane', 'closing'), 0, MAX_CLOSING - 1)) do
-    lease('closing', member)
-  end
-  if head_of('closing') then wake('closing') end
+  take_closing()
+  record_leases()
 end
 
-local open = count_waiting() + redis.call('XLEN', COMMANDS) + redis.call('ZCARD', key('leases'))
-  + redis.call('ZCARD', key('lane', 'closing'))
-return {NOW, took_shutdown(), held_back and 1 or 0, open, claims}
+local open = args.burst and count_waiting() + redis.call('XLEN', COMMANDS)
+  + redis.call('ZCARD', key('leases')) + redis.call('ZCARD', key('lane', 'closing'))
+return {NOW, took_shutdown(), held_back and 1 or 0, open, cmsgpack.pack(claims), commands}

@@ -19,22 +19,25 @@ local function read_for_abort(rid)
 end
 
 local function is_taken(item)
-  local job = read_job(item.rid, 'state', 'entry')
-  if job.state ~= 'submitted' then return job.state ~= nil end
-  return order_of(job.entry) < item.order and read_command(job.entry) ~= nil
+  local state, entry = unpack(redis.call('HMGET', key('job', item.rid), 'state', 'entry'))
+  if state ~= 'submitted' then return state end
+  return entry ~= item.entry and order_of(entry) < item.order and read_command(entry) ~= nil
 end
 
-local function record(item)
+-- Over a client's record of its submit, if there is one.
+local function record(item, ...)
   local job = key('job', item.rid)
-  redis.call('DEL', job)
-  redis.call('HSET', job, 'entry', item.entry, 'first', item.order, 'encoding', item.encoding)
+  redis.call('HSET', job, 'entry', item.entry, 'first', item.order, 'encoding', item.encoding, ...)
   if item.user then redis.call('HSET', job, 'user', item.user) end
   if item.created then redis.call('HSET', job, 'created', item.created) end
   if item.notify then redis.call('HSET', job, 'notify', item.notify) end
 end
 
+local waiting = count_waiting()  -- at most: aborts may have lowered it since
+
 local function over_limit(item)
-  if count_waiting() >= args.max_waiting then
+  if waiting >= args.max_waiting then waiting = count_waiting() end
+  if waiting >= args.max_waiting then
     return 'The queue has ' .. args.max_waiting .. ' waiting jobs, the limit (max_waiting).'
   end
   local limit = item.user and args.max_waiting_per_user
@@ -44,18 +47,26 @@ local function over_limit(item)
 end
 
 local function admit(item, data)
-  record(item)
   local refusal, param = over_limit(item)
-  if refusal then return condemn(item.rid, 'overloaded', refusal, param) end
-  redis.call('HSET', key('job', item.rid), 'data', data, 'lane', item.lane)
-  enqueue(item, item.lane)
+  if refusal then
+    record(item)
+    return condemn(item.rid, 'overloaded', refusal, param)
+  end
+  record(item, 'data', data, 'lane', item.lane, 'state', 'waiting', 'place', item.lane)
+  line_up(item, item.lane, item.order)
+  waiting = waiting + 1
   if item.expires_ms then
     redis.call('ZADD', key('deadlines'), time_of(item.order) + item.expires_ms, item.rid)
     redis.call('HSET', key('job', item.rid), 'message', item.expiry_message)
   end
 end
 
-local apply = {}
+local apply, applied = {}, {}
+
+local function delete_applied()
+  if #applied > 0 then redis.call('XDEL', COMMANDS, unpack(applied)) end
+  applied = {}
+end
 
 function apply.generate(item, data)
   if not is_taken(item) then
@@ -63,15 +74,21 @@ function apply.generate(item, data)
   elseif item.order < (read_job(item.rid, 'first').first or '') then
     redis.call('HSET', key('job', item.rid), 'first', item.order)
   end
-  if item.order < (redis.call('GET', key('abort', item.rid)) or '') then
-    abort(read_for_abort(item.rid))
-  end
+  local mark = redis.call('GET', key('abort', item.rid))
+  if mark and item.order < mark then abort(read_for_abort(item.rid)) end
+end
+
+local function abort_known(item)
+  local job = read_for_abort(item.rid)
+  local applies = job.first and job.first < item.order
+  if applies then abort(job) end
+  return applies
 end
 
 function apply.abort(item)
-  local job = read_for_abort(item.rid)
-  if job.first and job.first < item.order then return abort(job) end
+  if abort_known(item) then return end
   -- Its generate can only be an older entry that another worker has yet to apply.
+  delete_applied()
   local mark = key('abort', item.rid)
   local oldest = redis.call('XRANGE', COMMANDS, '-', '+', 'COUNT', 1)[1][1]
   if oldest ~= item.entry and (redis.call('GET', mark) or '') < item.order then
@@ -94,12 +111,21 @@ end
 
 function apply.ignore() end
 
-for _, item in ipairs(args.items) do
+local read = {}
+for i, item in ipairs(args.items) do
   local fields = read_command(item.entry)
   if fields then
     item.order = order_of(item.entry)
     apply[item.action](item, data_of(fields))
-    redis.call('XDEL', COMMANDS, item.entry)
+    applied[#applied + 1] = item.entry
   end
-  redis.call('XACK', COMMANDS, args.group, item.entry)
+  read[i] = item.entry
+end
+delete_applied()
+redis.call('XACK', COMMANDS, args.group, unpack(read))
+
+-- Aborts seen further down the stream. They stay there, for a job that is itself still unread.
+for _, item in ipairs(args.early_aborts) do
+  item.order = order_of(item.entry)
+  abort_known(item)
 end

@@ -7,6 +7,7 @@
 --   claim       its owner's token, `<worker id>/<count>`; `worker` is that worker's name
 --   sequence    the last write accepted under that claim
 --   losses      workers lost; `attempt` is one more, from when it starts
+--   company     the most retried jobs that may share a worker with it, itself included
 --   checkpoint  what a new owner needs beside `tokens:<rid>`; `final` counts those tokens
 --   abort       set when its owner has been told to abort it
 --   verdict     aborted, or an error code with `message` and `param`: it ends without running
@@ -35,11 +36,15 @@ local function count_user(job, lane, change)
   end
 end
 
-local function enqueue(job, lane)
-  redis.call('ZADD', key('lane', lane), 0, order_of(job.entry) .. job.rid)
-  redis.call('HSET', key('job', job.rid), 'state', 'waiting', 'place', lane)
+local function line_up(job, lane, order)
+  redis.call('ZADD', key('lane', lane), '0', order .. job.rid)
   count_user(job, lane, 1)
   wake(lane == 'closing' and 'closing' or 'work')
+end
+
+local function enqueue(job, lane)
+  redis.call('HSET', key('job', job.rid), 'state', 'waiting', 'place', lane)
+  line_up(job, lane, order_of(job.entry))
 end
 
 local function dequeue(rid)
@@ -62,7 +67,7 @@ local function condemn(rid, verdict, message, param)
 end
 
 -- Take a job from its owner. If `max_attempts` is given, the owner counts as lost.
-local function requeue(rid, max_attempts)
+local function requeue(rid, max_attempts, company)
   local job = read_job(rid, 'state', 'entry', 'lane', 'user', 'losses', 'abort', 'verdict')
   redis.call('ZREM', key('leases'), rid)
   if job.state ~= 'running' then return end
@@ -72,6 +77,7 @@ local function requeue(rid, max_attempts)
   if not max_attempts then return enqueue(job, job.losses and 'retry' or job.lane) end
 
   local losses = redis.call('HINCRBY', key('job', rid), 'losses', 1)
+  if company then redis.call('HSET', key('job', rid), 'company', company) end
   if losses < max_attempts then return enqueue(job, 'retry') end
   local reason = 'The job has lost its worker ' .. losses .. ' times, the limit (max_attempts).'
   bury(reason, read_job(rid, 'data').data, rid)

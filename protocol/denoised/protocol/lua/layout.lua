@@ -41,6 +41,7 @@ end
 
 local function stamp_layout()
   if not stored_layout then redis.call('HSET', key('meta'), 'layout', LAYOUT) end
+  stored_layout = LAYOUT
 end
 
 local clock = redis.call('TIME')
@@ -50,12 +51,18 @@ local NOW = clock[1] * 1000 + math.floor(clock[2] / 1000)
 -- Two more lanes hold no work: `closing` (jobs that only need their ending) and `shutdown`.
 local LANES = {'retry', 'high', 'normal', 'low'}
 local ENDED = {finished = true, failed = true, aborted = true}
-local ORDER_WIDTH = 40
+local ORDER_WIDTH, ZEROS = 40, '00000000000000000000'
+
+local function each(items, answer)
+  local answers = {}
+  for i, item in ipairs(items) do answers[i] = answer(item) end
+  return answers
+end
 
 -- An entry id, padded so that comparing strings compares ids.
 local function order_of(id)
   local ms, sequence = string.match(id, '(%d+)-(%d+)')
-  return string.rep('0', 20 - #ms) .. ms .. string.rep('0', 20 - #sequence) .. sequence
+  return string.sub(ZEROS, #ms + 1) .. ms .. string.sub(ZEROS, #sequence + 1) .. sequence
 end
 
 local function time_of(order)
@@ -63,15 +70,15 @@ local function time_of(order)
 end
 
 local function read_job(rid, ...)
-  local names, job = {...}, {rid = rid}
-  for i, value in ipairs(redis.call('HMGET', key('job', rid), ...)) do
-    job[names[i]] = value or nil
+  local names, values, job = {...}, redis.call('HMGET', key('job', rid), ...), {rid = rid}
+  for i = 1, #names do
+    if values[i] then job[names[i]] = values[i] end
   end
   return job
 end
 
 local function head_of(lane)
-  return redis.call('ZRANGE', key('lane', lane), 0, 0)[1]
+  return redis.call('ZRANGE', key('lane', lane), '0', '0')[1]
 end
 
 local function count_waiting()

@@ -3,6 +3,7 @@
 -- A write needs the job's claim and the next sequence number: that fences off an old owner, and
 -- makes a repeat harmless.
 -- requires jobs
+local EXPIRY = string.format('%d', NOW + args.reply_ttl_ms)
 
 -- A stray key of another type must not fail the whole batch.
 local function append(stream, ...)
@@ -19,49 +20,54 @@ local function add_event(rid, data, is_draft)
   end
 end
 
-local function notify(job, status)
-  local feed = key('done', job.notify)
+local function notify(name, rid, status, user)
+  local feed = key('done', name)
   append(feed, 'MINID', math.max(0, NOW - args.reply_ttl_ms), '*',
-    'rid', job.rid, 'status', status, 'user', job.user or '')
+    'rid', rid, 'status', status, 'user', user or '')
   redis.call('PEXPIRE', feed, args.reply_ttl_ms)
-  redis.call('PEXPIRE', key('read', job.notify), args.reply_ttl_ms)
+  redis.call('PEXPIRE', key('read', name), args.reply_ttl_ms)
 end
 
-local function finish(rid, status)
-  local job, expires = read_job(rid, 'notify', 'user'), NOW + args.reply_ttl_ms
-  redis.call('HSET', key('job', rid), 'state', status)
-  redis.call('HDEL', key('job', rid), 'data', 'checkpoint', 'message')
-  redis.call('DEL', key('tokens', rid))
-  redis.call('ZREM', key('leases'), rid)
-  redis.call('PEXPIREAT', key('job', rid), expires)
-  redis.call('PEXPIREAT', key('reply', rid), expires)
-  if redis.call('PEXPIREAT', key('drafts', rid), expires) == 1 then
-    redis.call('ZADD', key('sweeps'), math.min(expires, NOW + args.snapshot_ttl_ms), rid)
-  end
-  if job.notify then notify(job, status) end
-end
-
-local function publish(write)
+local function finish(record, write, has_streamed)
   local rid = write.rid
-  local job = read_job(rid, 'claim', 'sequence', 'abort')
-  if job.claim ~= write.claim then return 'lost' end
-  if write.sequence > job.sequence + 1 then
+  redis.call('HSET', record, 'sequence', write.sequence, 'final', write.final, 'state', write.status)
+  redis.call('HDEL', record, 'data', 'checkpoint', 'message')
+  redis.call('ZREM', key('leases'), rid)
+  redis.call('PEXPIREAT', record, EXPIRY)
+  redis.call('PEXPIREAT', key('reply', rid), EXPIRY)
+  if not has_streamed then return end
+  redis.call('DEL', key('tokens', rid))
+  if redis.call('PEXPIREAT', key('drafts', rid), EXPIRY) == 1 then
+    redis.call('ZADD', key('sweeps'), NOW + math.min(args.reply_ttl_ms, args.snapshot_ttl_ms), rid)
+  end
+end
+
+local function advance(record, write)
+  redis.call('HSET', record,
+    'sequence', write.sequence, 'final', write.final, 'checkpoint', write.checkpoint)
+  if write.tokens ~= '' then redis.call('APPEND', key('tokens', write.rid), write.tokens) end
+end
+
+-- `sequence` and `final` come as strings: the server is slow to spell a Lua number.
+local function publish(write)
+  local rid, record = write.rid, key('job', write.rid)
+  local claim, sequence, abort, final, feed, user =
+    unpack(redis.call('HMGET', record, 'claim', 'sequence', 'abort', 'final', 'notify', 'user'))
+  if claim ~= write.claim then return 'lost' end
+  local ahead = write.sequence - sequence
+  if ahead > 1 then
     requeue(rid)  -- a failover lost earlier writes, so go on from what the server kept
     return 'lost'
-  end
-  if write.sequence > tonumber(job.sequence) then
+  elseif ahead == 1 then
     for _, event in ipairs(write.events) do add_event(rid, event[1], event[2]) end
-    redis.call('HSET', key('job', rid), 'sequence', write.sequence, 'final', write.final)
-    if write.status then
-      finish(rid, write.status)
-    elseif write.checkpoint then
-      redis.call('HSET', key('job', rid), 'checkpoint', write.checkpoint)
-      if write.tokens ~= '' then redis.call('APPEND', key('tokens', rid), write.tokens) end
+    if not write.status then
+      advance(record, write)
+    else
+      finish(record, write, final or #write.events > 1)
+      if feed then notify(feed, rid, write.status, user) end
     end
   end
-  return job.abort and 'abort' or 'ok'
+  return abort and 'abort' or 'ok'
 end
 
-local states = {}
-for i, write in ipairs(args.writes) do states[i] = publish(write) end
-return states
+return each(args.writes, publish)

@@ -1,44 +1,51 @@
 #!lua flags=no-writes
--- The queue: {waiting, running, dead letters, the longest wait in ms, the card, workers' records}.
+-- The queue: {waiting, running, dead letters, the longest wait in ms, the card, workers' records,
+-- the census, whether it is complete}.
+-- requires unread
+
+-- Aborts and the like lie among the unread jobs. A script must be short, so each call takes the
+-- census a page further, from `args.census`. Commands that it has not reached count as jobs.
+local function take_census(census)
+  local after, seen, others, first = unpack(census or {'0-0', 0, 0, ''})
+  local last, more = walk(COMMANDS, after, function(id, data)
+    seen = seen + 1
+    if not is_generate(data) then
+      others = others + 1
+    elseif first == '' then
+      first = id
+    end
+  end)
+  return {last, seen, others, first}, more == 1
+end
+
+local unread = redis.call('XLEN', COMMANDS)
+local census, more = take_census(args.census)
+if not more and census[2] ~= unread then
+  census, more = take_census()  -- a worker has taken in some that were counted
+end
+local last, _, others, first = unpack(census)
+
 local oldest = NOW
+if first ~= '' or more then oldest = math.min(NOW, time_of(order_of(first ~= '' and first or last))) end
 for _, lane in ipairs(LANES) do
   local head = head_of(lane)
   if head then oldest = math.min(oldest, time_of(head)) end
-end
-
--- While no worker takes commands in, aborts and the like lie among the jobs. A script must be
--- short, so only the oldest are looked at, and the rest count as jobs.
-local MAX_LOOKS, MAX_LOOK_BYTES = 1000, 1000000
-
-local function is_generate(data)
-  return string.find(data, '\164type\168generate', 1, true)
-    or string.find(data, '"type"%s*:%s*"generate"')
-end
-
-local unread, after, looks, bytes = redis.call('XLEN', COMMANDS), '-', 0, 0
-while true do
-  local entry = redis.call('XRANGE', COMMANDS, after, '+', 'COUNT', 1)[1]
-  if not entry then break end
-  local data = data_of(entry[2])
-  after, looks, bytes = '(' .. entry[1], looks + 1, bytes + #data
-  local is_last = looks > MAX_LOOKS or bytes > MAX_LOOK_BYTES
-  if is_last or is_generate(data) then
-    oldest = math.min(oldest, time_of(order_of(entry[1])))
-  else
-    unread = unread - 1
-  end
-  if is_last then break end
 end
 
 local workers = {}
 for _, id in ipairs(live_workers()) do
   workers[#workers + 1] = redis.call('HGET', key('worker', id), 'info') or nil
 end
+
+-- Only a live worker takes back a lost one's jobs. Until then they wait where they are.
+local orphans = redis.call('ZCOUNT', key('leases'), '-inf', NOW)
 return {
-  count_waiting() + unread + redis.call('ZCARD', key('lane', 'closing')),
-  redis.call('ZCARD', key('leases')),
+  count_waiting() + math.max(0, unread - others) + redis.call('ZCARD', key('lane', 'closing')) + orphans,
+  redis.call('ZCARD', key('leases')) - orphans,
   redis.call('XLEN', key('dead')),
   NOW - oldest,
   redis.call('HGET', key('model'), 'card'),
   workers,
+  census,
+  more and 0 or 1,
 }

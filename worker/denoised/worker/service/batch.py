@@ -1,18 +1,13 @@
 """The jobs that this worker holds: into the engine, and their events out to the server."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Sequence
 
-import structlog
-
-from denoised.protocol.codec import decode_command
 from denoised.protocol.commands import Generate
 from denoised.protocol.events import Error, ServingEvent
-from denoised.protocol.faults import RecordError
-from denoised.protocol.limits import DEPTH_CEILING
 from denoised.worker.card import ModelCard
-from denoised.worker.errors import JobError
 from denoised.worker.messages import Failure, Progress
 from denoised.worker.service.child import EngineChild
 from denoised.worker.service.claim import Claim
@@ -21,15 +16,15 @@ from denoised.worker.service.job import Job
 from denoised.worker.service.journal import Journal
 from denoised.worker.service.link import Link, to_ms
 from denoised.worker.service.meter import Meter
+from denoised.worker.service.opening import Opener, has_grammar, internal_error, is_long
 from denoised.worker.service.pipe import AbortJob, DropJob
 from denoised.worker.service.settings import WorkerSettings
-from denoised.worker.text.frontend import Frontend
-from denoised.worker.text.transcript import Transcript, error_event
+from denoised.worker.service.signals import race
+from denoised.worker.text.transcript import Transcript
 
-log = structlog.get_logger()
-
-_SHORT_COMMAND_BYTES = 32_768
 _FIRST_CLAIM, _RECENT_PASSES = 4, 8
+_LONG_OPENERS = 4
+_TURN_S = 0.005  # how long opening may keep the event loop
 
 
 class Batch:
@@ -43,7 +38,8 @@ class Batch:
         self._settings = settings
         self._engine = engine
         self._link = link
-        self._frontend = Frontend(card, name)
+        self._opener = Opener(card, name, link)
+        self._closing: set[str] = set()  # the jobs that only need their ending
         self._short: asyncio.Queue[Job] = asyncio.Queue()
         self._long: asyncio.Queue[Job] = asyncio.Queue()
         self._unsent: dict[str, Job] = {}
@@ -55,7 +51,7 @@ class Batch:
 
     @property
     def load(self) -> int:
-        return sum(job.claim.verdict is None for job in self.jobs.values())
+        return len(self.jobs) - len(self._closing)
 
     @property
     def room(self) -> int:
@@ -77,13 +73,15 @@ class Batch:
         return any(job.transcript for job in self.jobs.values())
 
     @property
-    def has_retried_job(self) -> bool:
-        return any(job.claim.retried and not job.claim.verdict for job in self.jobs.values())
+    def retried(self) -> list[Claim]:
+        claims = (job.claim for job in self.jobs.values())
+        return [claim for claim in claims if claim.retried and not claim.verdict]
 
     def add(self, claim: Claim) -> None:
-        job = Job(claim, self._settings.max_snapshots)
-        self.jobs[claim.key] = job
-        (self._long if len(claim.data) > _SHORT_COMMAND_BYTES else self._short).put_nowait(job)
+        job = self.jobs[claim.key] = Job(claim, self._settings.max_snapshots)
+        if claim.verdict:
+            self._closing.add(claim.key)
+        (self._long if is_long(claim) else self._short).put_nowait(job)
 
     def abort(self, key: str) -> None:
         job = self.jobs.get(key)
@@ -91,6 +89,8 @@ class Batch:
             job.aborting = True
             if job.transcript is not None:
                 self._engine.send(AbortJob(key))
+            else:
+                self._short.put_nowait(job)  # its ending need not wait for a long opening
 
     def obey(self, job: Job, state: bytes) -> None:
         """Act on what the server says about a job."""
@@ -101,24 +101,33 @@ class Batch:
             self._engine.send(DropJob(job.claim.key))
 
     async def open_short_jobs(self) -> None:
-        """Jobs start in the order of their claims, except that none waits for a huge prompt."""
+        """Jobs start in order, except that none waits for a huge prompt or a grammar."""
         while True:
-            await self._start(await self._short.get())
+            job = await self._short.get()
+            until = time.monotonic() + _TURN_S
+            await self._start(job, may_take_long=False)
+            while not self._short.empty() and time.monotonic() < until:
+                await self._start(self._short.get_nowait(), may_take_long=False)
+            await asyncio.sleep(0)
 
     async def open_long_jobs(self) -> None:
-        while True:
-            await self._start(await self._long.get())
+        async def open_each() -> None:
+            while True:
+                await self._start(await self._long.get(), may_take_long=True)
+
+        await race(*(open_each() for _ in range(_LONG_OPENERS)))
 
     async def read_engine(self) -> None:
         while True:
             report = await self._engine.report()
             self.meter.add(report)
             self.journal.stepped(report)
-            could_take = min(self.room, self.reach)
+            had_room, could_take = self.room > 0, min(self.room, self.reach)
             self._engine_full = report.waiting > 0
             if report.jobs:
                 self._pass_sizes.append(report.jobs)
-            if min(self.room, self.reach) > could_take:
+            # Others leave this worker its share until they hear that it is full.
+            if min(self.room, self.reach) > could_take or (had_room and not self.room):
                 self.changed.set()
             for update in report.updates:
                 self._apply(update)
@@ -137,38 +146,33 @@ class Batch:
     async def flush(self) -> None:
         await self._all_sent.wait()
 
-    async def _start(self, job: Job) -> None:
+    async def _start(self, job: Job, *, may_take_long: bool) -> None:
         claim = job.claim
+        if not self._is_open(job):
+            return
         if claim.verdict not in (None, "aborted"):
             self._emit(job, [refusal(claim)])
             return
-        opened = (
-            None if claim.verdict or job.aborting else await asyncio.to_thread(self._open, claim)
-        )
+        opened: Generate | Transcript | Error | None = None
+        if not (claim.verdict or job.aborting):
+            opened = await self._opener.read(claim)
+        if isinstance(opened, Generate):
+            if has_grammar(opened) and not may_take_long:
+                self._long.put_nowait(job)
+                return
+            opened = await self._opener.open(claim, opened)
         if opened is None or job.aborting:
             self._emit(job, [await aborted_reply(claim, self._link)])
         elif isinstance(opened, Error):
             self._emit(job, [opened])
-        elif claim.key in self.jobs:
+        elif self._is_open(job):
             job.transcript = opened
             self._engine.send(opened.request)
             self._emit(job, opened.opening())
             self.journal.started(claim, opened.request)
 
-    def _open(self, claim: Claim) -> Transcript | Error:
-        try:
-            # Intake has applied the limits.
-            command = decode_command(claim.data, max_bytes=len(claim.data), max_depth=DEPTH_CEILING)
-            assert isinstance(command, Generate)
-            return self._frontend.open(
-                command, key=claim.key, arrived_s=claim.arrived_s, resume=claim.checkpoint
-            )
-        except RecordError as error:  # it was taken in by a worker of another version
-            return error_event(claim.rid, JobError("invalid_request", error.message, error.param))
-        except JobError as error:
-            return error_event(claim.rid, error)
-        except Exception:
-            return _internal_error(claim.rid)
+    def _is_open(self, job: Job) -> bool:
+        return job.ending is None and job.claim.key in self.jobs
 
     def _apply(self, update: Progress | Failure) -> None:
         job = self.jobs.get(update.key)
@@ -177,17 +181,18 @@ class Batch:
         try:
             self._emit(job, job.transcript.apply(update))
         except Exception:
-            self._engine.send(DropJob(update.key))
-            self._emit(job, [_internal_error(job.claim.rid)])
+            self._emit(job, [internal_error(job.claim.rid)])
+        if job.ending is not None and isinstance(update, Progress) and update.ending is None:
+            self._engine.send(DropJob(update.key))  # it was ended here, as by a stop string
 
     def _emit(self, job: Job, events: Sequence[ServingEvent]) -> None:
-        if not events or job.claim.key not in self.jobs:
+        if not events or not self._is_open(job):
             return
         try:
             job.add(events)
         except (ValueError, TypeError, OverflowError):  # an event that cannot be encoded
             self._engine.send(DropJob(job.claim.key))
-            job.add([_internal_error(job.claim.rid)])
+            job.add([internal_error(job.claim.rid)])
         if job.ending is not None:
             job.transcript = None
         self._unsent[job.claim.key] = job
@@ -212,11 +217,6 @@ class Batch:
 
     def _remove(self, job: Job) -> bool:
         self._unsent.pop(job.claim.key, None)
+        self._closing.discard(job.claim.key)
         self.changed.set()
         return self.jobs.pop(job.claim.key, None) is not None
-
-
-def _internal_error(rid: str) -> Error:
-    """A bug that one job has met must not take its batch mates with it."""
-    log.exception("job hit a bug", rid=rid)
-    return Error(rid=rid, message="The worker failed on this job. Its log has the cause.")

@@ -27,10 +27,18 @@ class EngineChild:
         self._process = process
         self._reader = reader
         self._writer = writer
+        self._unsent: list[bytes] = []
 
     def send(self, message: Load | Request | AbortJob | DropJob) -> None:
+        """Messages of one turn of the event loop go in one write, and so wake the engine once."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent.append(frame(message))
+
+    def _flush(self) -> None:
+        frames, self._unsent = self._unsent, []
         if not self._writer.is_closing():
-            self._writer.write(frame(message))
+            self._writer.write(b"".join(frames))
 
     async def load(self, order: Load) -> ModelCard:
         self.send(order)

@@ -2,56 +2,57 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any, Self, cast
+from typing import Any
+
+import msgpack
 
 from denoised.protocol.codec import Encoding
-from denoised.protocol.streams import id_order, pairs
+from denoised.protocol.streams import id_order
 from denoised.worker.text.transcript import Checkpoint
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Claim:
     rid: str
     token: str  # the server accepts writes to the job only with this
+    key: str
     data: bytes
     encoding: Encoding
     arrived_s: float
     created_s: float | None  # the command's `created_time`
     attempt: int
     retried: bool
+    company: int  # if it is retried: the most retried jobs that its worker may hold
     abort: bool
     checkpoint: Checkpoint | None  # set if its stream has been opened
     verdict: str | None  # set if it only needs an ending: aborted, or an error code
     message: str
     param: str | None
 
-    @property
-    def key(self) -> str:
-        return job_key(self.rid, self.token)
 
-    @classmethod
-    def parse(cls, reply: list[Any], server_now_ms: int) -> Self:
-        rid, flat, tokens = reply
-        fields = pairs(flat)
-        data = fields.pop(b"data", b"")
-        job = {name.decode(): value.decode() for name, value in fields.items()}
-        # As an age, so that the server's clock and ours need not agree.
-        age_s = max(0, server_now_ms - id_order(job["entry"])[0]) / 1000
-        return cls(
-            rid=rid.decode(),
-            token=job["claim"],
+def parse_claims(token: str, now_ms: int, fields: bytes, commands: list[bytes]) -> list[Claim]:
+    """`now_ms` is the server's time. Only ages come from it, so the clocks need not agree."""
+    now_s = time.time()
+    return [
+        Claim(
+            rid=job["rid"],
+            token=token,
+            key=job_key(job["rid"], token),
             data=data,
-            encoding=cast(Encoding, job["encoding"]),
-            arrived_s=time.time() - age_s,
+            encoding=job["encoding"],
+            arrived_s=now_s - max(0, now_ms - id_order(job["entry"])[0]) / 1000,
             created_s=float(job["created"]) if "created" in job else None,
             attempt=int(job.get("attempt", 0)),
             retried="losses" in job,
+            company=int(job.get("company", 1)),
             abort="abort" in job,
-            checkpoint=_checkpoint(job["checkpoint"], tokens) if "checkpoint" in job else None,
+            checkpoint=_checkpoint(job) if "checkpoint" in job else None,
             verdict=job.get("verdict"),
             message=job.get("message", ""),
             param=job.get("param") or None,
         )
+        for job, data in zip(msgpack.unpackb(fields), commands, strict=True)
+    ]
 
 
 def job_key(rid: str, token: str) -> str:
@@ -59,6 +60,6 @@ def job_key(rid: str, token: str) -> str:
     return f"{rid}@{token}"
 
 
-def _checkpoint(stored: str, tokens: bytes) -> Checkpoint:
-    rest = Checkpoint.model_validate_json(stored)
-    return rest.model_copy(update={"tokens": [int(token) for token in tokens.split()]})
+def _checkpoint(job: dict[str, Any]) -> Checkpoint:
+    rest = Checkpoint.model_validate_json(job["checkpoint"])
+    return rest.model_copy(update={"tokens": [int(token) for token in job["tokens"].split()]})

@@ -9,14 +9,15 @@ from typing import Any
 import structlog
 
 from denoised.worker.service.batch import Batch
-from denoised.worker.service.claim import Claim, job_key
+from denoised.worker.service.claim import job_key, parse_claims
 from denoised.worker.service.link import Link, to_ms
 from denoised.worker.service.settings import WorkerSettings
 
 log = structlog.get_logger()
 
-# How long jobs are left for less loaded workers, which may turn out to be dead.
-_PATIENCE_S = 0.25
+# How long jobs are left for less loaded workers, whose engines may be stuck, and how often this
+# one looks meanwhile whether they have died or filled up.
+_PATIENCE_S, _LOOK_S = 3.0, 0.1
 
 
 class Claimer:
@@ -75,7 +76,7 @@ class Claimer:
 
     async def _pause(self) -> None:
         # The timer is for what no wake announces: jobs that expire, and a burst's end.
-        pause_s = self._settings.beat_s if self._held_back_since is None else _PATIENCE_S
+        pause_s = self._settings.beat_s if self._held_back_since is None else _LOOK_S
         timer = asyncio.get_running_loop().call_later(pause_s, self._batch.changed.set)
         try:
             await self._batch.changed.wait()
@@ -83,21 +84,22 @@ class Claimer:
             timer.cancel()
 
     async def _claim(self) -> int:
-        """Returns how many jobs the whole queue has open."""
-        now_ms, shutdown, held_back, open_jobs, claims = await self._ask()
-        for reply in claims:
-            self._batch.add(Claim.parse(reply, now_ms))
+        """With `burst`, returns how many jobs the whole queue has open."""
+        token = next(self._tokens)
+        now_ms, shutdown, held_back, open_jobs, fields, commands = await self._ask(token)
+        for claim in parse_claims(token, now_ms, fields, commands):
+            self._batch.add(claim)
         if shutdown and not self.draining:
             log.info("draining", cause="shutdown command", jobs=self._batch.load)
             self.draining = True
         self._held_back_since = (self._held_back_since or time.monotonic()) if held_back else None
-        return int(open_jobs)
+        return int(open_jobs or 0)
 
-    async def _ask(self) -> Any:
-        token, tries = next(self._tokens), count()
-        since = self._held_back_since
+    async def _ask(self, token: str) -> Any:
+        tries, since = count(), self._held_back_since
 
         async def ask() -> Any:
+            retried = self._batch.retried
             return await self._link.server.run(
                 "claim",
                 worker=self._link.worker_id,
@@ -109,7 +111,10 @@ class Claimer:
                 room=self.room,
                 reach=self._batch.reach,
                 draining=self.draining,
-                takes_retry=not self._batch.has_retried_job,
+                burst=self._settings.burst,
+                max_attempts=self._settings.max_attempts,
+                retried=len(retried),
+                takes_retry=min((claim.company for claim in retried), default=self.room),
                 greedy=since is not None and time.monotonic() - since >= _PATIENCE_S,
             )
 

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from denoised.protocol.codec import decode_event
+from denoised.protocol.deltas import joined
 from denoised.protocol.events import Delta, Error, Reply, Timing, Usage
 from denoised.protocol.faults import RecordError
 from denoised.protocol.streams import entries
@@ -23,7 +24,7 @@ async def aborted_reply(claim: Claim, link: Link) -> Reply:
     total_ms = age_ms(claim.arrived_s if claim.created_s is None else claim.created_s)
     return Reply(
         rid=claim.rid,
-        text=await _published_text(claim.rid, link) if tokens else "",
+        **joined(await published_deltas(claim.rid, link) if tokens else []),
         token_ids=tokens,
         nfe=sent.nfe if sent else 0,
         finish_reason="aborted",
@@ -40,11 +41,11 @@ async def aborted_reply(claim: Claim, link: Link) -> Reply:
     )
 
 
-async def _published_text(rid: str, link: Link) -> str:
+async def published_deltas(rid: str, link: Link) -> list[Delta]:
     stream = await link.persist(lambda: link.server.call("XRANGE", link.keys.reply(rid), "-", "+"))
-    texts = []
+    deltas = []
     for entry in entries(stream):
         with suppress(RecordError):
             if isinstance(event := decode_event(entry.fields.get(b"data", b"")), Delta):
-                texts.append(event.text)
-    return "".join(texts)
+                deltas.append(event)
+    return deltas

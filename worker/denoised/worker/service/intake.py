@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import structlog
 
 from denoised.protocol.codec import decode_command, encoding_of
-from denoised.protocol.commands import Abort, Generate, Shutdown
+from denoised.protocol.commands import Abort, Generate, ServingCommand, Shutdown
 from denoised.protocol.faults import RecordError
 from denoised.protocol.keys import INTAKE_GROUP
 from denoised.protocol.outage import ServerDown, ServerFault
@@ -23,6 +24,8 @@ _MAX_ENTRIES = 256
 _MAX_BYTES = 16 * 2**20
 _INLINE_BYTES = 65_536  # more than this is checked off the event loop
 _STRANDED_MS = 1000
+_BEHIND_ENTRIES = 32  # after a full read of this many, aborts are sought at the stream's end
+_MAX_ABORT_BYTES = 512
 
 
 class Intake:
@@ -34,6 +37,7 @@ class Intake:
         self._link = link
         self._rejoin = rejoin
         self._count = 1
+        self._peeked = "0-0"
 
     async def run(self) -> None:
         await self._catch_up()
@@ -71,6 +75,7 @@ class Intake:
         batch = await self._link.persist(lambda: self._read(read))
         if not batch:
             return batch
+        behind = len(batch) >= max(self._count, _BEHIND_ENTRIES)
         size = sum(len(value) for entry in batch for value in entry.fields.values())
         self._count = max(
             1, min(2 * self._count, _MAX_ENTRIES, len(batch) * _MAX_BYTES // (size + 1))
@@ -83,11 +88,30 @@ class Intake:
         await self._link.run(
             "intake",
             items=items,
+            early_aborts=await self._link.persist(self._early_aborts) if behind else [],
             group=INTAKE_GROUP,
             max_waiting=self._settings.max_waiting,
             max_waiting_per_user=self._settings.max_waiting_per_user,
         )
         return batch
+
+    async def _early_aborts(self) -> list[dict[str, Any]]:
+        """Among the newest commands, so that stopping a job does not wait for a whole burst."""
+        newest = ("XREVRANGE", self._link.keys.commands, "+", f"({self._peeked}")
+        try:
+            found = entries(await self._link.server.call(*newest, "COUNT", self._count))
+        except ServerDown:
+            self._count = 1
+            raise
+        self._peeked = found[0].id if found else self._peeked
+        aborts = []
+        for entry in found:
+            data = entry.fields.get(b"data", b"")
+            if len(data) <= _MAX_ABORT_BYTES and b"abort" in data:
+                with suppress(RecordError):  # it is refused in its turn
+                    if isinstance(command := self._decode(data), Abort):
+                        aborts.append({"entry": entry.id, "rid": command.rid})
+        return aborts
 
     async def _read(self, read: Callable[[], Awaitable[list[Entry]]]) -> list[Entry]:
         try:
@@ -105,13 +129,11 @@ class Intake:
         return [{"entry": entry.id, **self._action(entry)} for entry in batch]
 
     def _action(self, entry: Entry) -> dict[str, Any]:
-        data, settings = entry.fields.get(b"data", b""), self._settings
+        data = entry.fields.get(b"data", b"")
         try:
             if b"data" not in entry.fields:
                 raise RecordError("The entry has no field named data.")
-            command = decode_command(
-                data, max_bytes=settings.max_command_bytes, max_depth=settings.max_depth
-            )
+            command = self._decode(data)
         except RecordError as error:
             return _refusal(entry.id, data, error)
         except Exception:
@@ -127,6 +149,10 @@ class Intake:
                 return {"action": "shutdown"}
         log.info("command ignored", type=command.type)
         return {"action": "ignore"}
+
+    def _decode(self, data: bytes) -> ServingCommand:
+        limits = self._settings
+        return decode_command(data, max_bytes=limits.max_command_bytes, max_depth=limits.max_depth)
 
     def _expiry(self, command: Generate) -> dict[str, Any]:
         limits = [] if command.expires_ms is None else [(command.expires_ms, "expires_ms")]

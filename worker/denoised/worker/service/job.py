@@ -28,8 +28,8 @@ class Job:
 
     def add(self, events: Iterable[ServingEvent]) -> None:
         for event in events:
-            self._unsent.append((encode(event, self.claim.encoding), isinstance(event, Snapshot)))
-            if isinstance(event, Reply | Error):
+            self._unsent.append((encode(event, self.claim.encoding), type(event) is Snapshot))
+            if type(event) is Reply or type(event) is Error:
                 self.ending = event
         if len(self._unsent) > self._max_snapshots:
             self._shed_snapshots()
@@ -41,7 +41,7 @@ class Job:
         write = {
             "rid": self.claim.rid,
             "claim": self.claim.token,
-            "sequence": self._sequence,
+            "sequence": str(self._sequence),
             "events": events,
         }
         if self.ending is None:
@@ -49,7 +49,7 @@ class Job:
         final = (
             len(self.ending.token_ids) if isinstance(self.ending, Reply) else self._stored_tokens
         )
-        return write | {"status": self.status, "final": final}
+        return write | {"status": self.status, "final": str(final)}
 
     def _progress(self) -> dict[str, Any]:
         assert self.transcript is not None
@@ -59,7 +59,7 @@ class Job:
         return {
             "checkpoint": checkpoint.model_copy(update={"tokens": []}).model_dump_json(),
             "tokens": "".join(f"{token} " for token in new),
-            "final": self._stored_tokens,
+            "final": str(self._stored_tokens),
         }
 
     def _shed_snapshots(self) -> None:

@@ -1,0 +1,100 @@
+"""A queue's open jobs and dead letters, read in pages so that no script holds up the server."""
+
+import re
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from denoised.client._errors import InvalidRequest
+from denoised.client._link import Link, deadline_in
+from denoised.client._names import START
+from denoised.client._views import DeadLetter, OpenJob
+from denoised.protocol.codec import renamed
+from denoised.protocol.faults import RecordError
+from denoised.protocol.fields import quoted
+from denoised.protocol.salvage import sender_of
+from denoised.protocol.streams import entries, id_order
+
+# The way that jobs move, so that one which moves on meanwhile is met later.
+_PLACES = ("unread", "high", "normal", "low", "retry", "running")
+_RETRY_MARK = ".retry-"
+
+
+async def open_jobs(
+    link: Link, user: str | None, older_than_s: float
+) -> AsyncGenerator[OpenJob, None]:
+    deadline_in(older_than_s, "older_than_s")
+    if user is not None and not isinstance(user, str):
+        raise InvalidRequest("user should be text or None.", "user")
+    owner = None if user is None else user.encode(errors="surrogatepass")
+    seen: set[str] = set()
+    for place in _PLACES:
+        cursor = None
+        while True:
+            cursor, now_ms, rows = await link.run("list", place=place, cursor=cursor, user=owner)
+            for row in rows:
+                job = _unread(now_ms, *row) if place == "unread" else _recorded(now_ms, *row)
+                if job and job.id not in seen:
+                    seen.add(job.id)
+                    if user in (None, job.user) and job.age_s >= older_than_s:
+                        yield job
+            if cursor is None:
+                break
+
+
+async def dead_letters(link: Link) -> AsyncGenerator[DeadLetter, None]:
+    after, more = START, True
+    while more:
+        after, more, found = await link.run("dead", after=after)
+        for entry in entries(found):
+            yield DeadLetter(
+                id=entry.id,
+                rid=entry.fields[b"rid"].decode() or None,
+                user=sender_of(entry.fields[b"data"]).user,
+                reason=entry.fields[b"reason"].decode(),
+                time_s=id_order(entry.id)[0] / 1000,
+            )
+
+
+async def revived(link: Link, letter_id: str) -> tuple[str, bytes]:
+    """A new rid and command. The rid follows from the letter, so retrying twice makes one job."""
+    if not isinstance(letter_id, str) or not re.fullmatch(r"[0-9]{1,19}-[0-9]{1,19}", letter_id):
+        raise InvalidRequest("A dead letter's id looks like 1767225600000-0.", "letter_id")
+    *_, found = await link.run("dead", id=letter_id)
+    if not found:
+        raise InvalidRequest(f"Queue {link.keys.queue} has no dead letter {letter_id}.")
+    [letter] = entries(found)
+    stem = letter.fields[b"rid"].decode().partition(_RETRY_MARK)[0][:150] or "job"
+    rid = stem + _RETRY_MARK + letter.id
+    try:
+        return rid, renamed(letter.fields[b"data"], rid)
+    except RecordError as error:
+        reason = quoted(letter.fields[b"reason"].decode(), 300)
+        raise InvalidRequest(
+            f"Dead letter {letter_id} cannot be retried. {error.message} It died of: {reason}"
+        ) from None
+
+
+def _age_s(now_ms: int, entry: bytes) -> float:
+    return max(0, now_ms - id_order(entry.decode())[0]) / 1000
+
+
+def _unread(now_ms: int, entry: bytes, data: bytes) -> OpenJob | None:
+    sender = sender_of(data)
+    if sender.rid is None:
+        return None
+    age_s = _age_s(now_ms, entry)
+    return OpenJob(
+        id=sender.rid, state="queued", user=sender.user, age_s=age_s, attempt=0, worker=None
+    )
+
+
+def _recorded(now_ms: int, entry: bytes, *fields: Any) -> OpenJob:
+    rid, state, user, attempt, worker = fields
+    return OpenJob(
+        id=rid.decode(),
+        state=state.decode(),
+        user=None if user is None else user.decode(),
+        age_s=_age_s(now_ms, entry),
+        attempt=attempt,
+        worker=worker and worker.decode(),
+    )
