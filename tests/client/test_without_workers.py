@@ -170,11 +170,11 @@ def test_a_bare_command_may_be_waited_for_before_any_worker_has_seen_it(bare, cl
 
 def test_a_lost_command_is_told_from_a_waiting_one_and_can_be_sent_again(bare, client, queue):
     job = client.submit("a")
-    bare.delete(key(queue, "commands"))
+    bare.xtrim(key(queue, "commands"), 0, approximate=False)
     client.submit("b")
 
     with pytest.raises(JobLost):
-        job.result(timeout=None)
+        job.result(timeout=60)
     assert client.submit("a", rid=job.id).info().state == "queued"
 
 

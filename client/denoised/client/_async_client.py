@@ -108,14 +108,10 @@ class AsyncClient:
 
     async def queues(self) -> list[str]:
         """The names of all queues under this key prefix."""
-        prefix, cursor = self._link.keys.prefix, b"0"
-        names: set[str | None] = set()
-        while True:
-            scan = ("SCAN", cursor, "MATCH", commands_pattern(prefix), "COUNT", 2000)
-            cursor, keys = await self._link.call(*scan)
-            names.update(queue_of(prefix, key.decode(errors="replace")) for key in keys)
-            if cursor == b"0":
-                return sorted(name for name in names if name)
+        prefix = self._link.keys.prefix
+        keys = await self._link.scan(commands_pattern(prefix))
+        names = {queue_of(prefix, key.decode(errors="replace")) for key in keys}
+        return sorted(name for name in names if name)
 
     async def _submit(self, rid: str, data: bytes) -> AsyncJob:
         # These limits hold until a worker has joined and published its own.

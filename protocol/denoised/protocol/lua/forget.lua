@@ -4,6 +4,7 @@ local rid = args.rid
 local job = read_job(rid, 'state', 'entry')
 local lost = job.state == 'submitted' and not read_command(job.entry)
 if job.state and not ENDED[job.state] and not lost then return 0 end
-redis.call('UNLINK', key('job', rid), key('reply', rid), key('drafts', rid), key('abort', rid))
+redis.call('UNLINK', key('job', rid), key('reply', rid), key('drafts', rid), key('abort', rid),
+  key('response', rid))
 redis.call('ZREM', key('sweeps'), rid)
 return 1

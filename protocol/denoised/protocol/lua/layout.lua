@@ -9,6 +9,7 @@
 --   job:<rid>        hash    see `jobs.lua`
 --   tokens:<rid>     string  a streamed job's published tokens, each followed by a space
 --   drafts:<rid>     list    entry ids of the snapshots in its reply stream
+--   response:<rid>   hash    what the Responses API keeps beside a job; see `response.lua`
 --   abort:<rid>      string  the order of an abort that overtook its job in intake; expires
 --   lane:<name>      zset    waiting jobs, all with score 0, as order .. rid
 --   deadlines        zset    rid -> when it expires unless it has started

@@ -35,6 +35,7 @@ local function finish(record, write, has_streamed)
   redis.call('ZREM', key('leases'), rid)
   redis.call('PEXPIREAT', record, EXPIRY)
   redis.call('PEXPIREAT', key('reply', rid), EXPIRY)
+  if string.sub(rid, 1, 5) == 'resp_' then redis.call('PEXPIREAT', key('response', rid), EXPIRY) end
   if not has_streamed then return end
   redis.call('DEL', key('tokens', rid))
   if redis.call('PEXPIREAT', key('drafts', rid), EXPIRY) == 1 then
