@@ -17,7 +17,8 @@ def main(engine_module: str = ENGINE_MODULE) -> int:
         settings = WorkerSettings()  # type: ignore[call-arg]
     except ValidationError as error:
         fault = error.errors()[0]
-        return _refuse(f"DENOISED_{str(fault['loc'][0]).upper()}: {fault['msg']}")
+        source = f"DENOISED_{str(fault['loc'][0]).upper()}: " if fault["loc"] else ""
+        return _refuse(source + fault["msg"])
     except SettingsError as error:
         return _refuse(f"A DENOISED_* variable is not valid JSON: {error}")
     return run_worker(settings, engine_module=engine_module)

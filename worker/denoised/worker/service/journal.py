@@ -12,12 +12,11 @@ from denoised.worker.service.exporting import SpanExport
 from denoised.worker.service.metrics import Metrics
 from denoised.worker.service.tracing import JobTrace, may_have_caller
 
-log = structlog.get_logger()
-
 
 class Journal:
     def __init__(self, queue: str, worker_name: str, card: ModelCard) -> None:
         self.metrics = Metrics()
+        self._log = structlog.get_logger().bind()  # once, not for every line
         self._export = SpanExport(worker_name)
         self._attributes = {"messaging.destination.name": queue, "gen_ai.request.model": card.name}
         self._traces: dict[str, JobTrace] = {}
@@ -39,7 +38,7 @@ class Journal:
             self._traces[key] = trace
             facts |= trace.ids
         sizes = {"prompt_tokens": len(request.prompt), "max_tokens": request.plan.max_tokens}
-        log.info("job started", rid=claim.rid, attempt=claim.attempt, **sizes, **facts)
+        self._log.info("job started", rid=claim.rid, attempt=claim.attempt, **sizes, **facts)
 
     def stepped(self, report: StepReport) -> None:
         if report.jobs:
@@ -64,19 +63,22 @@ class Journal:
         if isinstance(ending, Error):
             metrics.endings["failed", ending.code] += 1
             # Not its message, in which a chat template may quote the prompt.
-            log.warning("job failed", rid=ending.rid, code=ending.code, param=ending.param, **ids)
+            facts = {"code": ending.code, "param": ending.param}
+            self._log.warning("job failed", rid=ending.rid, **facts, **ids)
             return
         reason, tokens = str(ending.finish_reason), len(ending.token_ids)
         metrics.endings["aborted" if reason == "aborted" else "finished", reason] += 1
         if ending.nfe:
             metrics.tokens_per_pass.observe(tokens / ending.nfe)
-        log.info("job ended", rid=ending.rid, reason=reason, tokens=tokens, nfe=ending.nfe, **ids)
+        self._log.info(
+            "job ended", rid=ending.rid, reason=reason, tokens=tokens, nfe=ending.nfe, **ids
+        )
 
     def lost(self, claim: Claim) -> None:
         self.metrics.leases_lost += 1
         if trace := self._forget(claim):
             trace.fail("lease_lost")
-        log.warning("job lost its lease", rid=claim.rid, **(trace.ids if trace else {}))
+        self._log.warning("job lost its lease", rid=claim.rid, **(trace.ids if trace else {}))
 
     def close(self) -> None:
         for trace in self._traces.values():

@@ -1,5 +1,7 @@
 """Logs go to stderr: readable on a terminal, one JSON object a line otherwise."""
 
+import errno
+import json
 import logging
 import os
 import sys
@@ -22,15 +24,40 @@ def configure_logging(level: LogLevel = "info", log_format: LogFormat = "auto") 
             *(_console(colors=on_terminal) if readable else _json()),
         ],
         wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
-        logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
     )
+    exporter = logging.getLogger("opentelemetry")
+    exporter.handlers, exporter.propagate = [_Relay(logging.WARNING)], False
+
+
+class _Stderr:
+    """A log that cannot be written must not cost a job."""
+
+    def msg(self, line: str) -> None:
+        try:
+            sys.stderr.write(line + "\n")
+            sys.stderr.flush()
+        except OSError as error:
+            if error.errno in (errno.EIO, errno.EPIPE):  # the terminal or pipe has gone for good
+                with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+                    os.dup2(nowhere.fileno(), sys.stderr.fileno())
+
+    debug = info = warning = error = critical = exception = msg
+
+
+class _Relay(logging.Handler):
+    """A library's complaints, in our format."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        structlog.get_logger().warning("tracing has a fault", reason=record.getMessage())
 
 
 def _json() -> list[Processor]:
+    encode = json.JSONEncoder(default=repr).encode  # structlog's renderer makes one for each line
     return [
         structlog.processors.TimeStamper(fmt="iso"),
         structlog.processors.format_exc_info,
-        structlog.processors.JSONRenderer(),
+        lambda _logger, _method, event: encode(event),
     ]
 
 

@@ -1,4 +1,4 @@
-"""Start a worker, and turn whatever stops it into one message and an exit code."""
+"""Start a worker or a supervisor, and turn whatever stops it into one message and an exit code."""
 
 import asyncio
 import os
@@ -9,14 +9,16 @@ import structlog
 
 from denoised.protocol.outage import ServerFault
 from denoised.worker.errors import LoadError
-from denoised.worker.service.child import ENGINE_MODULE, engine_child
+from denoised.worker.service.child import ENGINE_MODULE
 from denoised.worker.service.errors import WorkerFailure
+from denoised.worker.service.eviction import warn_of_eviction
+from denoised.worker.service.life import Life
 from denoised.worker.service.link import Link
 from denoised.worker.service.logs import configure_logging
-from denoised.worker.service.pipe import Load
+from denoised.worker.service.probes import serving_probes
 from denoised.worker.service.settings import WorkerSettings
-from denoised.worker.service.signals import StopSignals, race
-from denoised.worker.service.worker import Worker
+from denoised.worker.service.signals import StopSignals
+from denoised.worker.service.supervisor import Supervisor
 
 log = structlog.get_logger()
 
@@ -27,14 +29,15 @@ def run_worker(settings: WorkerSettings, *, engine_module: str = ENGINE_MODULE) 
     `engine_module` is what the child process runs: tests and benchmarks bring their own.
     """
     name = settings.name or f"{socket.gethostname()}-{os.getpid()}"
+    role = "supervisor" if settings.fans_out else "worker"
     configure_logging(settings.log_level, settings.log_format)
-    with structlog.contextvars.bound_contextvars(worker=name):
+    with structlog.contextvars.bound_contextvars(**{role: name}):
         try:
             asyncio.run(_run(settings, name, engine_module))
         except (LoadError, ServerFault, WorkerFailure) as error:
             log.error(str(error))
             return 1
-        log.info("worker stopped")
+        log.info(f"{role} stopped")
         return 0
 
 
@@ -43,9 +46,11 @@ async def _run(settings: WorkerSettings, name: str, engine_module: str) -> None:
     async with aclosing(Link(settings)) as link:
         # Before the model, which can take minutes: is the server there, and in our layout?
         await link.server.run("status")
-        async with engine_child(engine_module) as engine:
-            order = Load(settings.engine_options(), settings.log_level, settings.log_format, name)
-            loading = asyncio.create_task(engine.load(order))
-            await race(loading, signals.first.wait())
-            if not signals.first.is_set():
-                await Worker(settings, name, loading.result(), engine, link).run(signals)
+        await warn_of_eviction(link.server)
+        runner = (
+            Supervisor(settings, name, engine_module)
+            if settings.fans_out
+            else Life(settings, name, link, engine_module)
+        )
+        with serving_probes(settings, link, runner.reports):
+            await runner.run(signals)

@@ -1,8 +1,9 @@
 """Everything that an operator can set on a worker."""
 
-from typing import Annotated
+import re
+from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from denoised.protocol.limits import DEPTH_CEILING, MAX_COMMAND_BYTES, MAX_DEPTH, MAX_WAITING
 from denoised.protocol.settings import QueueSettings
@@ -54,6 +55,21 @@ class WorkerSettings(QueueSettings, EngineOptions):
     log_format: LogFormat = Field(
         default="auto", description="auto is console on a terminal, and JSON otherwise."
     )
+    gpus: str | None = Field(
+        default=None, description="Supervise one worker on each of these GPUs: all, or as in 0,1."
+    )
+    workers: int | None = Field(
+        default=None, ge=1, le=256, description="Supervise this many workers on the CPU."
+    )
+    metrics_port: int | None = Field(
+        default=None,
+        ge=0,
+        le=65_535,
+        description="Serve /metrics, /livez and /readyz on this port. 0 takes any free one.",
+    )
+    metrics_host: str = Field(
+        default="127.0.0.1", min_length=1, description="The address for --metrics-port."
+    )
 
     @field_validator("name")
     @classmethod
@@ -73,6 +89,39 @@ class WorkerSettings(QueueSettings, EngineOptions):
     @classmethod
     def _one_or_many(cls, ids: object) -> object:
         return [ids] if isinstance(ids, int) else ids
+
+    @field_validator("gpus")
+    @classmethod
+    def _all_or_numbers(cls, gpus: str | None) -> str | None:
+        if gpus is None or gpus == "all":
+            return gpus
+        parts = [part.strip() for part in gpus.split(",")]
+        if not all(re.fullmatch("[0-9]{1,4}", part) for part in parts):
+            raise ValueError("should be all, or numbers such as 0,1")
+        if len(set(map(int, parts))) < len(parts):
+            raise ValueError("should name each GPU once")
+        return gpus
+
+    @model_validator(mode="after")
+    def _one_way_to_fan_out(self) -> Self:
+        if self.gpus and self.workers:
+            raise ValueError("Give --gpus or --workers, not both")
+        if self.gpus and self.device not in ("auto", "cuda"):
+            raise ValueError("--gpus chooses each worker's device, so leave out --device")
+        if self.workers and self.device not in ("auto", "cpu"):
+            raise ValueError("--workers runs on the CPU, so leave out --device, or give --gpus")
+        return self
+
+    @property
+    def fans_out(self) -> bool:
+        return bool(self.gpus or self.workers)
+
+    def alone(self, **changes: Any) -> "WorkerSettings":
+        """For one supervised worker: without a subclass's fields, and not read afresh."""
+        values = {name: getattr(self, name) for name in WorkerSettings.model_fields}
+        changes |= {"gpus": None, "workers": None, "metrics_port": None}
+        given = (self.model_fields_set & values.keys()) | changes.keys()
+        return WorkerSettings.model_construct(given, **values | changes)
 
     def engine_options(self) -> EngineOptions:
         given = self.model_dump(include=set(EngineOptions.model_fields), exclude_unset=True)

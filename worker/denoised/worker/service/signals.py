@@ -1,8 +1,10 @@
-"""SIGTERM and SIGINT as events."""
+"""SIGTERM, SIGINT and SIGHUP as events."""
 
 import asyncio
 import signal
 from collections.abc import Awaitable
+
+_CANCEL_AGAIN_S = 0.5
 
 
 class StopSignals:
@@ -11,11 +13,22 @@ class StopSignals:
     def __init__(self) -> None:
         self.first = asyncio.Event()
         self.second = asyncio.Event()
+        self._heard = False
+        loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._hear)
+            loop.add_signal_handler(number, self._hear)
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+            # Never a second signal: a closing terminal and its shell each send one.
+            loop.add_signal_handler(signal.SIGHUP, self.first.set)
+
+    def stop(self, *, now: bool) -> None:
+        self.first.set()
+        if now:
+            self.second.set()
 
     def _hear(self) -> None:
-        (self.second if self.first.is_set() else self.first).set()
+        self.stop(now=self._heard)
+        self._heard = True
 
 
 async def race(*runners: Awaitable[object]) -> None:
@@ -24,8 +37,13 @@ async def race(*runners: Awaitable[object]) -> None:
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for task in tasks:
-            task.cancel()
+        _cancel(tasks)
         await asyncio.gather(*tasks, return_exceptions=True)
     for task in done:
         task.result()
+
+
+def _cancel(tasks: list[asyncio.Task[object]]) -> None:
+    """Until they end: `wait_for`, which redis-py uses, can swallow a cancellation."""
+    if running := [task for task in tasks if task.cancel()]:
+        asyncio.get_running_loop().call_later(_CANCEL_AGAIN_S, _cancel, running)

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 import structlog
+from prometheus_client.core import Metric
 
 from denoised.protocol.outage import ServerFault
 from denoised.worker.card import ModelCard
@@ -14,6 +15,7 @@ from denoised.worker.service.errors import EngineFailure, ModelConflict
 from denoised.worker.service.intake import Intake
 from denoised.worker.service.link import Link
 from denoised.worker.service.member import Member
+from denoised.worker.service.report import State
 from denoised.worker.service.settings import WorkerSettings
 from denoised.worker.service.signals import StopSignals, race
 
@@ -34,19 +36,34 @@ class Worker:
         self._member = Member(settings, name, card, link, self._batch, self._claimer)
         self._intake = Intake(settings, link, self._member.join)
 
-    async def run(self, signals: StopSignals) -> None:
+    @property
+    def state(self) -> State:
+        if self._claimer.draining:
+            return "draining"
+        return "server down" if self._link.down else "ready"
+
+    def metrics(self) -> list[Metric]:
+        batch = self._batch
+        kv_used = batch.meter.kv_used if batch.in_engine else 0.0
+        return batch.journal.metrics.read(
+            jobs=batch.load, tokens=batch.meter.tokens, kv_used=kv_used
+        )
+
+    async def run(self, signals: StopSignals, joined: asyncio.Event) -> None:
         blame = False
         try:
-            await race(self._serve(), self._drain(signals))
+            await race(self._serve(joined), self._drain(signals))
         except BaseException as error:
             # A job may be behind any crash, and must not go round the fleet for ever.
             blame = not isinstance(error, ServerFault | ModelConflict)
             raise
         finally:
             await self._leave(blame)
+            self._batch.journal.close()
 
-    async def _serve(self) -> None:
+    async def _serve(self, joined: asyncio.Event) -> None:
         await self._member.join()
+        joined.set()
         log.info(
             "worker ready",
             queue=self._settings.queue,

@@ -1,0 +1,81 @@
+"""Keep one worker running for each share of the machine."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+import structlog
+
+from denoised.worker.service.errors import WorkerFailure
+from denoised.worker.service.fanout import Share, divide
+from denoised.worker.service.report import Report
+from denoised.worker.service.settings import WorkerSettings
+from denoised.worker.service.signals import StopSignals, race
+from denoised.worker.service.ward import Ward
+
+log = structlog.get_logger()
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0
+_STEADY_S = 60.0  # a worker that served for this long starts its back-off afresh
+_MAX_FAILED_STARTS = 5
+
+
+class Supervisor:
+    def __init__(self, settings: WorkerSettings, name: str, engine_module: str) -> None:
+        self._seats = [_Seat(share, engine_module) for share in divide(settings, name)]
+
+    async def run(self, signals: StopSignals) -> None:
+        """Returns when no worker is left. Raises WorkerFailure if one was given up on."""
+        async with asyncio.TaskGroup() as group:
+            for seat in self._seats:
+                group.create_task(seat.keep(signals))
+        if failure := next((seat.failure for seat in self._seats if seat.failure), None):
+            raise WorkerFailure(failure)
+
+    def reports(self) -> list[Report]:
+        return [seat.report for seat in self._seats if not seat.retired]
+
+
+class _Seat:
+    """One worker's place, through all its restarts."""
+
+    def __init__(self, share: Share, engine_module: str) -> None:
+        self.retired = False
+        self.failure: str | None = None
+        self._share = share
+        self._engine_module = engine_module
+        self._ward: Ward | None = Ward(share, engine_module)
+        self._restarts = 0
+
+    @property
+    def report(self) -> Report:
+        absent = Report(self._share.name, "failed" if self.failure else "restarting")
+        return replace(self._ward.report if self._ward else absent, restarts=self._restarts)
+
+    async def keep(self, signals: StopSignals) -> None:
+        name, has_served, failed_starts, pause_s = self._share.name, False, 0, _FIRST_PAUSE_S
+        while ward := self._ward:
+            began = time.monotonic()
+            farewell = await ward.run(signals)
+            self._ward = None
+            if farewell.retired or signals.first.is_set():
+                self.retired = True
+                log.info("worker stopped", worker=name, cause=farewell.cause)
+                return
+            has_served |= ward.has_joined
+            failed_starts = 0 if ward.has_joined else failed_starts + 1
+            if failed_starts >= _MAX_FAILED_STARTS or (farewell.refused and not has_served):
+                self.failure = f"Worker {name} cannot start: {farewell.cause}"
+                if has_served:
+                    log.error("giving up on a worker", worker=name, cause=farewell.cause)
+                else:
+                    signals.stop(now=False)  # better to fail at launch than to run short, unseen
+                return
+            if ward.has_joined and time.monotonic() - began >= _STEADY_S:
+                pause_s = _FIRST_PAUSE_S
+            log.warning("worker died", worker=name, cause=farewell.cause, restart_in_s=pause_s)
+            await race(asyncio.sleep(pause_s), signals.first.wait())
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+            if not signals.first.is_set():
+                self._ward = Ward(self._share, self._engine_module)
+                self._restarts += 1

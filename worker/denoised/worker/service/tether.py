@@ -1,0 +1,46 @@
+"""What a supervisor and its worker say to each other, as frames over a socket pair.
+
+The settings travel this way, so no credential shows in a command line.
+"""
+
+import asyncio
+import pickle
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from denoised.worker.service.pipe import HEADER
+from denoised.worker.service.settings import WorkerSettings
+
+
+@dataclass(frozen=True)
+class Start:
+    """The first message to a worker. It then sends a Report every second."""
+
+    settings: WorkerSettings
+    name: str
+    engine_module: str
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Not a signal: a service manager signals every process, and two would cut the drain short."""
+
+    now: bool
+
+
+@dataclass(frozen=True)
+class Farewell:
+    """A worker's last message."""
+
+    cause: str
+    retired: bool = False  # by --burst or a shutdown command, so it is not to come back
+    refused: bool = False  # its settings are at fault, not its luck
+
+
+async def messages(reader: asyncio.StreamReader) -> AsyncIterator[object]:
+    """Until the other end has gone."""
+    with suppress(asyncio.IncompleteReadError, OSError):
+        while True:
+            (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
+            yield pickle.loads(await reader.readexactly(size))

@@ -1,0 +1,92 @@
+"""The supervisor's end of one worker process."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+
+import structlog
+
+from denoised.worker.service.fanout import Share
+from denoised.worker.service.pipe import frame
+from denoised.worker.service.report import Report
+from denoised.worker.service.signals import StopSignals, race
+from denoised.worker.service.tether import Farewell, Start, Stop, messages
+
+log = structlog.get_logger()
+
+_MODULE = "denoised.worker.service.supervised"
+_GRACE_S = 15.0  # after its drain, for a worker's last writes
+
+
+class Ward:
+    def __init__(self, share: Share, engine_module: str) -> None:
+        self.report = Report(share.name, "starting")
+        self._share = share
+        self._start = Start(share.settings, share.name, engine_module)
+        self._farewell: Farewell | None = None
+        self._silent_s = 0
+
+    @property
+    def has_joined(self) -> bool:
+        return self.report.state != "starting"
+
+    async def run(self, signals: StopSignals) -> Farewell:
+        """Run the process to its end, and say why it ended."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # In its own session it misses the terminal's signals, and hears of them from us.
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", _MODULE, str(theirs.fileno())),
+                pass_fds=[theirs.fileno()],
+                stdin=asyncio.subprocess.DEVNULL,
+                env=os.environ | self._share.variables,
+                start_new_session=True,
+            )
+        log.info("worker started", worker=self._share.name, pid=process.pid)
+        reader, writer = await asyncio.open_connection(sock=ours)
+        try:
+            writer.write(frame(self._start))
+            await race(self._listen(reader, process), self._pass_on(signals, writer), self._watch())
+        finally:
+            writer.transport.abort()
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # its engine too
+            code = await process.wait()
+        return self._farewell or Farewell(_obituary(code))
+
+    async def _listen(
+        self, reader: asyncio.StreamReader, process: asyncio.subprocess.Process
+    ) -> None:
+        async for message in messages(reader):
+            self._silent_s = 0
+            if isinstance(message, Report):
+                self.report = message
+            elif isinstance(message, Farewell):
+                self._farewell = message
+        await process.wait()
+
+    async def _pass_on(self, signals: StopSignals, writer: asyncio.StreamWriter) -> None:
+        await signals.first.wait()
+        writer.write(frame(Stop(now=False)))
+        await race(signals.second.wait(), asyncio.sleep(self._share.settings.drain_s))
+        writer.write(frame(Stop(now=True)))
+        await asyncio.sleep(_GRACE_S)
+        log.warning("killing a worker that does not stop", worker=self._share.name)
+
+    async def _watch(self) -> None:
+        """A worker watches its engine, and we watch the worker. Our own freeze is not counted."""
+        settings = self._share.settings
+        while self._silent_s < settings.watchdog_s + settings.lease_s:
+            await asyncio.sleep(1)
+            self._silent_s += 1
+        self._farewell = self._farewell or Farewell(f"It was silent for {self._silent_s} s.")
+
+
+def _obituary(code: int) -> str:
+    if code < 0:
+        return f"It died of signal {-code} ({signal.strsignal(-code)})."
+    return f"It failed with exit code {code}. The log above has the cause."
