@@ -13,7 +13,7 @@ local leased, expiry = {}, string.format('%d', NOW + args.lease_ms)
 
 local function read_claim(rid)
   return read_job(rid, 'place', 'user', 'entry', 'encoding', 'data', 'created', 'attempt', 'losses',
-    'company', 'abort', 'checkpoint', 'verdict', 'message', 'param')
+    'company', 'abort', 'checkpoint', 'verdict', 'message', 'param', 'traceparent')
 end
 
 local function describe(job)

@@ -30,6 +30,7 @@ local function record(item, ...)
   redis.call('HSET', job, 'entry', item.entry, 'first', item.order, 'encoding', item.encoding, ...)
   if item.user then redis.call('HSET', job, 'user', item.user) end
   if item.created then redis.call('HSET', job, 'created', item.created) end
+  if item.traceparent then redis.call('HSET', job, 'traceparent', item.traceparent) end
   if item.notify then redis.call('HSET', job, 'notify', item.notify) end
 end
 

@@ -2,7 +2,8 @@
 --
 --   state       submitted (recorded by a client, not yet taken in), waiting, running, or an ending
 --   entry       the id of its command; `first` is the lowest order of any generate with its rid
---   data        the command as it came; `encoding`, `user`, `notify` and `created` are copied out
+--   data        the command as it came; `encoding`, `user`, `notify`, `created` and `traceparent`
+--               are copied out
 --   lane        its lane by priority; `place` is the lane it waits in now
 --   claim       its owner's token, `<worker id>/<count>`; `worker` is that worker's name
 --   sequence    the last write accepted under that claim

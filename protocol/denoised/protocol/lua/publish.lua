@@ -31,7 +31,7 @@ end
 local function finish(record, write, has_streamed)
   local rid = write.rid
   redis.call('HSET', record, 'sequence', write.sequence, 'final', write.final, 'state', write.status)
-  redis.call('HDEL', record, 'data', 'checkpoint', 'message')
+  redis.call('HDEL', record, 'data', 'checkpoint', 'message', 'traceparent')
   redis.call('ZREM', key('leases'), rid)
   redis.call('PEXPIREAT', record, EXPIRY)
   redis.call('PEXPIREAT', key('reply', rid), EXPIRY)

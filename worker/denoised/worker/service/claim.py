@@ -28,6 +28,7 @@ class Claim:
     verdict: str | None  # set if it only needs an ending: aborted, or an error code
     message: str
     param: str | None
+    traceparent: str | None = None  # an older worker's intake leaves it in `data` alone
 
 
 def parse_claims(token: str, now_ms: int, fields: bytes, commands: list[bytes]) -> list[Claim]:
@@ -50,6 +51,7 @@ def parse_claims(token: str, now_ms: int, fields: bytes, commands: list[bytes]) 
             verdict=job.get("verdict"),
             message=job.get("message", ""),
             param=job.get("param") or None,
+            traceparent=job.get("traceparent"),
         )
         for job, data in zip(msgpack.unpackb(fields), commands, strict=True)
     ]

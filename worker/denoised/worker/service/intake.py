@@ -25,7 +25,7 @@ _MAX_BYTES = 16 * 2**20
 _INLINE_BYTES = 65_536  # more than this is checked off the event loop
 _STRANDED_MS = 1000
 _BEHIND_ENTRIES = 32  # after a full read of this many, aborts are sought at the stream's end
-_MAX_ABORT_BYTES = 512
+_MAX_ABORT_BYTES = _MAX_TRACEPARENT = 512
 
 
 class Intake:
@@ -172,9 +172,15 @@ def _admission(command: Generate, data: bytes) -> dict[str, Any]:
         "encoding": encoding_of(data),
         "user": command.user,
         "notify": command.notify,
+        "traceparent": _short(command.traceparent),
         "created": None if command.created_time is None else repr(command.created_time),
         "lane": "high" if command.priority > 0 else "low" if command.priority < 0 else "normal",
     }
+
+
+def _short(traceparent: str | None) -> str | None:
+    """One that is too long stays too long."""
+    return traceparent[: _MAX_TRACEPARENT + 1] if traceparent else None
 
 
 def _refusal(entry_id: str, data: bytes, error: RecordError) -> dict[str, Any]:
@@ -186,6 +192,7 @@ def _refusal(entry_id: str, data: bytes, error: RecordError) -> dict[str, Any]:
         "encoding": encoding_of(data),
         "user": sender.user,
         "notify": sender.notify,
+        "traceparent": _short(sender.traceparent),
         "message": error.message,
         "param": error.param,
     }
