@@ -6,7 +6,8 @@ import sys
 
 import typer
 
-from denoised.cli import jobs, workers
+from denoised.cli import backlog, jobs, workers
+from denoised.cli.dead import dead
 from denoised.cli.demo import demo
 from denoised.cli.doctor import doctor
 from denoised.cli.errors import CommandError, UsageError
@@ -35,6 +36,8 @@ for command in (
     jobs.result,
     jobs.abort,
     status,
+    backlog.jobs,
+    dead,
     doctor,
     demo,
 ):
