@@ -17,6 +17,28 @@ CHAT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# Each format's markers and whether they are special tokens, as in Qwen3 and Gemma 4.
+MARKERS = {
+    "hermes": (["<think>", "</think>", "<tool_call>", "</tool_call>"], False),
+    "gemma": (["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'], True),
+}
+_TURNS = (
+    "{% if tools %}<|im_start|>system\nTools: {{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
+    "{% for call in message.tool_calls | default([]) %}CALL{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\nSWITCH{% endif %}"
+)
+TOOL_TEMPLATES = {
+    "hermes": _TURNS.replace(
+        "CALL", "<tool_call>\n{{ call.function | tojson }}\n</tool_call>"
+    ).replace("SWITCH", "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"),
+    # With thinking on, this one opens the reasoning itself.
+    "gemma": _TURNS.replace(
+        "CALL",
+        "<|tool_call>call:{{ call.function.name }}{{ call.function.arguments | tojson }}"
+        "<tool_call|>",
+    ).replace("SWITCH", "{% if enable_thinking %}<|channel>thought\n{% endif %}"),
+}
 CORPUS = (
     "The queue holds the jobs, and the workers take them in the order that they came.",
     "Why is the sky blue? The user asks and the assistant answers, one block at a time.",
@@ -25,8 +47,11 @@ CORPUS = (
 _WIDTH, _HIDDEN, _HEADS, _LAYERS = 48, 80, 3, 2
 
 
-def build_chat_model(folder: Path, seed: int = 0) -> Path:
-    """A causal Llama with a chat template. Another seed gives other weights, same tokenizer."""
+def build_chat_model(folder: Path, seed: int = 0, tools: str | None = None) -> Path:
+    """A causal Llama with a chat template. Another seed gives other weights, same tokenizer.
+
+    With `tools`, one of MARKERS, the template and tokenizer have tool calls and reasoning.
+    """
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -60,11 +85,18 @@ def build_chat_model(folder: Path, seed: int = 0) -> Path:
         "model.norm": (_WIDTH,),
         "lm_head": (VOCAB_SIZE, _WIDTH),
     }
-    return _save(folder, config, shapes, seed, {"chat_template": CHAT_TEMPLATE})
+    return _save(
+        folder,
+        config,
+        shapes,
+        seed,
+        {"chat_template": TOOL_TEMPLATES.get(tools, CHAT_TEMPLATE)},
+        tools,
+    )
 
 
-def build_masked_model(folder: Path, seed: int = 0) -> Path:
-    """A LLaDA with a mask token and no chat template."""
+def build_masked_model(folder: Path, seed: int = 0, tools: str | None = None) -> Path:
+    """A LLaDA with a mask token. It has a chat template only with `tools`."""
     config = {
         "architectures": ["LLaDAModelLM"],
         "model_type": "llada",
@@ -104,20 +136,23 @@ def build_masked_model(folder: Path, seed: int = 0) -> Path:
         "model.transformer.ln_f": (_WIDTH,),
         "model.transformer.ff_out": (VOCAB_SIZE, _WIDTH),
     }
-    return _save(folder, config, shapes, seed, {"mask_token": MASK})
+    template = {"chat_template": TOOL_TEMPLATES[tools]} if tools else {}
+    return _save(folder, config, shapes, seed, {"mask_token": MASK, **template}, tools)
 
 
-def byte_level_tokenizer() -> Tokenizer:
+def byte_level_tokenizer(tools: str | None = None) -> Tokenizer:
+    markers, special = MARKERS.get(tools, ([], False))
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCAB_SIZE,
+        vocab_size=VOCAB_SIZE - len(markers),
         special_tokens=[END, TURN_START, TURN_END, MASK],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     tokenizer.train_from_iterator(CORPUS, trainer)
+    (tokenizer.add_special_tokens if special else tokenizer.add_tokens)(markers)
     return tokenizer
 
 
@@ -128,12 +163,14 @@ def _stack(prefix: str, layer: Shapes) -> Shapes:
     return {f"{prefix}.{n}.{name}": shape for n in range(_LAYERS) for name, shape in layer.items()}
 
 
-def _save(folder: Path, config: dict, shapes: Shapes, seed: int, tokenizer_extras: dict) -> Path:
+def _save(
+    folder: Path, config: dict, shapes: Shapes, seed: int, tokenizer_extras: dict, tools: str | None
+) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(seed)
     weights = {f"{name}.weight": _draw(rng, shape) for name, shape in shapes.items()}
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    byte_level_tokenizer().save(str(folder / "tokenizer.json"))
+    byte_level_tokenizer(tools).save(str(folder / "tokenizer.json"))
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": TURN_END,

@@ -84,10 +84,8 @@ def test_truncation_and_padding_saved_with_a_tokenizer_are_off():
         ("why", {"source": {"suffix": "."}}, UNSUPPORTED, "suffix"),
         (HELLO, {"source": {"messages": []}}, INVALID, "messages"),
         (HELLO, {"source": {"tools": [{"type": "function"}]}}, UNSUPPORTED, "tools"),
-        (HELLO, {"source": {"tool_choice": "auto"}}, UNSUPPORTED, "tool_choice"),
-        (HELLO, {"source": {"parallel_tool_calls": False}}, UNSUPPORTED, "parallel_tool_calls"),
-        ([HELLO[0] | {"tool_calls": [{"id": "1"}]}], {}, UNSUPPORTED, "tool_calls"),
-        ([HELLO[0] | {"tool_call_id": "1"}], {}, UNSUPPORTED, "tool_call_id"),
+        (HELLO, {"source": {"tool_choice": "required"}}, INVALID, "tool_choice"),
+        ([HELLO[0] | {"tool_calls": [{"id": "1"}]}], {}, INVALID, "messages"),
         (
             HELLO,
             {"source": {"chat_template_kwargs": {"messages": []}}},

@@ -91,7 +91,11 @@ class Engine:
         for event in events:
             if isinstance(event, Error):
                 raise JobError(event.code, event.message, event.param)
-        return [event for event in events if isinstance(event, Reply)]
+        replies = [event for event in events if isinstance(event, Reply)]
+        for reply in replies:
+            if reply.stop_sequence is not None:  # the engine sees no text, and would go on
+                self._core.drop(reply.rid)
+        return replies
 
 
 def _command(prompt: Any, params: dict[str, Any]) -> Generate:

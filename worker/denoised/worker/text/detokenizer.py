@@ -37,6 +37,10 @@ class Detokenizer:
         """The text that was held back."""
         return self._vocabulary.decode(self._window + self._open_bytes)[self._given :]
 
+    def ahead(self) -> str:
+        """The whole characters in the text that is held back."""
+        return self.finish().rstrip(_BROKEN) if self._open_bytes else ""
+
     def _extend(self, ids: Sequence[int]) -> bool:
         # Sentencepiece judges a run of byte tokens as a whole, so a run waits for its end.
         before = len(self._window)

@@ -1,49 +1,122 @@
 """Accepts or refuses a `generate` command for one model, and opens its transcript."""
 
-from denoised.protocol.commands import Generate
+from collections.abc import Sequence
+
+from denoised.protocol.commands import ChatInput, Generate
+from denoised.protocol.events import Delta
 from denoised.worker.card import ModelCard
 from denoised.worker.errors import JobError
 from denoised.worker.messages import Request
 from denoised.worker.plan import Plan, resolve
-from denoised.worker.text.output import Output
-from denoised.worker.text.prompt import PromptBuilder
-from denoised.worker.text.transcript import Checkpoint, Transcript
+from denoised.worker.text.guide import Guidance, Guide
+from denoised.worker.text.prompt import Prompt, PromptBuilder
+from denoised.worker.text.speller import Speller
+from denoised.worker.text.transcript import Checkpoint, Host, Transcript, created_s
 from denoised.worker.text.vocabulary import Vocabulary
+
+_NEED_TEXT = ("stop", "structured_outputs")
 
 
 class Frontend:
     """Holds nothing about any one job, so threads may share it."""
 
     def __init__(self, card: ModelCard, worker_name: str) -> None:
+        vocabulary = Vocabulary(card.tokenizer.json, card.mask_id) if card.tokenizer else None
         self._card = card
-        self._worker_name = worker_name
-        self._vocabulary = Vocabulary(card.tokenizer.json, card.mask_id) if card.tokenizer else None
-        self._prompts = PromptBuilder(card, self._vocabulary)
+        self._prompts = PromptBuilder(card, vocabulary)
+        self._guide = Guide(card, vocabulary, self._prompts.template)
+        self._host = Host(card, worker_name, vocabulary, Speller(vocabulary), self._guide.reasons)
 
     def open(
-        self, command: Generate, *, key: str, arrived_s: float, resume: Checkpoint | None = None
+        self,
+        command: Generate,
+        *,
+        key: str,
+        arrived_s: float,
+        resume: Checkpoint | None = None,
+        published: Sequence[Delta] = (),
     ) -> Transcript:
-        """Check, template and tokenize a job. `arrived_s` is Unix time. Raises JobError."""
+        """Check, template and tokenize a job. `arrived_s` is Unix time. Raises JobError.
+
+        A checkpoint that is `scored` needs the deltas that were `published` up to it.
+        """
         self._check_model(command)
-        prompt = self._prompts.build(command.input)
-        params = command.sampling_params
-        plan = resolve(params, self._card, command.rid, len(prompt.ids), len(prompt.suffix))
+        prompt, plan, guidance = self._prepare(command)
         final, nfe = self._starting_point(resume, plan)
-        snapshots = command.stream and command.stream_mode == "denoise"
-        return Transcript(
-            command,
-            Request(key, prompt.ids, plan, prompt.suffix, final, nfe, snapshots),
-            prompt,
-            Output(
-                self._vocabulary,
-                skip_special=plan.skip_special_tokens,
-                space_moved=prompt.space_moved,
-            ),
-            card=self._card,
-            worker_name=self._worker_name,
-            arrived_s=arrived_s,
-            resume=resume,
+        scored = [detail for delta in published for detail in delta.logprobs or ()]
+        if plan.logprobs is not None and [detail.id for detail in scored] != final:
+            message = "The job lost its worker, and the server has lost its earlier logprobs."
+            raise JobError("internal", f"{message} Submit it again.")
+        limit_ms = plan.time_limit_ms
+        request = Request(
+            key,
+            prompt.ids,
+            plan,
+            prompt.suffix,
+            final,
+            nfe,
+            snapshots=command.stream and command.stream_mode == "denoise",
+            grammar=guidance.grammar,
+            reasoning=guidance.reasoning,
+            deadline_s=limit_ms and created_s(command, arrived_s) + limit_ms / 1000,
+            prompt_scored=resume is not None and command.stream,
         )
+        return Transcript(self._host, command, request, prompt, guidance, arrived_s, resume, scored)
+
+    def _prepare(self, command: Generate) -> tuple[Prompt, Plan, Guidance]:
+        source, params, defaults = (
+            command.input,
+            command.sampling_params,
+            self._card.operator_defaults,
+        )
+        is_chat = isinstance(source, ChatInput)
+        use = self._guide.tool_use(source) if isinstance(source, ChatInput) else None
+        keep = params.truncate_prompt_tokens or defaults.get("truncate_prompt_tokens")
+        thinking = self._thinking(command) if is_chat else None
+        prompt = self._prompts.build(source, thinking=thinking, any_length=keep is not None)
+        text = prompt.text or ""
+        if keep is not None:
+            prompt = self._prompts.truncated(
+                prompt, keep if keep > 0 else self._fit(command, prompt)
+            )
+        plan = resolve(params, self._card, command.rid, len(prompt.ids), len(prompt.suffix))
+        if self._card.tokenizer is None:
+            self._refuse_text_controls(plan)
+        if is_chat:
+            return prompt, plan, self._guide.for_chat(command, plan, text, use, thinking)
+        return prompt, plan, self._guide.for_prompt(command, plan)
+
+    def _thinking(self, command: Generate) -> bool | None:
+        """The operator's default yields to both of the job's ways to say it."""
+        assert isinstance(command.input, ChatInput)
+        asked = command.sampling_params.thinking
+        if asked is not None or "enable_thinking" in command.input.chat_template_kwargs:
+            return asked
+        return self._card.operator_defaults.get("thinking")
+
+    def _fit(self, command: Generate, prompt: Prompt) -> int:
+        """The longest prompt that leaves room for `max_tokens`.
+
+        If that is left to the worker, or could never fit, the output gets at most half the context.
+        """
+        card, params = self._card, command.sampling_params
+        room = card.context_length - len(prompt.suffix)
+        plan = resolve(params, card, command.rid, 1, len(prompt.suffix))
+        wanted = plan.max_tokens
+        chosen = "max_tokens" in params.model_fields_set and params.max_tokens is not None
+        if not chosen or plan.length_reason == "max_model_len_reached":
+            wanted = min(wanted, max(1, room // 2))
+        if card.rules.rounded and wanted and card.rules.grid_from_zero:
+            room -= card.context_length % plan.block_size
+        elif card.rules.rounded:
+            wanted += -wanted % plan.block_size
+        return max(1, room - wanted)
+
+    def _refuse_text_controls(self, plan: Plan) -> None:
+        for name in _NEED_TEXT:
+            if getattr(plan, name):
+                message = f"{self._card.name} has no tokenizer, so it has no text for {name}."
+                raise JobError("unsupported", message, name)
 
     def _check_model(self, command: Generate) -> None:
         if command.model not in (None, self._card.name):
@@ -54,10 +127,10 @@ class Frontend:
         """The final tokens to go on from, and the passes that they took."""
         if resume is None or not resume.tokens:
             return [], 0
-        if resume.fingerprint != self._card.fingerprint:
+        if resume.fingerprint != (fingerprint := self._card.fingerprint_with(plan.adapter_id)):
             message = (
                 f"The job lost its worker after {len(resume.tokens)} tokens, and the one that took "
-                f"over has other weights ({self._card.fingerprint}, not {resume.fingerprint}). "
+                f"over has other weights ({fingerprint}, not {resume.fingerprint}). "
                 "Submit it again."
             )
             raise JobError("internal", message)

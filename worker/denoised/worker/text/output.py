@@ -1,64 +1,98 @@
-"""One job's output as text: what is final, and drafts of the rest."""
+"""One job's final tokens, and the text and chat that they make."""
 
-from collections.abc import Collection, Sequence
-from itertools import groupby, takewhile
+from collections import deque
+from collections.abc import Sequence
 
-from denoised.protocol.events import TokenDetail
+from denoised.worker.plan import Plan
+from denoised.worker.text.chat import ChatParser, Dialect
 from denoised.worker.text.detokenizer import Detokenizer
+from denoised.worker.text.stops import StopStrings
 from denoised.worker.text.vocabulary import Vocabulary
-
-_MASK_SIGN = "▨"
 
 
 class Output:
-    """The final tokens and their text. With no vocabulary, all text is empty."""
+    """With no vocabulary, all text is empty."""
 
     def __init__(
-        self, vocabulary: Vocabulary | None, *, skip_special: bool, space_moved: bool
+        self, vocabulary: Vocabulary | None, plan: Plan, dialect: Dialect | None, known_start: str
     ) -> None:
+        skip, include = plan.skip_special_tokens, plan.include_stop_str_in_output
         self.ids: list[int] = []
-        self._vocabulary = vocabulary
-        self._detokenizer = (
-            Detokenizer(vocabulary, skip_special=skip_special) if vocabulary else None
-        )
-        # The caller's prompt already has this space, so prompt + text must not get it twice.
-        self._known_start = " " if space_moved else ""
+        self.chat = ChatParser(dialect) if dialect else None
+        self._detokenizer = Detokenizer(vocabulary, skip_special=skip) if vocabulary else None
+        self._stops = StopStrings(plan.stop, include=include) if plan.stop else None
+        self._min_tokens = plan.min_tokens
+        self._known_start = known_start  # the caller's prompt has it, so the text must not
         self._pieces: list[str] = []
+        # The parser needs markers that the text skips. Each waits here with its place in the text.
+        self._hidden = (
+            vocabulary.special_markers(dialect.markers) if vocabulary and dialect and skip else {}
+        )
+        self._marks: deque[tuple[int, str]] = deque()
+        self._decoded = self._parsed = 0  # characters
 
     @property
     def text(self) -> str:
         return "".join(self._pieces)
 
+    @property
+    def stop_sequence(self) -> str | None:
+        return self._stops.matched if self._stops else None
+
+    def replay(self, ids: Sequence[int]) -> str:
+        """Add the tokens that an earlier worker has published. It found no stop in them."""
+        self._min_tokens = max(self._min_tokens, len(ids) + 1)
+        return self.extend(ids)
+
     def extend(self, ids: Sequence[int], *, last: bool = False) -> str:
-        """Add final tokens, and return the text that they settle."""
-        self.ids += ids
-        if self._detokenizer is None:
+        """Add final tokens up to one that completes a stop string. Returns the text to send."""
+        if (detokenizer := self._detokenizer) is None:
+            self.ids += ids
             return ""
-        piece = self._detokenizer.push(ids) + (self._detokenizer.finish() if last else "")
+        if self._stops is None and not (self._hidden and self._hidden.keys() & ids):
+            self.ids += ids
+            piece = self._trimmed(detokenizer.push(ids))
+        else:
+            piece = self._one_by_one(detokenizer, ids)
+        if last and self.stop_sequence is None:
+            piece += self._passed(self._trimmed(detokenizer.finish()), "")
+            piece += self._stops.finish() if self._stops else ""
         if piece:
-            self._pieces.append(piece if self._pieces else piece.removeprefix(self._known_start))
-        return self._pieces[-1] if piece else ""
+            self._pieces.append(piece)
+        if self.chat is not None:
+            self.chat.push(self._marked(piece), last=last or self.stop_sequence is not None)
+        return piece
 
-    def spell(self, ids: Sequence[int]) -> str:
-        """Any ids as the tokenizer spells them, special tokens included."""
-        return self._vocabulary.decode(ids) if self._vocabulary else ""
+    def _one_by_one(self, detokenizer: Detokenizer, ids: Sequence[int]) -> str:
+        piece = ""
+        for token in ids:
+            self.ids.append(token)
+            text = self._trimmed(detokenizer.push([token]))
+            ahead = detokenizer.ahead().removeprefix(self._known_start)
+            if token in self._hidden:
+                self._marks.append((self._decoded + len(ahead), self._hidden[token]))
+            piece += self._passed(text, ahead)
+            if self.stop_sequence is not None:
+                break
+        return piece
 
-    def detail(self, token_id: int) -> TokenDetail:
-        if self._vocabulary is None:
-            return TokenDetail(id=token_id, token="", bytes=b"")
-        return self._vocabulary.detail(token_id)
+    def _trimmed(self, text: str) -> str:
+        if text and self._known_start:
+            text, self._known_start = text.removeprefix(self._known_start), ""
+        self._decoded += len(text)
+        return text
 
-    def draft(self, canvas: Sequence[int], end_ids: Collection[int]) -> str:
-        """The canvas for display: up to the first end token, with a sign for each mask."""
-        if (vocabulary := self._vocabulary) is None:
-            return ""
-        parts: list[str] = []
-        shown = takewhile(lambda token: token not in end_ids, canvas)
-        for masked, group in groupby(shown, lambda token: token == vocabulary.mask_id):
-            run = list(group)
-            decode = vocabulary.decode_continuation if parts else vocabulary.decode
-            if masked:
-                parts.append(_MASK_SIGN * len(run))
-            else:
-                parts.append(decode(vocabulary.visible(run, skip_special=True)))
-        return "".join(parts).removeprefix(self._known_start)
+    def _passed(self, text: str, ahead: str) -> str:
+        if self._stops is None:
+            return text
+        return self._stops.push(text, ahead, counts=len(self.ids) >= self._min_tokens)
+
+    def _marked(self, piece: str) -> str:
+        """The next piece of the text, with the hidden markers put back."""
+        start, done, marked = self._parsed, 0, ""
+        self._parsed += len(piece)
+        while self._marks and self._marks[0][0] <= self._parsed:
+            place, marker = self._marks.popleft()
+            upto = max(done, place - start)
+            marked, done = marked + piece[done:upto] + marker, upto
+        return marked + piece[done:]

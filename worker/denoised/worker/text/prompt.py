@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field, replace
 
 from denoised.protocol.commands import ChatInput, PromptInput
+from denoised.protocol.faults import RecordError
+from denoised.protocol.template import ChatTemplate, render_plain
 from denoised.worker.card import ModelCard
 from denoised.worker.errors import JobError
-from denoised.worker.text.template import ChatTemplate, render_plain
 from denoised.worker.text.vocabulary import Vocabulary
 
 
@@ -13,7 +14,7 @@ from denoised.worker.text.vocabulary import Vocabulary
 class Prompt:
     ids: list[int]
     suffix: list[int] = field(default_factory=list)
-    text: str | None = None  # after templating; None if the job gave ids
+    text: str | None = None  # after templating; None if the job gave ids, or they were truncated
     space_moved: bool = False  # the text's last space was left for the output's first token
     warnings: tuple[str, ...] = ()
 
@@ -22,42 +23,56 @@ class PromptBuilder:
     def __init__(self, card: ModelCard, vocabulary: Vocabulary | None) -> None:
         self._card = card
         self._vocabulary = vocabulary
-        self._template = None
+        self.template = None
         if card.tokenizer and card.tokenizer.chat_template:
-            self._template = ChatTemplate(
+            self.template = ChatTemplate(
                 card.tokenizer.chat_template, card.tokenizer.special_tokens
             )
 
-    def build(self, source: PromptInput | ChatInput) -> Prompt:
-        """Raises JobError."""
+    def build(
+        self, source: PromptInput | ChatInput, *, thinking: bool | None, any_length: bool
+    ) -> Prompt:
+        """`any_length` is for a prompt that will be truncated. Raises JobError."""
         if isinstance(source, ChatInput):
-            prompt, param = self._from_chat(source), "messages"
+            prompt, param = self._from_chat(source, thinking, any_length), "messages"
         else:
-            prompt, param = self._from_prompt(source), "prompt"
+            prompt, param = self._from_prompt(source, any_length), "prompt"
         _refuse_empty(prompt.ids, param)
         self._check_ids(prompt.ids, param)
         self._check_ids(prompt.suffix, "suffix")
         return prompt
 
-    def _from_prompt(self, source: PromptInput) -> Prompt:
+    def truncated(self, prompt: Prompt, keep: int) -> Prompt:
+        """The last tokens. The tokenizer's start token takes the place of the first of them."""
+        if len(prompt.ids) <= keep:
+            return prompt
+        head = self._vocabulary.head[:keep] if self._vocabulary else []
+        if prompt.ids[: len(head)] != head:
+            head = []
+        return replace(prompt, ids=head + prompt.ids[-keep:][len(head) :], text=None)
+
+    def _from_prompt(self, source: PromptInput, any_length: bool) -> Prompt:
         if source.suffix and self._card.rules.strategy != "full":
             message = f"{self._card.name} cannot see text after its output, so it takes no suffix."
             raise JobError("unsupported", message, "suffix")
         if isinstance(source.prompt, str):
-            return self._from_text(source.prompt, source.suffix, "prompt")
+            return self._from_text(source.prompt, source.suffix, "prompt", any_length)
         return Prompt(list(source.prompt), self._ending(source.suffix) if source.suffix else [])
 
-    def _from_chat(self, chat: ChatInput) -> Prompt:
+    def _from_chat(self, chat: ChatInput, thinking: bool | None, any_length: bool) -> Prompt:
         _check_chat(chat)
-        if self._template is None:
-            prompt = self._from_text(render_plain(chat), None, "messages")
+        if self.template is None:
+            prompt = self._from_text(render_plain(chat), None, "messages", any_length)
             return replace(prompt, warnings=_needing_a_template(chat))
+        try:
+            text = self.template.render(chat, thinking)
+        except RecordError as error:
+            raise JobError("invalid_request", error.message, error.param) from None
         # A template writes the special tokens itself.
-        text = self._template.render(chat)
-        return Prompt(self._reader_of(text, "messages").encode(text), text=text)
+        return Prompt(self._reader_of(text, "messages", any_length).encode(text), text=text)
 
-    def _from_text(self, text: str, suffix: str | None, param: str) -> Prompt:
-        vocabulary = self._reader_of(text, param)
+    def _from_text(self, text: str, suffix: str | None, param: str, any_length: bool) -> Prompt:
+        vocabulary = self._reader_of(text, param, any_length)
         sees_ahead = self._card.rules.strategy == "full"
         after = self._ending(suffix or "") if sees_ahead else []
         # A word's token starts with its space, so a lone space before a gap would rule out
@@ -72,7 +87,7 @@ class PromptBuilder:
         vocabulary = self._reader_of(suffix, "suffix")
         return vocabulary.encode_continuation(suffix) + vocabulary.tail
 
-    def _reader_of(self, text: str, param: str) -> Vocabulary:
+    def _reader_of(self, text: str, param: str, any_length: bool = False) -> Vocabulary:
         """The vocabulary, once it is clear that encoding this text is possible and cheap."""
         card = self._card
         if self._vocabulary is None:
@@ -82,7 +97,7 @@ class PromptBuilder:
             text.encode()
         except UnicodeEncodeError:
             raise JobError("invalid_request", "The text is not valid Unicode.", param) from None
-        if self._vocabulary.surely_exceeds(text, card.context_length):
+        if not any_length and self._vocabulary.surely_exceeds(text, card.context_length):
             message = (
                 f"The text, of {len(text)} characters, has more than the "
                 f"{card.context_length} tokens that {card.name} takes. Shorten it."
@@ -111,16 +126,6 @@ def _refuse_empty(ids: list[int], param: str) -> None:
 def _check_chat(chat: ChatInput) -> None:
     if not chat.messages:
         raise JobError("invalid_request", "The chat has no messages.", "messages")
-    tool_use = {
-        "tools": chat.tools,
-        "tool_choice": chat.tool_choice is not None,
-        "parallel_tool_calls": chat.parallel_tool_calls is not None,
-        "tool_calls": any(message.tool_calls for message in chat.messages),
-        "tool_call_id": any(message.tool_call_id for message in chat.messages),
-    }
-    for name, used in tool_use.items():
-        if used:
-            raise JobError("unsupported", f"This version does not support {name}.", name)
     if chat.continue_final_message and chat.add_generation_prompt:
         message = "continue_final_message and add_generation_prompt cannot both be true."
         raise JobError("invalid_request", message, "continue_final_message")

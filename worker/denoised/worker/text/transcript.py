@@ -1,17 +1,31 @@
 """One job's events: engine updates go in, and what its readers see comes out."""
 
 import time
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel
 
 from denoised.protocol.commands import Generate
-from denoised.protocol.events import Delta, Error, Reply, ServingEvent, Snapshot, Timing, Usage
+from denoised.protocol.events import (
+    Delta,
+    Error,
+    Reply,
+    ServingEvent,
+    Snapshot,
+    Timing,
+    TokenDetail,
+    Usage,
+)
 from denoised.worker.card import ModelCard
 from denoised.worker.errors import JobError
-from denoised.worker.messages import Ending, Failure, Progress, Request
+from denoised.worker.messages import Ending, Failure, Progress, Request, Score
+from denoised.worker.text.chat import ChatPosition
+from denoised.worker.text.guide import Guidance
 from denoised.worker.text.output import Output
 from denoised.worker.text.prompt import Prompt
+from denoised.worker.text.speller import Speller
+from denoised.worker.text.vocabulary import Vocabulary
 
 
 class Checkpoint(BaseModel):
@@ -24,6 +38,23 @@ class Checkpoint(BaseModel):
     prompt_tokens: int
     queue_ms: float
     ttft_ms: float | None
+    chat_sent: ChatPosition = (0, 0, 0)
+    scored: bool = False  # the tokens have logprobs, which only the published deltas hold
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the transcripts of one worker share."""
+
+    card: ModelCard
+    name: str
+    vocabulary: Vocabulary | None
+    speller: Speller
+    reasons: bool  # the model has a format for reasoning
+
+
+def created_s(command: Generate, arrived_s: float) -> float:
+    return arrived_s if command.created_time is None else command.created_time
 
 
 def age_ms(created_s: float) -> float:
@@ -42,58 +73,75 @@ class Transcript:
 
     def __init__(
         self,
+        host: Host,
         command: Generate,
         request: Request,
         prompt: Prompt,
-        output: Output,
-        *,
-        card: ModelCard,
-        worker_name: str,
+        guidance: Guidance,
         arrived_s: float,
         resume: Checkpoint | None,
+        scored: list[TokenDetail],
     ) -> None:
+        plan = request.plan
         self.request = request
+        self._host = host
         self._command = command
         self._prompt = prompt
-        self._output = output
-        self._card = card
-        self._worker_name = worker_name
-        self._resumed = resume is not None
+        self._dialect = guidance.dialect
+        self._known_start = " " if prompt.space_moved else ""
+        self._output = Output(host.vocabulary, plan, self._dialect, self._known_start)
+        self._fingerprint = host.card.fingerprint_with(plan.adapter_id)
+        self._warnings = [*plan.warnings, *prompt.warnings, *guidance.warnings]
+        self._unopened = command.stream and resume is None
         self._deltas = command.stream and (command.with_deltas or not request.snapshots)
         self._nfe = request.nfe
+        self._logprobs = None if plan.logprobs is None else scored
+        self._prompt_scores: list[Score | None] | None = None
         self._text_sent = resume.text_sent if resume else 0
-        self._unsent = output.extend(request.final)[self._text_sent :]
-        self._created_s = arrived_s if command.created_time is None else command.created_time
+        self._chat_sent = resume.chat_sent if resume else (0, 0, 0)
+        self._unsent = self._output.replay(request.final)[self._text_sent :] if resume else ""
+        self._created_s = created_s(command, arrived_s)
         self._ttft_ms = resume.ttft_ms if resume and request.final else None
         self._queue_ms = resume.queue_ms if resume else self._age_ms()
 
     def opening(self) -> list[ServingEvent]:
-        """The empty delta that tells a stream's readers that the job was accepted."""
-        if self._resumed or not self._command.stream:
-            return []
-        usage = Usage(prompt_tokens=self._prompt_tokens)
-        fields = self._identity() | self._prompt_echo()
-        rid = self._command.rid
-        return [Delta(rid=rid, token_offset=0, text="", token_ids=[], nfe=0, usage=usage, **fields)]
+        """The empty delta that tells a stream's readers that the job was accepted.
+
+        If the engine must first compile a grammar or score the prompt, `apply` gives it later.
+        """
+        waits = self.request.grammar is not None or self.request.plan.prompt_logprobs is not None
+        return [self._open()] if self._unopened and not waits else []
 
     def apply(self, update: Progress | Failure) -> list[ServingEvent]:
+        """At a stop string, the events end with a reply although the engine would go on."""
         if isinstance(update, Failure):
-            return [Error(rid=self._command.rid, message=update.message, code=update.code)]
+            return [self._error(update)]
+        events: list[ServingEvent] = []
+        self._prompt_scores = update.prompt_scores or self._prompt_scores
+        if self._unopened:
+            unscored = self.request.plan.prompt_logprobs is not None and not self._prompt_scores
+            if unscored and not update.tokens and update.ending is None:
+                return []
+            events.append(self._open())
         self._nfe = update.nfe
-        ended = update.ending is not None
         if self._ttft_ms is None and (update.tokens or _end_token(update) is not None):
             self._ttft_ms = self._age_ms()
-        text, self._unsent = self._unsent + self._output.extend(update.tokens, last=ended), ""
+        output, offset = self._output, len(self._output.ids)
+        text = self._unsent + output.extend(update.tokens, last=update.ending is not None)
+        tokens, self._unsent = output.ids[offset:], ""
+        if self._logprobs is not None:
+            self._logprobs += self._host.speller.details(tokens, update.scores)
+        ending = update.ending if output.stop_sequence is None else self._stopped(update, offset)
 
-        events: list[ServingEvent] = []
-        has_delta = self._deltas and bool(update.tokens or text)
+        new_chat = output.chat is not None and output.chat.position != self._chat_sent
+        has_delta = self._deltas and bool(tokens or text or new_chat)
         if self.request.snapshots and update.canvas is not None:
-            events.append(self._snapshot(update, update.canvas, finished=ended and not has_delta))
+            last = ending is not None and not has_delta
+            events.append(self._snapshot(update, update.canvas, finished=last))
         if has_delta:
-            self._text_sent += len(text)
-            events.append(self._delta(update, text))
-        if update.ending is not None:
-            events.append(self._reply(update, update.ending))
+            events.append(self._delta(update, offset, text, finished=ending is not None))
+        if ending is not None:
+            events.append(self._reply(update, ending))
         return events
 
     def checkpoint(self) -> Checkpoint:
@@ -102,61 +150,104 @@ class Transcript:
             tokens=self._output.ids.copy() if self._deltas else [],
             text_sent=self._text_sent,
             nfe=self._nfe if self._deltas else 0,
-            fingerprint=self._card.fingerprint,
+            fingerprint=self._fingerprint,
             prompt_tokens=self._prompt_tokens,
             queue_ms=self._queue_ms,
             ttft_ms=self._ttft_ms if self._deltas else None,
+            chat_sent=self._chat_sent,
+            scored=self._logprobs is not None,
         )
 
+    def _open(self) -> Delta:
+        self._unopened = False
+        usage = Usage(prompt_tokens=self._prompt_tokens)
+        fields = self._identity() | self._prompt_echo()
+        rid = self._command.rid
+        return Delta(rid=rid, token_offset=0, text="", token_ids=[], nfe=0, usage=usage, **fields)
+
+    def _error(self, failure: Failure) -> Error:
+        param = failure.param
+        if param == "structured_outputs" and self.request.plan.structured_outputs is None:
+            param = "tools"  # the engine cannot tell where a grammar came from
+        return Error(rid=self._command.rid, message=failure.message, code=failure.code, param=param)
+
+    def _stopped(self, update: Progress, offset: int) -> Ending:
+        """The engine cuts its tokens at every other ending, so a stop string in them is earlier."""
+        if update.ending is not None:
+            return Ending("stop_sequence_matched", None, update.ending.full_ids)
+        canvas = update.canvas or self._output.ids[:offset] + update.tokens
+        written = [token for token in canvas if token != self._host.card.mask_id]
+        return Ending("stop_sequence_matched", None, written)
+
     def _snapshot(self, update: Progress, canvas: list[int], *, finished: bool) -> Snapshot:
-        start = len(self.request.prompt)
-        end_ids = self.request.plan.end_ids(self._card)
+        start, speller = len(self.request.prompt), self._host.speller
+        draft = speller.draft(canvas, self.request.plan.end_ids(self._host.card), self._dialect)
         return Snapshot(
             rid=self._command.rid,
             token_offset=0,
             absolute_start=start,
             absolute_end=start + len(canvas),
-            text=self._output.spell(canvas),
+            text=speller.spell(canvas),
             token_ids=canvas,
             finished=finished,
             final_count=update.final_count,
-            draft_text=self._output.draft(canvas, end_ids),
+            draft_text=draft.removeprefix(self._known_start),
             **_counters(update),
         )
 
-    def _delta(self, update: Progress, text: str) -> Delta:
+    def _delta(self, update: Progress, offset: int, text: str, *, finished: bool) -> Delta:
+        fields = _counters(update)
+        self._text_sent += len(text)
+        if self._logprobs is not None:
+            fields["logprobs"] = self._logprobs[offset:]
+        if (chat := self._output.chat) is not None:
+            fields["chat"], self._chat_sent = chat.since(self._chat_sent), chat.position
         return Delta(
             rid=self._command.rid,
-            token_offset=len(self._output.ids) - len(update.tokens),
+            token_offset=offset,
             text=text,
-            token_ids=update.tokens,
-            finished=update.ending is not None,
-            **_counters(update),
+            token_ids=self._output.ids[offset:],
+            finished=finished,
+            **fields,
         )
 
     def _reply(self, update: Progress, ending: Ending) -> Reply:
-        command, output = self._command, self._output
+        command, output, speller = self._command, self._output, self._host.speller
+        fields = _counters(update) | self._identity()
+        if not command.stream:
+            fields |= self._prompt_echo()
+        if command.return_settings:
+            fields["settings"] = self.request.plan.settings(self._host.card.rules)
+        if ending.end_token is not None:
+            fields["end_token"] = speller.detail(ending.end_token, ending.end_score)
         usage = Usage(
             prompt_tokens=self._prompt_tokens,
             completion_tokens=len(output.ids) + (ending.end_token is not None),
+            reasoning_tokens=self._reasoning_tokens(),
             cached_tokens=update.cached_tokens,
         )
-        settings = self.request.plan.settings(self._card.rules) if command.return_settings else None
         return Reply(
             rid=command.rid,
             text=output.text,
             token_ids=output.ids,
             finish_reason=ending.reason,
-            full_text=output.spell(ending.full_ids),
+            full_text=speller.spell(ending.full_ids),
             full_token_ids=ending.full_ids,
             usage=usage,
-            settings=settings,
             timing=Timing(queue_ms=self._queue_ms, ttft_ms=self._ttft_ms, total_ms=self._age_ms()),
-            end_token=None if ending.end_token is None else output.detail(ending.end_token),
-            **_counters(update),
-            **self._identity(),
-            **({} if command.stream else self._prompt_echo()),
+            stop_sequence=output.stop_sequence,
+            logprobs=self._logprobs,
+            chat=output.chat and output.chat.whole(),
+            captures=ending.captures or None,
+            **fields,
         )
+
+    def _reasoning_tokens(self) -> int | None:
+        if (chat := self._output.chat) is None or not self._host.reasons:
+            return None
+        if chat.whole().reasoning is None:
+            return 0
+        return self._host.speller.reasoning_tokens(self._output.ids, chat.dialect)
 
     @property
     def _prompt_tokens(self) -> int:
@@ -165,19 +256,18 @@ class Transcript:
     def _identity(self) -> dict[str, Any]:
         return {
             "seed": self.request.plan.seed,
-            "worker": self._worker_name,
-            "fingerprint": self._card.fingerprint,
-            "warnings": [*self.request.plan.warnings, *self._prompt.warnings],
+            "worker": self._host.name,
+            "fingerprint": self._fingerprint,
+            "warnings": self._warnings,
         }
 
     def _prompt_echo(self) -> dict[str, Any]:
-        if not self._command.return_prompt:
-            return {}
-        ids, text = self._prompt.ids, self._prompt.text
-        return {
-            "prompt_text": self._output.spell(ids) if text is None else text,
-            "prompt_logprobs": [self._output.detail(token) for token in ids],
-        }
+        ids, text, speller = self._prompt.ids, self._prompt.text, self._host.speller
+        echo: dict[str, Any] = {}
+        if self._command.return_prompt or self._prompt_scores:
+            echo["prompt_logprobs"] = speller.details(ids, self._prompt_scores)
+            echo["prompt_text"] = speller.spell(ids) if text is None else text
+        return echo
 
     def _age_ms(self) -> float:
         return age_ms(self._created_s)

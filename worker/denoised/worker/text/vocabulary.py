@@ -2,11 +2,9 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tokenizers import Tokenizer
-
-from denoised.protocol.events import TokenDetail
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _CHUNK_CHARS = 16_384
@@ -14,12 +12,14 @@ _TOKENS_A_CUT_MAY_ADD = 32
 
 
 class Vocabulary:
-    """Encodes and decodes. It never changes once built, so threads may share it."""
+    """Encodes and decodes. Its answers never change, so threads may share it."""
 
     def __init__(self, tokenizer_json: str, mask_id: int | None) -> None:
         spec = json.loads(tokenizer_json)
         self.mask_id = mask_id
         self._added = {token["id"] for token in spec["added_tokens"]}
+        self._added_ids = {token["content"]: token["id"] for token in spec["added_tokens"]}
+        self._spellings: dict[int, tuple[str, bytes]] = {}
         self._special = {token["id"] for token in spec["added_tokens"] if token["special"]}
         # The tokenizer can read all of its special tokens as plain text, or none. With the mask
         # as the only special one, text can spell every token but that.
@@ -82,9 +82,21 @@ class Vocabulary:
             return False
         return _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token_id) or "") is not None
 
-    def detail(self, token_id: int) -> TokenDetail:
-        token = self._tokenizer.id_to_token(token_id) or ""
-        return TokenDetail(id=token_id, token=token, bytes=self._bytes(token_id, token))
+    def marker_id(self, marker: str) -> int | None:
+        """The id of a marker such as `</think>`, if it has a token of its own."""
+        return self._added_ids.get(marker)
+
+    def special_markers(self, markers: Iterable[str]) -> dict[int, str]:
+        """Those of the markers that skipping special tokens would hide, by id."""
+        ids = {self.marker_id(marker): marker for marker in markers}
+        return {i: marker for i, marker in ids.items() if i is not None and i in self._special}
+
+    def spelling(self, token_id: int) -> tuple[str, bytes]:
+        """A token as the vocabulary spells it, and the bytes that it stands for."""
+        if token_id not in self._spellings:
+            token = self._tokenizer.id_to_token(token_id) or ""
+            self._spellings[token_id] = token, self._bytes(token_id, token)
+        return self._spellings[token_id]
 
     def _bytes(self, token_id: int, token: str) -> bytes:
         if self.is_fallback_byte(token_id):

@@ -1,0 +1,168 @@
+"""Splits a chat's output into reasoning, content and tool calls while it arrives.
+
+Text waits for as long as its meaning depends on what follows. So the result is the same however
+the text is cut into pieces, and nothing that was given out is ever taken back.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from denoised.protocol.deltas import whole_chat
+from denoised.protocol.events import ChatOutput, ToolCall
+from denoised.worker.text.calls import InsideString
+from denoised.worker.text.formats import ReasoningFormat, ToolFormat
+from denoised.worker.text.stops import possible_start
+
+ChatPosition = tuple[int, int, int]  # characters of content and of reasoning, and calls
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What one job's output may hold beside content."""
+
+    reasoning: ReasoningFormat | None = None
+    starts_in_reasoning: bool = False  # the prompt has opened it
+    tools: ToolFormat | None = None
+    names: frozenset[str] = frozenset()
+    one_call: bool = False
+    calls_come_first: bool = False  # content is constrained, so nothing in it is a call
+
+    @property
+    def markers(self) -> list[str]:
+        found = [self.reasoning.opener, self.reasoning.closer] if self.reasoning else []
+        if self.tools:
+            found += filter(None, (self.tools.opener, self.tools.closer, self.tools.quote))
+        return found
+
+
+class ChatParser:
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self._content = self._reasoning = ""
+        self._calls: list[ToolCall] = []
+        self._rest = ""  # not yet understood
+        self._last = False
+        self._searched = 0  # how much of an open call is known not to end it
+        self._after_call = False
+        # A state reads what it can of the rest, and says whether it has handed over to another.
+        self._state: Callable[[], bool] = self._in_content
+        if dialect.reasoning:
+            self._state = self._in_reasoning if dialect.starts_in_reasoning else self._at_start
+
+    @property
+    def position(self) -> ChatPosition:
+        return len(self._content), len(self._reasoning), len(self._calls)
+
+    def push(self, text: str, *, last: bool = False) -> None:
+        self._rest += text
+        self._last = last
+        while self._state():
+            pass
+
+    def since(self, position: ChatPosition) -> ChatOutput | None:
+        if position == self.position:
+            return None
+        content, reasoning, calls = position
+        return ChatOutput(
+            content=self._content[content:] or None,
+            reasoning=self._reasoning[reasoning:] or None,
+            tool_calls=self._calls[calls:],
+        )
+
+    def whole(self) -> ChatOutput:
+        return whole_chat(self._content, self._reasoning, self._calls)
+
+    def _at_start(self) -> bool:
+        form, text = self._reasoning_format, self._rest.lstrip()
+        if text.startswith(form.opener):
+            return self._go(self._at_label, text.removeprefix(form.opener))
+        if text.startswith(form.closer):
+            return self._go(self._at_gap, text.removeprefix(form.closer))
+        if self._may_become(text, form.opener) or self._may_become(text, form.closer):
+            return False
+        return self._go(self._in_content, self._rest)
+
+    def _at_label(self) -> bool:
+        label = self._reasoning_format.label
+        if self._may_become(self._rest, label):
+            return False
+        return self._go(self._in_reasoning, self._rest.removeprefix(label))
+
+    def _in_reasoning(self) -> bool:
+        closer = self._reasoning_format.closer
+        text, closed, after = self._rest.partition(closer)
+        sure = len(text) if closed or self._last else possible_start(text, [closer])
+        thought = text[:sure].rstrip()
+        self._reasoning += thought if self._reasoning else thought.lstrip()
+        self._rest = text[len(thought) :]
+        return bool(closed) and self._go(self._at_gap, after)
+
+    def _at_gap(self) -> bool:
+        gap = self._reasoning_format.gap
+        if self._may_become(self._rest, gap):
+            return False
+        return self._go(
+            self._in_content, self._rest[: len(gap)].lstrip("\n") + self._rest[len(gap) :]
+        )
+
+    def _in_content(self) -> bool:
+        if self._after_call:
+            self._rest = self._rest.lstrip()
+            self._after_call = not self._rest
+        if (form := self._open_to_calls()) is None:
+            self._take_content(len(self._rest))
+            return False
+        text, opened, _ = self._rest.partition(form.opener)
+        if self._last and not opened:
+            self._take_content(len(text))
+            return False
+        # The space before a call belongs to the call.
+        sure = len(text) if opened else possible_start(text, [form.opener])
+        self._take_content(len(text[:sure].rstrip()))
+        if self._open_to_calls() is None:
+            return True
+        self._searched = 0
+        return bool(opened) and self._go(self._in_call, self._rest)
+
+    def _in_call(self) -> bool:
+        form = self.dialect.tools
+        assert form is not None
+        start = self._rest.index(form.opener) + len(form.opener)
+        while (end := self._rest.find(form.closer, max(start, self._searched))) >= 0:
+            self._searched = end + len(form.closer)
+            try:
+                call = form.read(self._rest[start:end])
+            except InsideString:
+                continue
+            except ValueError:
+                break
+            if call.name not in self.dialect.names:
+                break
+            self._calls.append(call)
+            self._after_call = True
+            return self._go(self._in_content, self._rest[self._searched :])
+        if end < 0 and not self._last:
+            return False
+        self._take_content(start)  # no call after all, though one may start further on
+        return self._go(self._in_content, self._rest)
+
+    def _open_to_calls(self) -> ToolFormat | None:
+        dialect = self.dialect
+        over = (dialect.one_call and self._calls) or (dialect.calls_come_first and self._content)
+        return None if over else dialect.tools
+
+    def _take_content(self, length: int) -> None:
+        self._content += self._rest[:length]
+        self._rest = self._rest[length:]
+
+    def _may_become(self, text: str, marker: str) -> bool:
+        return not self._last and len(text) < len(marker) and marker.startswith(text)
+
+    def _go(self, state: Callable[[], bool], rest: str) -> bool:
+        self._state, self._rest = state, rest
+        return True
+
+    @property
+    def _reasoning_format(self) -> ReasoningFormat:
+        assert self.dialect.reasoning is not None
+        return self.dialect.reasoning

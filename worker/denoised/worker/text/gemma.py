@@ -1,0 +1,136 @@
+"""A JSON schema as a grammar for Gemma's arguments: bare keys, and strings between markers.
+
+llguidance compiles schemas to JSON only. So the shapes that tools mostly have are translated here,
+and any other value is left to llguidance and written as JSON, which `read_gemma` also takes.
+"""
+
+import json
+import re
+from typing import Any
+
+from denoised.worker.text.calls import GEMMA_KEY, GEMMA_QUOTE
+from denoised.worker.text.lark import Lark, literal
+
+_REMARKS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
+_DEFINITIONS = ("$defs", "definitions")
+_KEYWORDS = {
+    "string": {"minLength", "maxLength"},
+    "array": {"items", "minItems", "maxItems"},
+    "object": {"properties", "required", "additionalProperties"},
+}
+_TYPES = ["string", "array", "object", "number", "boolean", "null"]
+_LONGEST = 2000  # a larger count is left to llguidance, which may refuse it
+
+
+class GemmaArguments:
+    def __init__(self, lark: Lark, root: dict[str, Any]) -> None:
+        self._lark = lark
+        self._root = root
+        self._definitions = {k: root[k] for k in _DEFINITIONS if isinstance(root.get(k), dict)}
+        self._targets = {
+            f"#/{place}/{name}": schema
+            for place, schemas in self._definitions.items()
+            for name, schema in schemas.items()
+            if re.fullmatch(r"[\w.-]+", name)
+        }
+        self._rules: dict[str, str] = {}
+
+    def expression(self) -> str:
+        # Other references would not survive the cutting of the schema into parts.
+        text = json.dumps(self._root)
+        if '"$id"' in text or set(re.findall(r'"\$ref": "(.*?)"', text)) - self._targets.keys():
+            return self._lark.json(self._root, "")
+        return self._value({k: v for k, v in self._root.items() if k not in _DEFINITIONS})
+
+    def _value(self, schema: Any) -> str:
+        if schema is True:
+            schema = {}
+        if not isinstance(schema, dict):
+            return self._as_json({"allOf": [schema]})
+        own = {key: value for key, value in schema.items() if key not in _REMARKS}
+        body = self._native(own)
+        return self._as_json(own) if body is None else self._lark.rule(body)
+
+    def _native(self, schema: dict[str, Any]) -> str | None:
+        keys, kind = schema.keys(), schema.get("type")
+        if not keys:
+            return self._shared("any", {"type": _TYPES})
+        if keys == {"$ref"} and isinstance(target := schema["$ref"], str):
+            return self._shared(target, self._targets[target])
+        if keys == {"anyOf"} and isinstance(schema["anyOf"], list):
+            return " | ".join(map(self._value, schema["anyOf"])) or None
+        if keys - {"type"} in ({"enum"}, {"const"}) and kind in (None, "string"):
+            return self._strings(schema.get("enum", [schema.get("const")]))
+        if isinstance(kind, list):
+            return " | ".join(self._value(schema | {"type": one}) for one in kind) or None
+        if not isinstance(kind, str) or kind not in _KEYWORDS or keys - {"type"} - _KEYWORDS[kind]:
+            return None
+        return {"string": self._string, "array": self._array, "object": self._object}[kind](schema)
+
+    def _shared(self, key: str, schema: Any) -> str:
+        if key not in self._rules:
+            self._rules[key] = self._lark.reserve()
+            self._lark.define(self._rules[key], self._value(schema))
+        return self._rules[key]
+
+    def _strings(self, options: Any) -> str | None:
+        if not isinstance(options, list) or not options:
+            return None
+        if not all(isinstance(text, str) and text and GEMMA_QUOTE not in text for text in options):
+            return None
+        return self._quoted(self._lark.terminal(" | ".join(map(literal, options))))
+
+    def _string(self, schema: dict[str, Any]) -> str | None:
+        if (bounds := _bounds(schema, "minLength", "maxLength")) is None:
+            return None
+        least, most = bounds
+        text = self._lark.text_without(GEMMA_QUOTE, f"{{{max(least, 1)},{most or ''}}}")
+        return self._quoted(text if least else f"{text}?")
+
+    def _array(self, schema: dict[str, Any]) -> str | None:
+        bounds, items = _bounds(schema, "minItems", "maxItems"), schema.get("items", {})
+        if bounds is None or not isinstance(items, dict):
+            return None
+        (least, most), item = bounds, self._value(items)
+        count = f"{{{max(least - 1, 0)},{most - 1 if most else ''}}}"
+        more = "" if most == 1 else f'("," {item}){count}'
+        return f'"[" ({item} {more}){"" if least else "?"} "]"'
+
+    def _object(self, schema: dict[str, Any]) -> str | None:
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        if not isinstance(properties, dict) or not isinstance(required, list):
+            return None
+        if False in properties.values() or not all(name in list(properties) for name in required):
+            return None
+        if properties or (others := schema.get("additionalProperties", {})) is False:
+            return f'"{{" {self._members(properties, required)} "}}"'
+        key = self._lark.terminal(f"/{GEMMA_KEY}/ & /[^\\x00-\\x1f]+/")
+        member = self._lark.rule(f'{key} ":" {self._value(others)}')
+        return f'"{{" ({member} ("," {member})*)? "}}"'
+
+    def _members(self, properties: dict[str, Any], required: list[str]) -> str:
+        """In the order of their names, as Gemma's template writes them. Built from the end."""
+        first = later = '""'
+        for name in sorted(properties, key=str.lower, reverse=True):
+            key = name if re.fullmatch(GEMMA_KEY, name) else json.dumps(name, ensure_ascii=False)
+            member = f'{literal(key)} ":" {self._value(properties[name])}'
+            needed = name in required
+            first = self._lark.rule(f"{member} {later}" + ("" if needed else f" | {first}"))
+            later = self._lark.rule(f'("," {member}){"" if needed else "?"} {later}')
+        return first
+
+    def _quoted(self, text: str) -> str:
+        quote = self._lark.marker(GEMMA_QUOTE)
+        whole = f"{quote} {text} {quote}"
+        return whole if self._lark.is_token(GEMMA_QUOTE) else self._lark.terminal(whole)
+
+    def _as_json(self, schema: dict[str, Any]) -> str:
+        refers = '"$ref"' in json.dumps(schema)
+        return self._lark.json(schema | self._definitions if refers else schema, "")
+
+
+def _bounds(schema: dict[str, Any], low: str, high: str) -> tuple[int, int | None] | None:
+    least, most = schema.get(low, 0), schema.get(high, _LONGEST)
+    if type(least) is int and type(most) is int and 0 <= least <= most and 0 < most <= _LONGEST:
+        return least, schema.get(high)
+    return None

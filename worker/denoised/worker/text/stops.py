@@ -1,0 +1,57 @@
+"""Finds stop strings in text that arrives a token at a time."""
+
+from collections.abc import Iterable, Sequence
+
+
+def possible_start(text: str, markers: Iterable[str]) -> int:
+    """Where the longest end of the text begins that could still grow into a marker."""
+    earliest = len(text)
+    for marker in markers:
+        at = text.find(marker[0], max(0, len(text) - len(marker) + 1), earliest)
+        while at >= 0 and not marker.startswith(text[at:]):
+            at = text.find(marker[0], at + 1, earliest)
+        earliest = earliest if at < 0 else at
+    return earliest
+
+
+class StopStrings:
+    """Lets text through once it cannot be part of a stop string."""
+
+    def __init__(self, stops: Sequence[str], *, include: bool) -> None:
+        self.matched: str | None = None
+        self._stops = stops
+        self._include = include
+        self._held = ""
+        self._searched = 0  # a match that ends within this much of the held text is not new
+
+    def push(self, text: str, ahead: str = "", *, counts: bool) -> str:
+        """The text to send after one more token. A match is ignored unless it `counts`.
+
+        `ahead` is text that the tokens so far spell, but that a later call will bring as `text`.
+        """
+        held = self._held + text
+        seen = held + ahead
+        if counts and (match := self._first_match(seen)):
+            end, self.matched = match
+            self._held = ""
+            return seen[: end if self._include else end - len(self.matched)]
+        free = possible_start(held, self._stops)
+        self._held, self._searched = held[free:], max(self._searched, len(seen)) - free
+        return held[:free]
+
+    def finish(self) -> str:
+        """The text that was held back."""
+        held, self._held = self._held, ""
+        return held
+
+    def _first_match(self, text: str) -> tuple[int, str] | None:
+        """The end of the match that ends first, and the longest stop string that ends there."""
+        matches = [
+            (at + len(stop), at, stop)
+            for stop in self._stops
+            if (at := text.find(stop, max(0, self._searched - len(stop) + 1))) >= 0
+        ]
+        if not matches:
+            return None
+        end, _, stop = min(matches)
+        return end, stop

@@ -1,0 +1,83 @@
+"""A chat's tools, and what it asks to be done with them."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from denoised.protocol.commands import ChatInput
+from denoised.protocol.fields import quoted
+from denoised.worker.errors import JobError
+
+MOST_TOOLS = 128
+
+_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
+_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    schema: dict[str, Any]
+    strict: bool
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    tools: list[Tool]  # those that may be called
+    required: bool
+    one_call: bool
+
+    @property
+    def enforced(self) -> bool:
+        return self.required or self.one_call or any(tool.strict for tool in self.tools)
+
+
+def tool_use(chat: ChatInput) -> ToolUse | None:
+    """None if the model is to call nothing. Raises JobError."""
+    tools, choice = _tools(chat.tools or []), chat.tool_choice
+    if isinstance(choice, dict):
+        function = choice.get("function")
+        name = function.get("name") if isinstance(function, dict) else None
+        if choice.get("type") != "function" or not isinstance(name, str):
+            _refuse("tool_choice", "should name a tool as {type: function, function: {name}}")
+        if name not in tools:
+            _refuse("tool_choice", f"names {quoted(name)}, which is not among the tools")
+        return ToolUse([tools[name]], required=True, one_call=True)
+    if choice not in (None, "none", "auto", "required"):
+        _refuse("tool_choice", "should be none, auto, required or a named function")
+    if choice == "required" and not tools:
+        _refuse("tool_choice", "is required, but there are no tools")
+    if choice == "none" or not tools:
+        return None
+    return ToolUse(list(tools.values()), choice == "required", chat.parallel_tool_calls is False)
+
+
+def _tools(listed: list[dict[str, Any]]) -> dict[str, Tool]:
+    if len(listed) > MOST_TOOLS:
+        _refuse("tools", f"is limited to {MOST_TOOLS} tools")
+    tools: dict[str, Tool] = {}
+    for n, entry in enumerate(listed):
+        tool = _tool(entry, f"tools[{n}]")
+        if tools.setdefault(tool.name, tool) is not tool:
+            _refuse("tools", f"has two tools named {quoted(tool.name)}")
+    return tools
+
+
+def _tool(entry: dict[str, Any], where: str) -> Tool:
+    if entry.get("type", "function") != "function":
+        raise JobError("unsupported", f"{where} should have the type 'function'.", "tools")
+    if not isinstance(function := entry.get("function"), dict):
+        _refuse(where, "should be {type: function, function: {name, description, parameters}}")
+    if not isinstance(name := function.get("name"), str) or not _NAME.fullmatch(name):
+        _refuse(where, "needs a name of 1 to 64 characters of A-Z a-z 0-9 _ . : -")
+    for key, kind, words in (("parameters", dict, "a map"), ("strict", bool, "true or false")):
+        if not isinstance(function.get(key), kind | None):
+            _refuse(f"{where}.function.{key}", f"should be {words}")
+    schema = {"type": "object"} | (function.get("parameters") or _NO_ARGUMENTS)
+    if schema["type"] != "object":
+        _refuse(f"{where}.function.parameters", "should be the schema of an object")
+    return Tool(name, schema, bool(function.get("strict")))
+
+
+def _refuse(where: str, problem: str) -> NoReturn:
+    raise JobError("invalid_request", f"{where} {problem}.", where.partition("[")[0])
