@@ -1,20 +1,26 @@
-"""A proxy that loses one reply: the server has acted, and the caller cannot know."""
+"""A proxy that cuts a connection at a chosen call. The caller cannot know if the server acted."""
 
 import selectors
 import socket
 import threading
+import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
+
+
+class _Trap(NamedTuple):
+    request_has: bytes
+    reply_has: bytes | None  # None: the request itself is lost
 
 
 class LossyProxy:
     def __init__(self, target: Path) -> None:
-        path = target.with_name("proxy.sock")
+        path = target.with_name(f"{uuid.uuid4().hex[:8]}.sock")
         self.url = f"unix://{path}"
         self.losses = 0
         self._target = str(target)
-        self._markers: tuple[bytes, bytes] | None = None
+        self._trap: _Trap | None = None
         self._listener = socket.create_server(str(path), family=socket.AF_UNIX)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
@@ -33,8 +39,13 @@ class LossyProxy:
             key.fileobj.close()
         self._selector.close()
 
+    def lose_request(self, *, request_has: bytes) -> None:
+        """The server gets only the first half of the next such request."""
+        self._trap = _Trap(request_has, None)
+
     def lose_reply(self, *, request_has: bytes, reply_has: bytes = b"") -> None:
-        self._markers = (request_has, reply_has)
+        """The server carries out the next such request, and its reply goes nowhere."""
+        self._trap = _Trap(request_has, reply_has)
 
     def _run(self) -> None:
         while self._open:
@@ -43,13 +54,17 @@ class LossyProxy:
                     self._accept()
                 elif key.fileobj.fileno() != -1 and not self._forward(key.fileobj, key.data):
                     for end in (key.fileobj, key.data):
+                        self._requests.pop(end, None)
                         self._selector.unregister(end)
                         end.close()
 
     def _accept(self) -> None:
         caller, _ = self._listener.accept()
         upstream = socket.socket(socket.AF_UNIX)
-        upstream.connect(self._target)
+        if upstream.connect_ex(self._target):  # the server is down
+            caller.close()
+            upstream.close()
+            return
         self._requests[upstream] = b""
         self._selector.register(caller, selectors.EVENT_READ, upstream)
         self._selector.register(upstream, selectors.EVENT_READ, caller)
@@ -59,15 +74,23 @@ class LossyProxy:
             data = source.recv(1 << 20)
             if sink in self._requests:
                 self._requests[sink] = data
-            elif self._is_marked(self._requests[source], data):
-                self._markers = None
-                self.losses += 1
+                if self._springs(data, None):
+                    sink.sendall(data[: len(data) // 2])
+                    return False
+            elif not data.startswith(b"-NOSCRIPT") and self._springs(self._requests[source], data):
                 return False
             sink.sendall(data)
             return bool(data)
         return False
 
-    def _is_marked(self, request: bytes, reply: bytes) -> bool:
-        if self._markers is None or reply.startswith(b"-NOSCRIPT"):
+    def _springs(self, request: bytes, reply: bytes | None) -> bool:
+        trap = self._trap
+        if trap is None or trap.request_has not in request:
             return False
-        return self._markers[0] in request and self._markers[1] in reply
+        if (trap.reply_has is None) != (reply is None) or (trap.reply_has or b"") not in (
+            reply or b""
+        ):
+            return False
+        self._trap = None
+        self.losses += 1
+        return True

@@ -88,7 +88,7 @@ class Fleet:
             print(f"--- {worker.name}\n{worker.output[-6000:]}")  # shown if the test has failed
 
     def start(
-        self, model: str | Path = SCRIPTED, *, wait: bool = True, **settings: Any
+        self, model: str | Path = SCRIPTED, *, wait: bool = True, module: str = "", **settings: Any
     ) -> WorkerProcess:
         """Start a worker with any WorkerSettings. With `wait`, return once it has joined."""
         settings = {"name": f"w{len(self._workers)}", "model": model} | self._defaults | settings
@@ -98,8 +98,8 @@ class Fleet:
             else str(value)
             for name, value in settings.items()
         }
-        module = "tests.support.scripted_worker" if model == SCRIPTED else "denoised.worker.service"
-        worker = WorkerProcess(settings["name"], module, variables, self._folder)
+        usual = "tests.support.scripted_worker" if model == SCRIPTED else "denoised.worker.service"
+        worker = WorkerProcess(settings["name"], module or usual, variables, self._folder)
         self._workers.append(worker)
         if wait:
             worker.wait_until_ready()
