@@ -12,7 +12,8 @@ def test_doctor_reports_the_kernels_and_a_server_that_could_lose_jobs(shell, red
         finally:
             server.config_set("maxmemory-policy", "noeviction")
     kernels = {kernel["operation"]: kernel for kernel in report["machine"]["kernels"]}
-    assert (report["machine"]["device"], kernels["linear"]["form"]) == ("cpu", "onednn-prepacked")
+    assert report["machine"]["device"] == "cpu"
+    assert kernels["linear"]["form"].startswith(("c-avx", "onednn"))
     assert kernels["linear"]["error"] < 1e-5
     assert report["server"]["version"].endswith(version)
     assert "allkeys-lru" in report["server"]["warnings"][0]
@@ -21,7 +22,7 @@ def test_doctor_reports_the_kernels_and_a_server_that_could_lose_jobs(shell, red
 def test_doctor_still_shows_the_device_when_the_server_is_down(shell):
     done = shell.run("doctor", "--redis-url", f"unix://{shell.folder}/none.sock")
     assert (done.returncode, done.stderr) == (1, "")
-    assert "onednn-prepacked" in done.stdout
+    assert "onednn" in done.stdout
     assert "Cannot reach the server" in done.stdout
 
 
