@@ -15,8 +15,10 @@ import psutil
 from tests.support.waiting import wait_for
 
 SCRIPTED = "scripted"  # as a model: the engine of `scripted.py`, which needs no torch
+PARROT = "parrot"  # likewise `parrot.py`, which says the last user message back
 
 _ROOT = Path(__file__).parents[2]
+_STAND_INS = {SCRIPTED: "tests.support.scripted_worker", PARROT: "tests.support.parrot"}
 
 
 def has_ended(process: psutil.Process) -> bool:
@@ -98,8 +100,8 @@ class Fleet:
             else str(value)
             for name, value in settings.items()
         }
-        usual = "tests.support.scripted_worker" if model == SCRIPTED else "denoised.worker.service"
-        worker = WorkerProcess(settings["name"], module or usual, variables, self._folder)
+        module = module or _STAND_INS.get(model, "denoised.worker.service")
+        worker = WorkerProcess(settings["name"], module, variables, self._folder)
         self._workers.append(worker)
         if wait:
             worker.wait_until_ready()
