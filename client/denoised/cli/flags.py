@@ -119,6 +119,8 @@ def _build(model: type[BaseModel], values: dict[str, Any]) -> BaseModel:
     for name, value in given.items():
         if _kind(model.model_fields[name].annotation) is dict:
             given[name] = _parse_json(name, value)
+        elif value == "-1" and _kind(model.model_fields[name].annotation) is int:
+            given[name] = -1  # pydantic reads no literal number from text
     try:
         if issubclass(model, BaseSettings):
             return model(**given)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import BaseModel, Field
 
+from denoised.cli.controls import Controls
 from denoised.cli.errors import CommandError
 from denoised.cli.flags import Flags
 from denoised.cli.follow import Shown, follow, is_live
@@ -30,20 +31,27 @@ class Ticket(BaseModel):
 
 
 def generate(
-    prompt: PromptText, form: Form, display: Shown, place: Where, sampling: Sampling
+    prompt: PromptText,
+    form: Form,
+    display: Shown,
+    place: Where,
+    sampling: Sampling,
+    controls: Controls,
 ) -> None:
     """Submit a job and show its text as it denoises. Ctrl-C aborts the job."""
-    options: dict[str, Any] = form.options(sampling)
+    options: dict[str, Any] = form.options(sampling) | controls.options()
+    constrained = "structured_outputs" in options and "tools" not in options
     options["stream_mode"] = "denoise" if is_live(display) else "block_append"
     given = form.read(prompt)
 
     async def work(client: AsyncClient) -> Reply:
         content = form.wrap(given, (await client.status()).model)
+        view = JobView(answer_only=constrained and isinstance(content[0], dict))
         # The id is ours from the start, so that even an interrupted submit can be taken back.
         job = client.job(uuid.uuid4().hex)
         try:
             job = await client.submit(content, rid=job.id, **options)
-            return await follow(client, job, JobView(), display)
+            return await follow(client, job, view, display)
         except (asyncio.CancelledError, WaitTimeout):
             note(await _take_back(job))
             raise
@@ -51,7 +59,10 @@ def generate(
             await _take_back(job)
             raise
 
-    _refuse_aborted(run_with(place.located(), work))
+    reply = run_with(place.located(), work)
+    _refuse_aborted(reply)
+    if constrained and reply.finish_reason not in ("grammar_completed", "eos_token_generated"):
+        note(f"The output was cut short ({reply.finish_reason}), so it may not be whole.", "yellow")
 
 
 def submit(
@@ -60,13 +71,16 @@ def submit(
     ticket: Annotated[Ticket, Flags()],
     place: Where,
     sampling: Sampling,
+    controls: Controls,
 ) -> None:
     """Queue a job and print its id."""
-    options = form.options(sampling) | ticket.model_dump()
+    options = form.options(sampling) | controls.options() | ticket.model_dump()
     given = form.read(prompt)
 
     async def work(client: AsyncClient) -> AsyncJob:
-        return await client.submit(form.wrap(given, (await client.status()).model), **options)
+        content = form.wrap(given, (await client.status()).model)
+        job: AsyncJob = await client.submit(content, **options)
+        return job
 
     print(run_with(place.located(), work).id, flush=True)
 

@@ -15,6 +15,9 @@ _FINISH_NOTES = {
     "max_model_len_reached": "filled the model's context",
     "max_nfe_reached": "reached --max-nfe",
     "max_repetition_run_reached": "reached --max-repetition-run",
+    "stop_sequence_matched": "reached --stop",
+    "time_limit_reached": "reached --time-limit-ms",
+    "grammar_completed": "",
 }
 
 
@@ -23,6 +26,7 @@ class JobView:
     """What is known of a job so far. One thread may feed it while another draws it."""
 
     as_ids: bool = False  # the model has no tokenizer
+    answer_only: bool = False  # of a chat: leave out the reasoning, so a program can read the rest
     waiting_note: str = "waiting"
     accepted_s: float | None = None
     final: str = ""
@@ -77,6 +81,8 @@ class JobView:
         yield plain(self.summary(), "dim")
 
     def _spell(self, event: Delta | Reply, *, follows: bool) -> str:
+        if self.answer_only:
+            return (event.chat and event.chat.content) or ""
         if not self.as_ids:
             return event.text
         ids = "".join(f" {token}" for token in event.token_ids)

@@ -45,6 +45,8 @@ class PromptForm(BaseModel):
     def options(self, sampling: SamplingParams) -> dict[str, Any]:
         """Only what was given, so that the operator's defaults apply to the rest."""
         given = {name: getattr(sampling, name) for name in sampling.model_fields_set}
+        if sampling.length_penalty is not None:
+            given["length_penalty"] = sampling.length_penalty.model_dump()
         if self.suffix is None:
             return given
         if "max_tokens" not in given:

@@ -237,7 +237,7 @@ class Transcript:
             timing=Timing(queue_ms=self._queue_ms, ttft_ms=self._ttft_ms, total_ms=self._age_ms()),
             stop_sequence=output.stop_sequence,
             logprobs=self._logprobs,
-            chat=output.chat and output.chat.whole(),
+            chat=None if output.chat is None else output.chat.whole(),
             captures=ending.captures or None,
             **fields,
         )

@@ -1,0 +1,102 @@
+"""The flags that constrain a job's output or give it tools."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field
+
+from denoised.cli.errors import UsageError
+from denoised.cli.flags import Flags, flag_of
+from denoised.protocol.limits import MAX_COMMAND_BYTES
+
+_CONSTRAINTS = ("json_schema", "json_object", "regex", "choice", "grammar")
+
+
+class OutputControls(BaseModel):
+    json_schema: str | None = Field(
+        default=None, description="Write JSON that fits this schema: a file, or the JSON itself."
+    )
+    json_object: bool = Field(default=False, description="Write any JSON object.")
+    regex: str | None = Field(default=None, description="Write text that matches this regex.")
+    choice: list[str] | None = Field(default=None, description="Write one of these texts.")
+    grammar: str | None = Field(
+        default=None, description="Follow this Lark or GBNF grammar: a file, or the grammar itself."
+    )
+    whitespace_pattern: str | None = Field(
+        default=None, description="A regex for the whitespace inside JSON. Empty is compact."
+    )
+    tools: str | None = Field(
+        default=None,
+        description="A JSON list of tools in OpenAI's form: a file, or the JSON itself.",
+    )
+    tool_choice: str | None = Field(
+        default=None, description="auto, none, required, or the name of the tool to call."
+    )
+    parallel_tool_calls: bool | None = Field(
+        default=None, description="Whether one answer may hold several calls."
+    )
+
+    def options(self) -> dict[str, Any]:
+        """Keywords for `submit`, of only what was given."""
+        given = {
+            "structured_outputs": self._constraint(),
+            "tools": None if self.tools is None else _json("tools", self.tools),
+            "tool_choice": self._tool_choice(),
+            "parallel_tool_calls": self.parallel_tool_calls,
+        }
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _constraint(self) -> dict[str, Any] | None:
+        given = [name for name in _CONSTRAINTS if getattr(self, name) not in (None, False)]
+        if len(given) > 1:
+            raise UsageError(f"Give {flag_of(given[0])} or {flag_of(given[1])}, not both.")
+        spacing = (
+            {}
+            if self.whitespace_pattern is None
+            else self.model_dump(include={"whitespace_pattern"})
+        )
+        if spacing and self.json_schema is None and not self.json_object:
+            raise UsageError("--whitespace-pattern needs --json-schema or --json-object.")
+        if self.json_schema is not None:
+            return {"json": _json("json_schema", self.json_schema), **spacing}
+        if self.grammar is not None:
+            inline = ":" in self.grammar and not _is_file(self.grammar)
+            return {"grammar": self.grammar if inline else _read("grammar", self.grammar)}
+        return {given[0]: getattr(self, given[0]), **spacing} if given else None
+
+    def _tool_choice(self) -> str | dict[str, Any] | None:
+        if self.tool_choice in (None, "auto", "none", "required"):
+            return self.tool_choice
+        return {"type": "function", "function": {"name": self.tool_choice}}
+
+
+Controls = Annotated[OutputControls, Flags()]
+
+
+def _json(name: str, value: str) -> Any:
+    inline = value.lstrip().startswith(("{", "["))
+    try:
+        return json.loads(value if inline else _read(name, value))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{flag_of(name)} is not valid JSON: {error}.") from None
+
+
+def _is_file(value: str) -> bool:
+    try:
+        return Path(value).is_file()
+    except OSError:  # too long for a name
+        return False
+
+
+def _read(name: str, path: str) -> str:
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(MAX_COMMAND_BYTES + 1)
+        if len(data) > MAX_COMMAND_BYTES:
+            raise UsageError(f"{flag_of(name)}: the file has over {MAX_COMMAND_BYTES:,} bytes.")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"{flag_of(name)}: cannot read {path!r:.200}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{flag_of(name)}: the file is not UTF-8 text.") from None
