@@ -13,6 +13,7 @@ from denoised.protocol.faults import RecordError
 from denoised.worker.card import ModelCard
 from denoised.worker.errors import JobError
 from denoised.worker.service.claim import Claim
+from denoised.worker.service.closing import published_deltas
 from denoised.worker.service.link import Link
 from denoised.worker.text.frontend import Frontend
 from denoised.worker.text.transcript import Transcript, error_event
@@ -40,12 +41,21 @@ class Opener:
         return await _attempt(claim, read, inline=not is_long(claim))
 
     async def open(self, claim: Claim, command: Generate) -> Transcript | Error:
+        resume = claim.checkpoint
+        # Log probabilities are not stored twice: those of the tokens so far are in their deltas.
+        scored = resume is not None and resume.scored and resume.tokens
+        published = await published_deltas(claim.rid, self._link) if scored else []
+
         def open_job() -> Transcript:
             return self._frontend.open(
-                command, key=claim.key, arrived_s=claim.arrived_s, resume=claim.checkpoint
+                command,
+                key=claim.key,
+                arrived_s=claim.arrived_s,
+                resume=resume,
+                published=published,
             )
 
-        tiny = len(claim.data) <= _TINY_BYTES and claim.checkpoint is None
+        tiny = len(claim.data) <= _TINY_BYTES and resume is None
         return await _attempt(claim, open_job, inline=tiny and not has_grammar(command))
 
 
