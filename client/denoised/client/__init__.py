@@ -1,7 +1,7 @@
 """Submit jobs to a Denoised queue, and poll, follow or abort them from any process."""
 
 from denoised.client._async_client import AsyncClient
-from denoised.client._async_job import AsyncJob
+from denoised.client._async_job import AsyncJob, AsyncTypedJob
 from denoised.client._errors import (
     DenoisedError,
     InvalidRequest,
@@ -13,7 +13,8 @@ from denoised.client._errors import (
     WaitTimeout,
 )
 from denoised.client._options import SubmitOptions
-from denoised.client._sync import Client, Job
+from denoised.client._parsed import ParsedReply, UnparsedOutput
+from denoised.client._sync import Client, Job, TypedJob
 from denoised.client._views import DeadLetter, Ended, JobInfo, OpenJob, QueueStatus
 from denoised.protocol.events import Delta, Error, Reply, ServingEvent, Snapshot
 from denoised.protocol.status import ModelInfo, WorkerInfo
@@ -21,6 +22,7 @@ from denoised.protocol.status import ModelInfo, WorkerInfo
 __all__ = [
     "AsyncClient",
     "AsyncJob",
+    "AsyncTypedJob",
     "Client",
     "DeadLetter",
     "Delta",
@@ -35,6 +37,7 @@ __all__ = [
     "ModelInfo",
     "OpenJob",
     "Overloaded",
+    "ParsedReply",
     "QueueStatus",
     "Reply",
     "ServerError",
@@ -42,6 +45,8 @@ __all__ = [
     "ServingEvent",
     "Snapshot",
     "SubmitOptions",
+    "TypedJob",
+    "UnparsedOutput",
     "WaitTimeout",
     "WorkerInfo",
 ]

@@ -4,14 +4,15 @@
 
 import time
 from collections.abc import AsyncGenerator
-from typing import Self, Unpack
+from typing import Self, Unpack, overload
 
-from denoised.client._async_job import AsyncJob
+from denoised.client._async_job import AsyncJob, AsyncTypedJob
 from denoised.client._errors import InvalidRequest, Overloaded, ServerError, WaitTimeout
 from denoised.client._link import Link, deadline_in, queue_settings
 from denoised.client._lists import dead_letters, open_jobs, revived
 from denoised.client._names import checked_cursor, checked_name
 from denoised.client._options import Prompt, SubmitOptions, generate_command
+from denoised.client._parsed import Model, with_schema
 from denoised.client._status import Census, likely_cause, read_status
 from denoised.client._views import DeadLetter, Ended, OpenJob, QueueStatus
 from denoised.protocol.codec import too_large
@@ -56,14 +57,39 @@ class AsyncClient:
         """Close the connections. Jobs go on."""
         await self._link.close()
 
-    async def submit(self, prompt: Prompt, **options: Unpack[SubmitOptions]) -> AsyncJob:
-        """Queue a job for text, token ids or chat messages. A known `rid` gives that same job."""
-        rid, data = generate_command(prompt, options)
-        return await self._submit(rid, data)
+    @overload
+    async def submit(
+        self, prompt: Prompt, *, response_model: None = None, **options: Unpack[SubmitOptions]
+    ) -> AsyncJob: ...
+    @overload
+    async def submit(
+        self, prompt: Prompt, *, response_model: type[Model], **options: Unpack[SubmitOptions]
+    ) -> AsyncTypedJob[Model]: ...
+    async def submit(
+        self,
+        prompt: Prompt,
+        *,
+        response_model: type[Model] | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> AsyncJob:
+        """Queue a job for text, token ids or chat messages. A known `rid` gives that same job.
 
-    def job(self, rid: str) -> AsyncJob:
+        With a `response_model`, the output follows its schema and `result().parsed` is an instance.
+        """
+        if response_model is None:
+            return await self._submit(*generate_command(prompt, options))
+        job = await self.submit(prompt, **with_schema(options, response_model))
+        return AsyncTypedJob(self._link, job.id, response_model, recorded=True)
+
+    @overload
+    def job(self, rid: str, response_model: None = None) -> AsyncJob: ...
+    @overload
+    def job(self, rid: str, response_model: type[Model]) -> AsyncTypedJob[Model]: ...
+    def job(self, rid: str, response_model: type[Model] | None = None) -> AsyncJob:
         """A handle on a job that any process has submitted."""
-        return AsyncJob(self._link, checked_name(rid, "rid"), recorded=False)
+        if response_model is None:
+            return AsyncJob(self._link, checked_name(rid, "rid"), recorded=False)
+        return AsyncTypedJob(self._link, checked_name(rid, "rid"), response_model, recorded=False)
 
     async def endings(
         self, name: str, after: str | None = None, *, timeout: float | None = None

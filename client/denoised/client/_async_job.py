@@ -7,10 +7,12 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
+from typing import Generic
 
 from denoised.client._errors import InvalidRequest, JobFailed, JobLost, ServerError, WaitTimeout
 from denoised.client._link import Link, deadline_in
 from denoised.client._names import START, checked_cursor
+from denoised.client._parsed import Model, ParsedReply, checked_model, parse
 from denoised.client._status import likely_cause, read_status
 from denoised.client._tally import Tally
 from denoised.client._views import JobInfo
@@ -152,3 +154,15 @@ class AsyncJob:
             return decode_event(entry.fields.get(b"data", b""))
         except RecordError as error:
             raise ServerError(f"Entry {entry.id} of job {self.id} is no event. {error}") from None
+
+
+class AsyncTypedJob(AsyncJob, Generic[Model]):
+    """A job with a `response_model`."""
+
+    def __init__(self, link: Link, rid: str, model: type[Model], *, recorded: bool) -> None:
+        super().__init__(link, rid, recorded=recorded)
+        self._model = checked_model(model)
+
+    async def result(self, timeout: float | None = DEFAULT_TIMEOUT_S) -> ParsedReply[Model]:
+        """The reply, with the instance as `parsed`. Raises UnparsedOutput if there is none."""
+        return parse(await super().result(timeout), self._model)

@@ -3,13 +3,14 @@
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing
 from functools import partial
-from typing import Self, Unpack
+from typing import Generic, Self, Unpack, overload
 
 from denoised.client._async_client import DEFAULT_RECONNECT_S, AsyncClient
 from denoised.client._async_job import DEFAULT_TIMEOUT_S, AsyncJob
 from denoised.client._link import deadline_in, queue_settings
 from denoised.client._names import checked_name
 from denoised.client._options import Prompt, SubmitOptions
+from denoised.client._parsed import Model, ParsedReply, checked_model, parse, with_schema
 from denoised.client._portal import Portal
 from denoised.client._views import DeadLetter, Ended, JobInfo, OpenJob, QueueStatus
 from denoised.protocol.events import Reply, ServingEvent
@@ -70,6 +71,18 @@ class Job:
         return AsyncJob(client._link, self.id, recorded=self._recorded)
 
 
+class TypedJob(Job, Generic[Model]):
+    """A job with a `response_model`."""
+
+    def __init__(self, portal: Portal, rid: str, model: type[Model], *, recorded: bool) -> None:
+        super().__init__(portal, rid, recorded=recorded)
+        self._model = checked_model(model)
+
+    def result(self, timeout: float | None = DEFAULT_TIMEOUT_S) -> ParsedReply[Model]:
+        """The reply, with the instance as `parsed`. Raises UnparsedOutput if there is none."""
+        return parse(super().result(timeout), self._model)
+
+
 class Client:
     """A queue's producer side. Threads may share it, and it survives a fork.
 
@@ -106,14 +119,40 @@ class Client:
         """Close the connections. Jobs go on."""
         self._portal.close()
 
-    def submit(self, prompt: Prompt, **options: Unpack[SubmitOptions]) -> Job:
-        """Queue a job for text, token ids or chat messages. A known `rid` gives that same job."""
-        job = self._portal.call(lambda client: client.submit(prompt, **options))
-        return Job(self._portal, job.id, recorded=True)
+    @overload
+    def submit(
+        self, prompt: Prompt, *, response_model: None = None, **options: Unpack[SubmitOptions]
+    ) -> Job: ...
+    @overload
+    def submit(
+        self, prompt: Prompt, *, response_model: type[Model], **options: Unpack[SubmitOptions]
+    ) -> TypedJob[Model]: ...
+    def submit(
+        self,
+        prompt: Prompt,
+        *,
+        response_model: type[Model] | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Job:
+        """Queue a job for text, token ids or chat messages. A known `rid` gives that same job.
 
-    def job(self, rid: str) -> Job:
+        With a `response_model`, the output follows its schema and `result().parsed` is an instance.
+        """
+        given = options if response_model is None else with_schema(options, response_model)
+        job = self._portal.call(lambda client: client.submit(prompt, **given))
+        if response_model is None:
+            return Job(self._portal, job.id, recorded=True)
+        return TypedJob(self._portal, job.id, response_model, recorded=True)
+
+    @overload
+    def job(self, rid: str, response_model: None = None) -> Job: ...
+    @overload
+    def job(self, rid: str, response_model: type[Model]) -> TypedJob[Model]: ...
+    def job(self, rid: str, response_model: type[Model] | None = None) -> Job:
         """A handle on a job that any process has submitted."""
-        return Job(self._portal, checked_name(rid, "rid"), recorded=False)
+        if response_model is None:
+            return Job(self._portal, checked_name(rid, "rid"), recorded=False)
+        return TypedJob(self._portal, checked_name(rid, "rid"), response_model, recorded=False)
 
     def endings(
         self, name: str, after: str | None = None, *, timeout: float | None = None
