@@ -27,9 +27,11 @@ class PromptForm(BaseModel):
 
     def read(self, argument: str) -> str | list[int]:
         """The text or ids that the user gave."""
+        return self.check(_standard_input() if argument == "-" else argument)
+
+    def check(self, text: str) -> str | list[int]:
         if self.system is not None and self._verbatim:
             raise UsageError("--system needs a chat, so not --raw, --token-ids or --suffix.")
-        text = _standard_input() if argument == "-" else argument
         if not (text if self._verbatim else text.strip()):
             raise UsageError("The prompt is empty.")
         return _ids(text) if self.token_ids else text
