@@ -6,30 +6,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from denoised.worker.messages import Ending, Progress
-from denoised.worker.text.transcript import Checkpoint
 from denoised.worker.text.vocabulary import Vocabulary
-from tests.text.samples import SPARE_ROWS, STYLES, frontend, opened
+from tests.text.samples import SPARE_ROWS, STYLES, frontend, played
 
 SEEDED = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 TEXT = st.lists(st.sampled_from([*"aé 東🙂.\n'", " the", "  ", "sky"])).map("".join)
 
 
 def stream(style, steps, *, takeovers=(), skip=False):
-    """Play the steps' tokens as one job, on a new worker before each step in `takeovers`."""
-    job = {"stream": True, "stream_mode": "block_append", "params": {"skip_special_tokens": skip}}
-    job["params"]["max_tokens"] = 4000
-    transcript = opened(frontend(style), **job)
-    events = transcript.opening()
-    for n, tokens in enumerate(steps):
-        if n in takeovers:
-            stored = Checkpoint.model_validate_json(transcript.checkpoint().model_dump_json())
-            transcript = opened(frontend(style), resume=stored, **job)
-            assert transcript.request.final == [token for step in steps[:n] for token in step]
-            events += transcript.opening()
-        ending = Ending("aborted", None, []) if n == len(steps) - 1 else None
-        events += transcript.apply(Progress("k", tokens, n + 1, ending=ending))
-    return events[:-1], events[-1]
+    *deltas, reply = played(frontend(style), steps, takeovers, params={"skip_special_tokens": skip})
+    return deltas, reply
 
 
 @st.composite

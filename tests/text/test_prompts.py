@@ -9,9 +9,8 @@ from denoised.worker.text.frontend import Frontend
 from denoised.worker.text.transcript import error_event
 from denoised.worker.text.vocabulary import Vocabulary
 from tests.support.tiny_models import CHAT_TEMPLATE, MASK, MASK_ID, TURN_END, TURN_END_ID
-from tests.text.samples import STYLES, card, frontend, opened
+from tests.text.samples import HELLO, STYLES, card, frontend, opened
 
-HELLO = [{"role": "user", "content": "why"}]
 INVALID, UNSUPPORTED = "invalid_request", "unsupported"
 
 

@@ -59,9 +59,7 @@ class ChatParser:
         while self._state():
             pass
 
-    def since(self, position: ChatPosition) -> ChatOutput | None:
-        if position == self.position:
-            return None
+    def since(self, position: ChatPosition) -> ChatOutput:
         content, reasoning, calls = position
         return ChatOutput(
             content=self._content[content:] or None,
