@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import grpc
+from grpc_health.v1 import health_pb2
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from denoised.gateway.core import Gateway
@@ -28,6 +29,11 @@ class Health:
         if request.service not in _NAMES:
             await context.abort(grpc.StatusCode.NOT_FOUND, f"The one service is {SERVICE}.")
         return await self._status(request.service)
+
+    async def List(self, *_: object) -> object:
+        """Older releases of the library have neither this method nor its messages."""
+        statuses = {name: await self._status(name) for name in _NAMES}
+        return health_pb2.HealthListResponse(statuses=statuses)
 
     async def Watch(
         self, request: HealthCheckRequest, _: object
