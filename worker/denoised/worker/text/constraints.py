@@ -52,12 +52,11 @@ def serialized(*grammars: Grammar) -> str:
 
 
 def _schema(value: object) -> dict[str, Any]:
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-            json.dumps(value, allow_nan=False)
-        except (ValueError, RecursionError) as error:
-            _refuse(f"json is not valid JSON: {first_line(error)}")
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+        json.dumps(value, allow_nan=False)  # text can spell NaN, and msgpack can hold bytes
+    except (ValueError, TypeError, RecursionError) as error:
+        _refuse(f"json is not valid JSON: {first_line(error)}")
     if value is True:
         return {}
     if not isinstance(value, dict):

@@ -1,5 +1,6 @@
 """A chat's tools, and what it asks to be done with them."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -73,6 +74,10 @@ def _tool(entry: dict[str, Any], where: str) -> Tool:
     for key, kind, words in (("parameters", dict, "a map"), ("strict", bool, "true or false")):
         if not isinstance(function.get(key), kind | None):
             _refuse(f"{where}.function.{key}", f"should be {words}")
+    try:
+        json.dumps(function)
+    except TypeError:
+        _refuse(where, "holds bytes, which JSON cannot")
     schema = {"type": "object"} | (function.get("parameters") or _NO_ARGUMENTS)
     if schema["type"] != "object":
         _refuse(f"{where}.function.parameters", "should be the schema of an object")
