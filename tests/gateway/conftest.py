@@ -22,9 +22,11 @@ def gateway(shared_site):
 
 @pytest.fixture(scope="session")
 def chat_model(shared_site, tmp_path_factory):
-    """The name of a tiny causal model with a chat template, on the queue `chat`."""
+    """The name of a tiny causal model with a chat template and tools, on the queue `chat`."""
     shared_site.worker(
-        build_chat_model(tmp_path_factory.mktemp("chat")), "chat", served_name="tiny/chat"
+        build_chat_model(tmp_path_factory.mktemp("chat"), tools="hermes"),
+        "chat",
+        served_name="tiny/chat",
     )
     return "tiny/chat"
 
@@ -35,6 +37,13 @@ def masked_model(shared_site, tmp_path_factory):
     folder = build_masked_model(tmp_path_factory.mktemp("masked"))
     shared_site.worker(folder, "masked", served_name="tiny/masked")
     return "tiny/masked"
+
+
+@pytest.fixture(scope="session")
+def parrot(shared_site):
+    """The name of the model of `tests/support/parrot.py`, on the queue `parrot`."""
+    shared_site.worker("parrot", "parrot", module="tests.support.parrot")
+    return "parrot"
 
 
 @pytest.fixture

@@ -14,13 +14,6 @@ from denoised.client import Client
 from tests.support.waiting import wait_for
 from tests.support.workers import SCRIPTED, Fleet, WorkerProcess
 
-_COMMAND = """
-import typer
-from denoised.cli.flags import with_flags
-from denoised.cli.gateway import gateway
-typer.run(with_flags(gateway))
-"""
-
 
 class GatewayProcess:
     """`denoised gateway` on free ports. Settings are those of `GatewaySettings`."""
@@ -33,7 +26,7 @@ class GatewayProcess:
         self._log = folder / f"gateway-{uuid.uuid4().hex[:8]}.log"
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _COMMAND],
+                [sys.executable, "-m", "denoised.cli", "gateway"],
                 env=os.environ | variables,
                 cwd=folder,
                 stdout=log,

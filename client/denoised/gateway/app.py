@@ -4,21 +4,21 @@ from importlib.metadata import version
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from prometheus_client import CollectorRegistry
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
+from denoised.gateway import diffulex, metrics, playground, tokens
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import GatewayError, invalid, translate
+from denoised.gateway.openai import chat, completions, models
 from denoised.gateway.web.answers import HttpError, Json, error_response
 from denoised.gateway.web.call import call_of
 from denoised.gateway.web.door import Door
 from denoised.gateway.web.ledger import Ledger
 from denoised.gateway.web.reference import add_reference
-from denoised.gateway import diffulex, metrics, tokens
-from denoised.gateway.openai import chat, completions, models
-from prometheus_client import CollectorRegistry
 from denoised.protocol.fields import quoted
 
 _EXPOSED = ("x-request-id", "x-ignored-params", "x-should-retry", "retry-after")
@@ -35,7 +35,7 @@ def build_app(gateway: Gateway) -> ASGIApp:
         exception_handlers=dict.fromkeys((HTTPException, RequestValidationError), _refuse),
     )
     api.add_middleware(Door, gateway=gateway)
-    for module in (models, chat, completions, diffulex, tokens):
+    for module in (models, chat, completions, diffulex, tokens, playground):
         api.include_router(module.router(gateway))
     registry = CollectorRegistry()
     api.include_router(metrics.router(gateway, registry))

@@ -11,7 +11,7 @@ from typing import Any, Self
 import structlog
 from pydantic_core import to_json
 
-from denoised.client import DenoisedError, Reply, SubmitOptions
+from denoised.client import DenoisedError, Reply
 from denoised.gateway.access import ApiKeys, Caller
 from denoised.gateway.directory import Directory, Model
 from denoised.gateway.errors import GatewayError, TooManyRequests, invalid, translate
@@ -178,12 +178,10 @@ class Gateway:
 
 
 def _completed(order: Order, model: Model, caller: Caller) -> Order:
-    options: SubmitOptions = {**order.options, "model": model.info.name}
-    options["rid"] = options.get("rid") or uuid.uuid4().hex
-    options["user"] = caller.label(options.get("user"))
-    if model.adapter and options.setdefault("adapter_id", model.adapter) != model.adapter:
-        raise invalid("model and adapter_id name different adapters.", "adapter_id")
-    return Order(order.prompt, options)
+    order = order.on(model.info.name, model.adapter)
+    order.options["rid"] = order.options.get("rid") or uuid.uuid4().hex
+    order.options["user"] = caller.label(order.options.get("user"))
+    return order
 
 
 def _ids(orders: Sequence[Order]) -> list[str]:

@@ -33,18 +33,12 @@ class GenerateRequest(Sampling):
         options["rid"], options["traceparent"] = f"diffulex-{call.id}", call.traceparent
         options["suffix"] = self.suffix or None
         if self.stream:
-            # A draft stream gets deltas too, so that another worker can go on from them.
-            options["stream_mode"] = self.stream_mode
+            options["stream_mode"], options["with_deltas"] = self.stream_mode, False
         # Diffulex's answers have no place for scores.
         call.ignore(name for name in ("logprobs", "prompt_logprobs") if name in options)
         options.pop("logprobs", None)
         options.pop("prompt_logprobs", None)
         return Order(self.prompt, options)
-
-    def shows(self, event: Output) -> bool:
-        if not isinstance(event, Delta):
-            return True
-        return self.stream_mode == "block_append" and bool(event.token_ids or event.text)
 
 
 class Generated(BaseModel):
@@ -78,7 +72,8 @@ def router(gateway: Gateway) -> APIRouter:
         async def frames() -> AsyncGenerator[bytes, None]:
             async with aclosing(events()) as stream:
                 async for event in stream:
-                    yield generate_sse(event).encode() if body.shows(event) else b""
+                    is_opening = isinstance(event, Delta) and not (event.token_ids or event.text)
+                    yield b"" if is_opening else generate_sse(event).encode()
             yield DONE
 
         def failure(error: GatewayError) -> bytes:

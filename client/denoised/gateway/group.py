@@ -8,7 +8,7 @@ from typing import Self
 
 from denoised.client import Delta, Error, Reply, Snapshot, SubmitOptions
 from denoised.client._options import Prompt
-from denoised.gateway.errors import GatewayError, from_event, translate
+from denoised.gateway.errors import GatewayError, from_event, invalid, translate
 from denoised.gateway.queue import Queue
 
 Output = Delta | Snapshot | Reply
@@ -22,6 +22,13 @@ class Order:
 
     prompt: Prompt
     options: SubmitOptions
+
+    def on(self, model: str, adapter: str | None) -> "Order":
+        """A copy that only this model will run. Raises GatewayError."""
+        options: SubmitOptions = {**self.options, "model": model}
+        if adapter and options.setdefault("adapter_id", adapter) != adapter:
+            raise invalid("model and adapter_id name different adapters.", "adapter_id")
+        return Order(self.prompt, options)
 
 
 class Group:

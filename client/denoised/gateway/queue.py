@@ -55,7 +55,7 @@ class Queue:
             return self._tokenizer[1]
 
     async def _model_fields(self, *names: str) -> list[bytes]:
-        values: list[bytes] = await self.client._link.call("HMGET", self.keys._key("model"), *names)
+        values: list[bytes] = await self.client._link.call("HMGET", self.keys.model, *names)
         if None in values:
             raise GatewayError("unavailable", f"Queue {self.name} has lost its model. Try again.")
         return values

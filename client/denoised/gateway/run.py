@@ -7,6 +7,7 @@ from collections.abc import Awaitable
 import structlog
 import uvloop
 
+from denoised.gateway import tgis
 from denoised.gateway.app import build_app
 from denoised.gateway.core import Gateway
 from denoised.gateway.listen import HttpListener
@@ -29,21 +30,21 @@ async def _serve(settings: GatewaySettings) -> None:
 
     async with Gateway(settings) as gateway:
         http = HttpListener(build_app(gateway), settings)
+        grpc = await tgis.start(gateway) if settings.grpc else None
+        listeners: list[HttpListener | tgis.GrpcListener] = [http, grpc] if grpc else [http]
         http.start()
         if not is_loopback(http.address) and not gateway.keys.required:
-            log.warning(
-                "anyone who can reach this address can run jobs: set --api-key", url=http.url
-            )
-        log.info("gateway ready", url=http.url, port=http.port, grpc_port=None)
+            log.warning("anyone who can reach this address can run jobs: set --api-key")
+        log.info("gateway ready", url=http.url, port=http.port, grpc_port=grpc and grpc.port)
 
         await signals.get()
         log.info("gateway draining", requests=gateway.open_requests)
         gateway.stopping.set()
-        stopped = asyncio.gather(http.stop())
+        stopped = asyncio.gather(*(listener.stop() for listener in listeners))
         await _first(asyncio.shield(stopped), signals.get(), asyncio.sleep(settings.drain_s))
         gateway.interrupt()
         await asyncio.wait([stopped], timeout=_LAST_WORDS_S)
-        await asyncio.gather(http.cut(), stopped)
+        await asyncio.gather(stopped, *(listener.cut() for listener in listeners))
     log.info("gateway stopped")
 
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tokenizers import Encoding, Tokenizer
 
 from denoised.gateway.errors import invalid
+from denoised.protocol.commands import ChatInput
+from denoised.protocol.template import ChatTemplate, render_plain
 
 MAX_TEXT_CHARS = 2**21
 
@@ -25,6 +27,9 @@ class ModelTokenizer:
         spec |= {"added_tokens": added, "truncation": None, "padding": None}
         self._tokenizer = Tokenizer.from_str(json.dumps(spec))
         self._tokenizer.encode_special_tokens = True
+        self._render: Callable[[ChatInput], str] = render_plain
+        if self.chat_template:
+            self._render = ChatTemplate(self.chat_template, self.special_tokens).render
         self._turn = asyncio.Semaphore(2)  # a long text takes a hundred times its size in memory
 
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> Encoding:
@@ -38,11 +43,24 @@ class ModelTokenizer:
                 0
             ]
 
+    async def render(self, chat: ChatInput) -> str:
+        """The prompt that a worker makes of a conversation. Raises RecordError."""
+        async with self._turn:
+            return await asyncio.to_thread(self._render, chat)
+
     async def decode(self, ids: Sequence[int]) -> str:
         """The text of ids, special tokens included."""
         async with self._turn:
             decode = self._tokenizer.decode_batch
             return str((await asyncio.to_thread(decode, [ids], skip_special_tokens=False))[0])
+
+    def piece(self, ids: Sequence[int]) -> str:
+        """The text of a few tokens from mid-document, without special ones."""
+        # After an anchor, since a decoder drops the space at a document's start.
+        anchor = self._tokenizer.encode("a", add_special_tokens=False).ids
+        shown = [token for token in ids if token not in self.special_ids]
+        text: str = self._tokenizer.decode([*anchor, *shown])
+        return text.removeprefix(self._tokenizer.decode(anchor))
 
     def spelling(self, token_id: int) -> str | None:
         spelling: str | None = self._tokenizer.id_to_token(token_id)

@@ -5,15 +5,13 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from denoised.client import Delta, Reply, SubmitOptions
 from denoised.gateway.core import Gateway
-from denoised.gateway.directory import Model
 from denoised.gateway.errors import invalid
-from denoised.gateway.group import Order
 from denoised.gateway.openai.messages import Messages, Templated
 from denoised.gateway.web.answers import Json, gives
 from denoised.gateway.web.body import Body, read_body, takes
-from denoised.gateway.web.call import Call, call_of
+from denoised.gateway.web.call import call_of
+from denoised.protocol.commands import ChatInput
 from denoised.protocol.fields import Count, Items
 
 
@@ -21,8 +19,12 @@ class TokenizeRequest(Templated):
     model: str | None = None
     prompt: str | None = Field(default=None, examples=["The sky is"])
     messages: Messages | None = Field(default=None, description="Instead of a prompt.")
-    add_special_tokens: bool | None = Field(default=None, description="By default, to a prompt.")
+    add_special_tokens: bool | None = Field(default=None, description="Default: yes, for a prompt.")
     return_token_strs: bool = False
+
+    def chat(self) -> ChatInput:
+        messages = [message.record() for message in self.messages or ()]
+        return ChatInput.model_validate({"messages": messages, **self.template_options()})
 
 
 class Tokens(BaseModel):
@@ -67,14 +69,17 @@ def router(gateway: Gateway) -> APIRouter:
         model = await gateway.directory.find(body.model)
         tokenizer = await model.tokenizer()
         if body.prompt is None:
-            ids = await _chat_ids(gateway, call, model, body)
+            text, special = await tokenizer.render(body.chat()), tokenizer.chat_template is None
         else:
             call.ignore(sorted(body.model_fields_set & Templated.model_fields.keys()))
-            special = body.add_special_tokens is not False
-            ids = (await tokenizer.encode(body.prompt, add_special_tokens=special)).ids
+            text, special = body.prompt, True
+        special = special if body.add_special_tokens is None else body.add_special_tokens
+        ids = (await tokenizer.encode(text, add_special_tokens=special)).ids
         spellings = [*map(tokenizer.spelling, ids)] if body.return_token_strs else None
         limit = model.info.context_length
-        return Json({"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": spellings})
+        return Json(
+            {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": spellings}
+        )
 
     @routes.post("/detokenize", openapi_extra=takes(DetokenizeRequest), responses=gives(Text))
     async def detokenize(request: Request) -> Response:
@@ -100,12 +105,3 @@ def router(gateway: Gateway) -> APIRouter:
         return Json(info)
 
     return routes
-
-
-async def _chat_ids(gateway: Gateway, call: Call, model: Model, body: TokenizeRequest) -> list[int]:
-    options: SubmitOptions = {**body.template_options(), "return_prompt": True, "max_tokens": 1}
-    order = Order([message.record() for message in body.messages or ()], options)
-    async with gateway.run(model, call.caller, [order]) as group:
-        _, event = await anext(group)
-    assert isinstance(event, Delta | Reply)
-    return [token.id for token in event.prompt_logprobs or ()]

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
@@ -11,12 +11,13 @@ from denoised.client import Delta, SubmitOptions
 from denoised.client._options import Prompt
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import invalid
+from denoised.gateway.group import Order
 from denoised.gateway.openai.chat_output import ChatChunks, View, assistant_message
 from denoised.gateway.openai.logprobs import chat_logprobs, prompt_scores
 from denoised.gateway.openai.messages import Messages, Templated
 from denoised.gateway.openai.request import Generation
 from denoised.gateway.openai.shapes import ChatCompletion
-from denoised.gateway.openai.work import Work, finish, orders_for
+from denoised.gateway.openai.work import Events, Work, finish, orders_for
 from denoised.gateway.web.answers import Json, gives
 from denoised.gateway.web.body import takes
 from denoised.gateway.web.call import Call, call_of
@@ -24,7 +25,7 @@ from denoised.gateway.web.sampling import read_request
 from denoised.gateway.web.sse import DONE, EventStream, frame
 from denoised.protocol.http import http_form
 
-_NO_THINKING = ("none", "minimal", "instant")
+NO_THINKING = ("none", "minimal", "instant")
 
 
 class ChatRequest(Templated, Generation):
@@ -57,8 +58,32 @@ class ChatRequest(Templated, Generation):
             raise invalid("With stream_mode denoise, n should be 1.", "n")
         return asked[0]
 
-    def job(self, call: Call) -> tuple[Prompt, SubmitOptions]:
+    def orders(self, call: Call) -> list[Order]:
         """Raises GatewayError."""
+        prompt, options = self._job(call)
+        if view := self.view(call):
+            options["stream_mode"], options["with_deltas"] = "denoise", view != "stream_mode"
+        orders = orders_for(call, self, [prompt], options)
+        for order in orders[1:]:
+            order.options.pop("prompt_logprobs", None)  # they cost passes, and are all the same
+        return orders
+
+    def answer(self, work: Work) -> dict[str, Any]:
+        choices = [
+            {
+                "index": index,
+                "message": assistant_message(reply),
+                "logprobs": chat_logprobs(reply.logprobs) if self.logprobs else None,
+                **finish(reply),
+            }
+            for index, reply in enumerate(work.chosen())
+        ]
+        answer = work.head("chatcmpl", "chat.completion") | {"choices": choices} | work.tail()
+        if self.prompt_logprobs is not None:
+            answer["prompt_logprobs"] = prompt_scores(work.replies[0].prompt_logprobs)
+        return answer
+
+    def _job(self, call: Call) -> tuple[Prompt, SubmitOptions]:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs needs logprobs: true.", "top_logprobs")
         options = self.options(call)
@@ -68,9 +93,9 @@ class ChatRequest(Templated, Generation):
         if self.logprobs:
             options["logprobs"] = self.top_logprobs
         if self.reasoning_effort and "enable_thinking" not in self.chat_template_kwargs:
-            options.setdefault("thinking", self.reasoning_effort not in _NO_THINKING)
+            options.setdefault("thinking", self.reasoning_effort not in NO_THINKING)
         messages = [message.record() for message in self.messages]
-        if not (self.nvext.token_data or self.nvext.use_raw_prompt):
+        if not self.nvext.is_raw:
             return messages, options | self.template_options()
         if self.tools:
             raise invalid("tools need the chat template, which nvext turns off.", "tools")
@@ -90,41 +115,27 @@ def router(gateway: Gateway) -> APIRouter:
         """Answer a conversation."""
         call = call_of(request)
         body = read_request(call, ChatRequest)
-        view, (prompt, options) = body.view(call), body.job(call)
-        if view:
-            options["stream_mode"], options["with_deltas"] = "denoise", True
-        orders = orders_for(call, body, [prompt], options)
-        for order in orders[1:]:
-            order.options.pop("prompt_logprobs", None)  # they cost passes, and are all the same
-        work = Work(gateway, call, body, await gateway.directory.find(body.model), orders)
-        scored_prompt = "prompt_logprobs" in options
+        view, orders = body.view(call), body.orders(call)
+        model = await gateway.directory.find(body.model)
+        work, keep_alive_s = Work(call, body, model.name, orders), gateway.settings.keep_alive_s
+        if not body.stream:
+            await work.run(gateway, model)
+            return Json(body.answer(work))
+        events = work.events(gateway, model)
         if view == "stream_mode":
-            return EventStream(_diffulex_frames(work), gateway.settings.keep_alive_s)
-        if body.stream:
-            chunks = ChatChunks(work, view, scores=body.logprobs, scored_prompt=scored_prompt)
-            chunks.usage_on_finish = body.stream_mode is not None
-            return chunks.response()
-        choices = [
-            {
-                "index": index,
-                "message": assistant_message(reply),
-                "logprobs": chat_logprobs(reply.logprobs) if body.logprobs else None,
-                **finish(reply),
-            }
-            for index, reply in enumerate(await work.chosen())
-        ]
-        answer = work.head("chatcmpl", "chat.completion") | {"choices": choices} | work.tail()
-        if scored_prompt:
-            answer["prompt_logprobs"] = prompt_scores(work.replies[0].prompt_logprobs)
-        return Json(answer)
+            return EventStream(_diffulex_frames(work, events), keep_alive_s)
+        scored_prompt = body.prompt_logprobs is not None
+        chunks = ChatChunks(work, view, scores=body.logprobs, scored_prompt=scored_prompt)
+        chunks.usage_on_finish = body.stream_mode is not None
+        return chunks.response(events, keep_alive_s)
 
     return routes
 
 
-async def _diffulex_frames(work: Work) -> AsyncGenerator[bytes, None]:
+async def _diffulex_frames(work: Work, events: Events) -> AsyncGenerator[bytes, None]:
     head = work.head("chatcmpl", "diffulex.chat.completion.denoise")
-    async with aclosing(work.events()) as events:
+    async with aclosing(events):
         async for _, event in events:
-            # The deltas are there only so that another worker can go on from them.
-            yield b"" if isinstance(event, Delta) else frame({"event": "final"} | http_form(event) | head)
+            is_opening = isinstance(event, Delta)
+            yield b"" if is_opening else frame({"event": "final"} | http_form(event) | head)
     yield DONE

@@ -53,7 +53,7 @@ class ChatChunks(Chunks):
         else:
             if self._view == "diffusing":
                 yield self.chunk(index, {"delta": {"content": parsed(event).content or ""}})
-            ending = {"delta": {}} | finish(event)
+            ending = finish(event) | {"delta": {}}
             yield self.chunk(index, ending, **self._prompt(index, event), **self.work.nvext(event))
 
     def nothing_new(self, index: int) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 
 from denoised.client import Delta
 from denoised.gateway.group import Output
-from denoised.gateway.openai.work import Work
+from denoised.gateway.openai.work import Events, Work
 from denoised.gateway.web.answers import dumps
 from denoised.gateway.web.sse import DONE, EventStream, frame
 
@@ -28,20 +28,21 @@ class Chunks(ABC):
     def nothing_new(self, index: int) -> bytes:
         """A valid chunk that adds nothing to an open choice."""
 
-    def response(self) -> EventStream:
-        keep_alive_s = self.work.gateway.settings.keep_alive_s
-        return EventStream(self._frames(), keep_alive_s, keep_alive=self._keep_alive)
+    def response(self, events: Events, keep_alive_s: float) -> EventStream:
+        return EventStream(self._frames(events), keep_alive_s, keep_alive=self._keep_alive)
 
     def chunk(self, index: int, choice: dict[str, Any], **more: Any) -> bytes:
-        if self._usage.continuous_usage_stats or (self.usage_on_finish and "finish_reason" in choice):
+        if self._usage.continuous_usage_stats or (
+            self.usage_on_finish and "finish_reason" in choice
+        ):
             more["usage"] = self.work.usage()
         elif self._usage.include_usage:
             more["usage"] = None
         choice = {"index": index, "logprobs": None, "finish_reason": None, **choice}
         return frame({**self._head, "choices": [choice], **more})
 
-    async def _frames(self) -> AsyncGenerator[bytes, None]:
-        async with aclosing(self.work.events()) as events:
+    async def _frames(self, events: Events) -> AsyncGenerator[bytes, None]:
+        async with aclosing(events):
             async for index, event in events:
                 yield b"".join([*self._annotate(event), *self.translate(index, event)])
         last = {**self._head, "choices": [], "usage": self.work.usage()}

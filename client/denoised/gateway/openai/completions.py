@@ -10,7 +10,7 @@ from denoised.client import Delta, Reply, Snapshot, SubmitOptions
 from denoised.client._options import Prompt
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import invalid
-from denoised.gateway.group import Output
+from denoised.gateway.group import Order, Output
 from denoised.gateway.openai.chunks import Chunks
 from denoised.gateway.openai.logprobs import Columns, prompt_scores
 from denoised.gateway.openai.request import Generation
@@ -30,9 +30,19 @@ class CompletionRequest(Generation):
     suffix: str | None = Field(default=None, description="Text after the output: infill.")
     echo: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=20)
-    prompt_logprobs: int | None = Field(default=None, ge=0, le=20)
 
-    def prompts(self) -> Sequence[Prompt]:
+    def orders(self, call: Call) -> list[Order]:
+        """Raises GatewayError."""
+        return orders_for(call, self, self._prompts(), self._job_options(call))
+
+    def answer(self, work: Work) -> dict[str, Any]:
+        choices = [
+            {"index": index} | _Choice(self).fields(reply) | finish(reply)
+            for index, reply in enumerate(work.chosen())
+        ]
+        return work.head("cmpl", "text_completion") | {"choices": choices} | work.tail()
+
+    def _prompts(self) -> Sequence[Prompt]:
         given: Any = self.nvext.token_data or self.prompt
         is_one = isinstance(given, str) or not given or isinstance(given[0], int)
         prompts = [given] if is_one else given
@@ -40,7 +50,7 @@ class CompletionRequest(Generation):
             raise invalid("A prompt is empty.", "prompt")
         return prompts
 
-    def job_options(self, call: Call) -> SubmitOptions:
+    def _job_options(self, call: Call) -> SubmitOptions:
         options = self.options(call)
         options.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
         options["suffix"] = self.suffix or None
@@ -110,14 +120,12 @@ def router(gateway: Gateway) -> APIRouter:
         """Continue prompts, fill the gap before a suffix, or score text."""
         call = call_of(request)
         body = read_request(call, CompletionRequest)
-        orders = orders_for(call, body, body.prompts(), body.job_options(call))
-        work = Work(gateway, call, body, await gateway.directory.find(body.model), orders)
+        orders, model = body.orders(call), await gateway.directory.find(body.model)
+        work = Work(call, body, model.name, orders)
         if body.stream:
-            return _CompletionChunks(work, body).response()
-        choices = [
-            {"index": index} | _Choice(body).fields(reply) | finish(reply)
-            for index, reply in enumerate(await work.chosen())
-        ]
-        return Json(work.head("cmpl", "text_completion") | {"choices": choices} | work.tail())
+            chunks = _CompletionChunks(work, body)
+            return chunks.response(work.events(gateway, model), gateway.settings.keep_alive_s)
+        await work.run(gateway, model)
+        return Json(body.answer(work))
 
     return routes

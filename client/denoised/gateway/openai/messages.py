@@ -3,7 +3,6 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
-from pydantic_core import from_json
 
 from denoised.client import SubmitOptions
 from denoised.gateway.errors import invalid, unsupported
@@ -36,15 +35,7 @@ class PastCall(Body):
     function: CalledFunction
 
     def record(self) -> dict[str, Any]:
-        arguments = self.function.arguments
-        try:
-            parsed = from_json(arguments or "{}") if isinstance(arguments, str) else arguments
-        except ValueError:
-            parsed = None
-        if not isinstance(parsed, dict):
-            message = f"The arguments of a call of {quoted(self.function.name)} are no JSON object."
-            raise invalid(message, "messages")
-        function = {"name": self.function.name, "arguments": parsed}
+        function = {"name": self.function.name, "arguments": self.function.arguments}
         return {"type": "function", "function": function} | ({"id": self.id} if self.id else {})
 
 
@@ -52,7 +43,7 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[Part] | None = None
     name: str | None = None
-    tool_calls: Items[PastCall] = []
+    tool_calls: Items[PastCall] = Field(default=[])
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -65,7 +56,9 @@ class Message(Body):
         content = self.content or ""
         return {
             "role": "system" if self.role == "developer" else self.role,
-            "content": content if isinstance(content, str) else "\n".join(map(Part.as_text, content)),
+            "content": content
+            if isinstance(content, str)
+            else "\n".join(map(Part.as_text, content)),
             "name": self.name,
             "tool_calls": [call.record() for call in self.tool_calls] or None,
             "tool_call_id": self.tool_call_id,
@@ -100,10 +93,10 @@ Messages = Annotated[Items[Message], Field(min_length=1)]
 class Templated(Body):
     """What a chat template is given, besides the messages."""
 
-    tools: Annotated[Items[Tool], Field(max_length=128)] = []
+    tools: Annotated[Items[Tool], Field(max_length=128)] = Field(default=[])
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default={})
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
@@ -119,7 +112,9 @@ class Templated(Body):
         choice = self.tool_choice
         wanted = choice.record("tool_choice") if isinstance(choice, Tool) else choice
         if isinstance(wanted, dict) and (name := wanted["function"]["name"]) not in names:
-            raise invalid(f"tool_choice names {quoted(name)}, which is not in tools.", "tool_choice")
+            raise invalid(
+                f"tool_choice names {quoted(name)}, which is not in tools.", "tool_choice"
+            )
         if wanted == "required" and not tools:
             raise invalid("tool_choice is required, but there are no tools.", "tool_choice")
         if tools:

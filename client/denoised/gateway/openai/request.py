@@ -58,9 +58,13 @@ class Nvext(Guided):
     ignore_eos: bool | None = None
     use_raw_prompt: bool = False
     token_data: Annotated[Items[Count], Field(min_length=1)] | None = None
-    annotations: Items[str] = []
-    extra_fields: Items[str] = []
+    annotations: Items[str] = Field(default=[])
+    extra_fields: Items[str] = Field(default=[])
     agent_hints: AgentHints = AgentHints()
+
+    @property
+    def is_raw(self) -> bool:
+        return self.use_raw_prompt or self.token_data is not None
 
 
 class StreamOptions(Body):
@@ -96,7 +100,10 @@ class Generation(Guided, Sampling):
         call.ignore(self._without_effect())
         options: SubmitOptions = {"skip_special_tokens": True, **self.sampling(call)}
         options["stream"], options["user"] = self.stream, self.user
-        options["traceparent"], options["priority"] = call.traceparent, self.nvext.agent_hints.priority
+        options["traceparent"], options["priority"] = (
+            call.traceparent,
+            self.nvext.agent_hints.priority,
+        )
         options["return_prompt"] = bool(self.annotations)
         if self.nvext.greed_sampling:
             options["temperature"], options["top_p"] = 0.0, 1.0

@@ -16,6 +16,8 @@ from denoised.gateway.openai.request import MAX_CHOICES, Generation
 from denoised.gateway.web.call import Call
 from denoised.protocol.events import Usage
 
+Events = AsyncGenerator[tuple[int, Output], None]
+
 _LENGTH = (
     *("max_new_tokens_reached", "max_model_len_reached", "max_nfe_reached"),
     *("max_repetition_run_reached", "aborted", "time_limit_reached"),
@@ -51,15 +53,12 @@ def finish(reply: Reply) -> dict[str, Any]:
 
 
 class Work:
-    def __init__(
-        self, gateway: Gateway, call: Call, body: Generation, model: Model, orders: list[Order]
-    ) -> None:
-        self.gateway = gateway
+    def __init__(self, call: Call, body: Generation, model_name: str, orders: list[Order]) -> None:
         self.call = call
         self.body = body
-        self.model = model
         self.orders = orders
         self.replies: dict[int, Reply] = {}
+        self._model_name = model_name
         self._began_s = time.time()
         self._usages: dict[int, Usage] = {}
         self._written = [0] * len(orders)
@@ -69,20 +68,22 @@ class Work:
             "id": f"{prefix}-{self.call.id}",
             "object": kind,
             "created": int(self._began_s),
-            "model": self.model.name,
+            "model": self._model_name,
         }
 
-    async def events(self) -> AsyncGenerator[tuple[int, Output], None]:
-        async with self.gateway.run(self.model, self.call.caller, self.orders) as group:
+    async def events(self, gateway: Gateway, model: Model) -> Events:
+        async with gateway.run(model, self.call.caller, self.orders) as group:
             async for index, event in group:
                 if not isinstance(event, Snapshot):
-                    self._count(index, event)
+                    self.count(index, event)
                 yield index, event
 
-    async def chosen(self) -> list[Reply]:
-        """Run the jobs, and give the best `n` replies for each prompt."""
-        async for _ in self.events():
+    async def run(self, gateway: Gateway, model: Model) -> None:
+        async for _ in self.events(gateway, model):
             pass
+
+    def chosen(self) -> list[Reply]:
+        """The best `n` replies for each prompt, once all have come."""
         body, best = self.body, []
         for first in range(0, len(self.orders), body.tries):
             tries = [self.replies[first + attempt] for attempt in range(body.tries)]
@@ -127,7 +128,7 @@ class Work:
         }
         return {"nvext": {name: value for name, value in fields.items() if name in wanted}}
 
-    def _count(self, index: int, event: Delta | Reply) -> None:
+    def count(self, index: int, event: Delta | Reply) -> None:
         self.call.ignore(event.warnings)
         if event.usage:
             self._usages[index] = event.usage

@@ -55,7 +55,7 @@ class Failure(BaseModel):
 
 def gives(model: object, *, streams: bool = False) -> dict[int | str, dict[str, Any]]:
     """The `responses` of a route, for the OpenAPI document."""
-    stream = {"content": {"text/event-stream": {}}} if streams else {}
+    stream: dict[str, Any] = {"content": {"text/event-stream": {}}} if streams else {}
     return {
         200: {"model": model, **stream},
         "4XX": {"model": Failure, "description": "The request is refused."},
@@ -75,8 +75,12 @@ class Json(Response):
         return dumps(content)
 
 
+def status_of(error: GatewayError) -> int:
+    return error.status if isinstance(error, HttpError) else _STATUS[error.code]
+
+
 def error_body(error: GatewayError) -> dict[str, Any]:
-    status = _STATUS[error.code]
+    status = status_of(error)
     kind = "rate_limit_error" if status == 429 else "invalid_request_error"
     kind = "server_error" if status >= 500 else kind
     fields = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
@@ -87,7 +91,7 @@ def error_response(error: GatewayError, path: str) -> Response:
     body = error_body(error)
     if path == "/generate":
         body["detail"] = error.message  # where Diffulex's clients look
-    if isinstance(error, HttpError):
-        return Json(body, error.status, error.headers)
-    status = _STATUS[error.code]
-    return Json(body, status, _HEADERS.get(status))
+    status = status_of(error)
+    return Json(
+        body, status, error.headers if isinstance(error, HttpError) else _HEADERS.get(status)
+    )

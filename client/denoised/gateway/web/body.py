@@ -34,6 +34,10 @@ def read_json(call: Call) -> dict[str, Any]:
         given = from_json(call.body, allow_inf_nan=False)
     except ValueError as error:
         raise invalid(f"The body is not valid JSON: {error}.") from None
+    return checked(given)
+
+
+def checked(given: object) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise invalid("The body should be a JSON object.")
     check_values(given, MAX_DEPTH, container_counter())

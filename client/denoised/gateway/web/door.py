@@ -20,7 +20,6 @@ _BODY_SILENCE_S = 30.0
 _LAST_WORDS_S = 2.0  # past the deadline, for the error to reach a caller that still reads
 
 
-
 class _CallerLeft(Exception):
     pass
 

@@ -52,7 +52,9 @@ td { border-top: 1px solid #8884; padding: .2rem .5rem .2rem 0; vertical-align: 
 </html>
 """
 _LIMITS = (("minimum", "≥"), ("exclusiveMinimum", ">"), ("maximum", "≤"))
-_POLICY = {"content-security-policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:"}
+_POLICY = {
+    "content-security-policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+}
 
 
 def add_reference(api: FastAPI, *, keyed: bool) -> None:

@@ -6,7 +6,7 @@ from pydantic import Field, create_model
 
 from denoised.client import SubmitOptions
 from denoised.gateway.errors import invalid, unsupported
-from denoised.gateway.web.body import Body, read_body, read_json
+from denoised.gateway.web.body import Body, checked, read_body, read_json
 from denoised.gateway.web.call import Call
 from denoised.protocol.fields import Items
 from denoised.protocol.sampling import LengthPenalty, SamplingParams
@@ -31,7 +31,7 @@ else:
         "Sampling",
         __base__=Body,
         **{
-            name: (field.rebuild_annotation() | None, None)
+            name: (field.rebuild_annotation(), Field(default_factory=lambda: None))
             for name, field in SamplingParams.model_fields.items()
         },
     )
@@ -46,6 +46,7 @@ class Sampling(_Declared):
     """Every parameter of the queue. Those below also take the spellings of other servers."""
 
     max_tokens: int | None = Field(default=None, ge=0)
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=20)
     stop: str | Annotated[Items[str], Field(max_length=32)] | None = None
     thinking: bool | Thinking | None = None
     diffusion_kv_cache: bool | Literal["on", "off", "auto"] | None = None
@@ -72,9 +73,9 @@ class Sampling(_Declared):
 _S = TypeVar("_S", bound=Sampling)
 
 
-def read_request(call: Call, model: type[_S]) -> _S:
+def read_request(call: Call, model: type[_S], parsed: object = None) -> _S:
     """Read a body that asks for output. Raises GatewayError or RecordError."""
-    given = read_json(call)
+    given = read_json(call) if parsed is None else dict(checked(parsed))
     # The DiffusionGemma shim's clients send this object as it is; the SDK would flatten it.
     if isinstance(nested := given.get("extra_body"), dict):
         del given["extra_body"]
@@ -87,8 +88,10 @@ def _refuse(given: dict[str, Any]) -> None:
     if found := [name for name in _REFERENCE_NAMES if given.get(name) is not None]:
         advice = " ".join(f"For {name}, send {_REFERENCE_NAMES[name]}." for name in found)
         raise invalid(f"The reference scripts' names are not taken. {advice}", found[0])
-    if given.get("extra_cli_args"):
-        raise invalid("extra_cli_args should be empty: a request starts no process.", "extra_cli_args")
+    if given.pop("extra_cli_args", None):
+        raise invalid(
+            "extra_cli_args should be empty: a request starts no process.", "extra_cli_args"
+        )
     for name in (*_UNLESS_EMPTY, *_NOT_OFFERED):
         if given.get(name) or (name in _NOT_OFFERED and given.get(name) is not None):
             instead = " Use tools and tool_choice." if name.startswith("function") else ""

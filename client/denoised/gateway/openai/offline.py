@@ -1,0 +1,67 @@
+"""A chat or completion for a caller that runs the jobs itself, as `denoised batch` does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from denoised.client import ModelInfo, Reply
+from denoised.gateway.errors import GatewayError, invalid, translate
+from denoised.gateway.group import Order
+from denoised.gateway.openai.chat import ChatRequest
+from denoised.gateway.openai.completions import CompletionRequest
+from denoised.gateway.openai.work import Work
+from denoised.gateway.web.answers import error_body, status_of
+from denoised.gateway.web.call import Call
+from denoised.gateway.web.sampling import read_request
+from denoised.protocol.faults import RecordError
+from denoised.protocol.fields import quoted
+
+_BODIES: dict[str, type[ChatRequest | CompletionRequest]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+}
+
+
+class Prepared:
+    """`orders` have no `rid`. `ignored` also has the workers' warnings, after `answer`."""
+
+    def __init__(self, body: ChatRequest | CompletionRequest, work: Work) -> None:
+        self.orders = work.orders
+        self._body = body
+        self._work = work
+
+    @property
+    def ignored(self) -> list[str]:
+        return list(self._work.call.ignored)
+
+    def answer(self, replies: Sequence[Reply]) -> dict[str, Any]:
+        """The body of the response, from each order's reply."""
+        for index, reply in enumerate(replies):
+            self._work.count(index, reply)
+        return self._body.answer(self._work)
+
+
+def prepare(url: str, body: dict[str, Any], model: ModelInfo) -> Prepared:
+    """Raises GatewayError."""
+    if url not in _BODIES:
+        raise invalid(f"url should be {' or '.join(_BODIES)}.", "url")
+    call = Call()
+    try:
+        request = read_request(call, _BODIES[url], body)
+    except RecordError as error:
+        raise translate(error) from None
+    if request.stream:
+        raise invalid("stream should be false here.", "stream")
+    name = request.model or model.name
+    if name != model.name and name not in model.adapters:
+        message = f"This queue serves {model.name}, not {quoted(name)}."
+        raise GatewayError("model_not_found", message, "model")
+    adapter = None if name == model.name else name
+    orders: list[Order] = [order.on(model.name, adapter) for order in request.orders(call)]
+    for order in orders:
+        del order.options["rid"]
+    return Prepared(request, Work(call, request, name, orders))
+
+
+def refusal(error: GatewayError) -> tuple[int, dict[str, Any]]:
+    """The status and body of an error response."""
+    return status_of(error), error_body(error)
