@@ -10,7 +10,7 @@ from denoised.worker.messages import Progress, Request, StepReport
 from denoised.worker.service.claim import Claim
 from denoised.worker.service.exporting import SpanExport
 from denoised.worker.service.metrics import Metrics
-from denoised.worker.service.tracing import JobTrace, may_have_caller
+from denoised.worker.service.tracing import JobTrace
 
 
 class Journal:
@@ -91,7 +91,7 @@ class Journal:
         return self._traces.pop(key, None) or self._trace(claim)
 
     def _trace(self, claim: Claim) -> JobTrace | None:
-        if self._export.tracer is None and not may_have_caller(claim):
+        if self._export.tracer is None and not claim.traceparent:
             return None
         return JobTrace(claim, self._export.tracer, self._attributes)
 

@@ -13,7 +13,6 @@ from opentelemetry.trace import (
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from denoised.protocol.events import Error, Reply
-from denoised.protocol.salvage import sender_of
 from denoised.worker.service.claim import Claim
 
 log = structlog.get_logger()
@@ -61,16 +60,10 @@ class JobTrace:
             self._span.end()
 
 
-def may_have_caller(claim: Claim) -> bool:
-    """Far quicker than reading the command."""
-    return b"traceparent" in claim.data
-
-
 def _caller(claim: Claim) -> Context:
-    header = sender_of(claim.data).traceparent if may_have_caller(claim) else None
-    if not header:
+    if not claim.traceparent:
         return Context()
-    caller = _W3C.extract({"traceparent": header})
+    caller = _W3C.extract({"traceparent": claim.traceparent})
     if not get_current_span(caller).get_span_context().is_valid:
         log.warning("ignoring a traceparent that is not in the W3C form", rid=claim.rid)
     return caller
