@@ -26,6 +26,7 @@ def shell(redis_url, queue):
             "DENOISED_REDIS_URL": redis_url,
             "DENOISED_QUEUE": queue,
             "DENOISED_DATA_DIR": f"{folder}/data",
+            "DENOISED_GATEWAY": "false",  # or `serve` would take the default ports
             "DENOISED_DEVICE": "cpu",
             "DENOISED_THREADS": "1",
             "TMPDIR": folder,

@@ -110,7 +110,7 @@ def test_nothing_outlives_serve(local, masked_model, number):
     wait_for(lambda: any("engine" in str(child.cmdline()) for child in serving.descendants()))
     children = serving.descendants()
     serving.process.send_signal(number)
-    assert serving.wait() != 0
+    assert serving.wait() == (0 if number == signal.SIGHUP else -number)
     assert wait_for(lambda: alive(children) == [])
     assert "Traceback" not in serving.output
 

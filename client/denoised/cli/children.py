@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 _PR_SET_PDEATHSIG = 1
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -21,17 +22,17 @@ def child(
 ) -> Iterator[Process]:
     """Run a process in its log's folder during the block. It then has `grace_s` to obey SIGTERM."""
     with log.open("wb") as output:
-        # In its own session it misses the terminal's Ctrl-C, so we choose the order of stopping.
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            env=env,
-            cwd=log.parent,
-            start_new_session=True,
-            preexec_fn=_follow_parent(),
-        )
+        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
+        with running(command, grace_s=grace_s, env=env, cwd=log.parent, **streams) as process:
+            yield process
+
+
+@contextmanager
+def running(command: Sequence[str], *, grace_s: float, **options: Any) -> Iterator[Process]:
+    # In its own session it misses the terminal's Ctrl-C, so we choose the order of stopping.
+    process = subprocess.Popen(
+        command, start_new_session=True, preexec_fn=_follow_parent(), **options
+    )
     try:
         yield process
     finally:

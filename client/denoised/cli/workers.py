@@ -3,19 +3,21 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Annotated
 
 import typer
+from pydantic import Field
 
 from denoised.cli.children import Process, last_words, unwind_on_signals
 from denoised.cli.errors import CommandError
 from denoised.cli.extras import require_extra
-from denoised.cli.flags import Flags
+from denoised.cli.flags import Flags, flag_of
+from denoised.cli.gateway import PlacedGateway
 from denoised.cli.screen import note
 from denoised.cli.server import private_server
+from denoised.cli.sidecar import sidecar
 from denoised.protocol.place import Place
 from denoised.worker.service.settings import WorkerSettings
 
@@ -24,29 +26,68 @@ class PlacedWorker(Place, WorkerSettings):
     pass
 
 
-Settings = Annotated[PlacedWorker, Flags()]
+class ServeSettings(PlacedWorker, PlacedGateway):
+    gateway: bool | None = Field(
+        default=None,
+        description="Run the gateway. By default it runs if its extra is installed, except in a "
+        "--burst.",
+    )
+
+    @property
+    def gateway_flags(self) -> list[str]:
+        """Those that were given, and that only a gateway reads."""
+        own = PlacedGateway.model_fields.keys() - PlacedWorker.model_fields.keys()
+        return sorted(map(flag_of, own & self.model_fields_set))
+
+    @property
+    def needs_gateway(self) -> bool:
+        return bool(self.gateway_flags) if self.gateway is None else self.gateway
 
 
-def worker(settings: Settings) -> None:
-    """Run one worker. Any number may share a queue."""
+def worker(settings: Annotated[PlacedWorker, Flags()]) -> None:
+    """Run a worker, or one for each GPU. Any number may share a queue."""
     require_extra("worker")
     raise typer.Exit(_run(settings.located()))
 
 
-def serve(settings: Settings) -> None:
-    """Run a server and a worker together.
+def serve(settings: Annotated[ServeSettings, Flags()]) -> None:
+    """Run a server, workers and the gateway together.
 
     The server is a private one, unless --redis-url names another.
     """
     require_extra("worker")
-    if settings.has_url:
-        raise typer.Exit(_run(settings))
+    has_gateway = _has_gateway(settings)
     unwind_on_signals()
-    settings = settings.private()
-    with private_server(settings.data_dir) as server, _stopping_with(server, settings.data_dir):
-        note(f"Started a private server at {settings.redis_url}")
+    with ExitStack() as stack:
+        if not settings.has_url:
+            settings = settings.private()
+            server = stack.enter_context(private_server(settings.data_dir))
+            log = settings.data_dir / "server.log"
+            stack.enter_context(_stopping_with(server, "private server", lambda: last_words(log)))
+            note(f"Started a private server at {settings.redis_url}")
+        if has_gateway:
+            gateway = stack.enter_context(sidecar(settings))
+            if settings.needs_gateway:
+                cause = "the log above has the cause."
+                stack.enter_context(_stopping_with(gateway, "gateway", lambda: cause))
         status = _run(settings)
     raise typer.Exit(status)
+
+
+def _has_gateway(settings: ServeSettings) -> bool:
+    if settings.gateway is False and settings.gateway_flags:
+        note(f"The gateway is off, so this has no effect: {', '.join(settings.gateway_flags)}")
+    if not settings.needs_gateway and (settings.gateway is False or settings.burst):
+        return False
+    try:
+        require_extra("gateway")
+    except CommandError as error:
+        if settings.needs_gateway:
+            raise
+        install_line = str(error).splitlines()[-1]
+        note(f"Serving without HTTP and gRPC. For them, install the gateway extra:\n{install_line}")
+        return False
+    return True
 
 
 def _run(settings: WorkerSettings) -> int:
@@ -56,13 +97,13 @@ def _run(settings: WorkerSettings) -> int:
 
 
 @contextmanager
-def _stopping_with(server: Process, folder: Path) -> Iterator[None]:
-    """A worker waits for a lost server to come back, but nobody would restart this one."""
+def _stopping_with(part: Process, name: str, cause: Callable[[], str]) -> Iterator[None]:
+    """Nobody would restart this part, and a worker would wait for it for ever."""
     done = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.5):
-            if server.poll() is not None:
+            if part.poll() is not None:
                 os.kill(os.getpid(), signal.SIGTERM)
 
     watcher = threading.Thread(target=watch, daemon=True)
@@ -72,5 +113,5 @@ def _stopping_with(server: Process, folder: Path) -> Iterator[None]:
     finally:
         done.set()
         watcher.join()
-        if server.poll() is not None:
-            raise CommandError(f"The private server stopped: {last_words(folder / 'server.log')}")
+        if part.poll() is not None:
+            raise CommandError(f"The {name} stopped: {cause()}")

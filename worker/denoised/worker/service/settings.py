@@ -118,7 +118,8 @@ class WorkerSettings(QueueSettings, EngineOptions):
 
     def alone(self, **changes: Any) -> "WorkerSettings":
         """For one supervised worker: without a subclass's fields, and not read afresh."""
-        values = {name: getattr(self, name) for name in WorkerSettings.model_fields}
+        fields = WorkerSettings.model_fields.items()
+        values = {name: getattr(self, name) for name, info in fields if not info.exclude}
         changes |= {"gpus": None, "workers": None, "metrics_port": None}
         given = (self.model_fields_set & values.keys()) | changes.keys()
         return WorkerSettings.model_construct(given, **values | changes)
