@@ -1,0 +1,103 @@
+"""Starting, cancelling and deleting a response."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from denoised.client import DenoisedError, JobFailed
+from denoised.gateway.core import Gateway
+from denoised.gateway.directory import Model
+from denoised.gateway.errors import invalid
+from denoised.gateway.group import Group, Order
+from denoised.gateway.responses.items import Item, check_call_ids, messages_of
+from denoised.gateway.responses.reading import as_it_stands
+from denoised.gateway.responses.request import ResponseRequest
+from denoised.gateway.responses.store import Record, Stored, load
+from denoised.gateway.web.call import Call
+
+_ABORT_WAIT_S = 2.0  # a worker needs one step, but there may be no worker
+_FORGET_WAIT_S = 60.0
+
+
+@dataclass(frozen=True)
+class NewResponse:
+    gateway: Gateway
+    call: Call
+    model: Model
+    order: Order
+    stored: Stored
+
+    @classmethod
+    async def of(cls, gateway: Gateway, call: Call, body: ResponseRequest) -> Self:
+        """Raises GatewayError."""
+        options, messages = body.options(call), messages_of(body.items())
+        if body.previous_response_id is not None:
+            messages = await _history(gateway, call, body.previous_response_id) + messages
+        if not messages:
+            raise invalid("input should not be empty.", "input")
+        check_call_ids(messages)
+        model = await gateway.directory.find(body.model)
+        settings = {"model": model.name} | body.echo()
+        record = Record(owner=call.caller.id, settings=settings, messages=messages)
+        options["rid"] = rid = f"resp_{call.id}"
+        system = [{"role": "system", "content": body.instructions}] if body.instructions else []
+        order = Order(system + messages, options)
+        return cls(gateway, call, model, order, Stored(model.queue, rid, record))
+
+    @asynccontextmanager
+    async def run(self, *, store: bool) -> AsyncIterator[Group]:
+        """In the foreground: leaving aborts the job."""
+        async with self.gateway.run(
+            self.model, self.call.caller, [self.order], keep=store
+        ) as group:
+            if store:
+                await self.stored.save()
+            yield group
+
+    async def submit(self) -> None:
+        await self.gateway.submit(self.model, self.call.caller, self.order)
+        try:
+            await self.stored.save()
+        except BaseException:  # nobody has its id
+            self.gateway.later(_discard(self.stored))
+            raise
+
+
+async def cancel(gateway: Gateway, stored: Stored) -> dict[str, Any]:
+    if not stored.background:
+        raise invalid("Only a background response can be cancelled. Close its connection instead.")
+    job = stored.queue.client.job(stored.rid)
+
+    async def stop() -> None:
+        if await stored.mark_cancelled():
+            await job.abort()
+
+    await asyncio.shield(gateway.later(stop()))  # a mark without its abort would waste a worker
+    with suppress(DenoisedError):
+        await job.result(_ABORT_WAIT_S)
+    return (await as_it_stands(stored)).response()
+
+
+async def delete(gateway: Gateway, stored: Stored) -> None:
+    gateway.later(_discard(stored))
+    await stored.erase()
+
+
+async def _discard(stored: Stored) -> None:
+    job = stored.queue.patient.job(stored.rid)
+    with suppress(DenoisedError):  # what is left expires
+        await job.abort()
+        with suppress(JobFailed):
+            await job.result(_FORGET_WAIT_S)
+        await job.forget()
+
+
+async def _history(gateway: Gateway, call: Call, response_id: str) -> list[dict[str, Any]]:
+    param = "previous_response_id"
+    stored = await load(gateway.directory, call.caller, response_id, param)
+    response = (await as_it_stands(stored)).response()
+    if response["status"] in ("queued", "in_progress"):
+        raise invalid("The previous response has not ended. Wait for it, or cancel it.", param)
+    return stored.record.messages + messages_of(map(Item.model_validate, response["output"]))

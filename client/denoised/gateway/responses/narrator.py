@@ -1,0 +1,138 @@
+"""A job's events as a response and its numbered stream.
+
+Nothing here may depend on a clock, on chance or on how the events were batched: every gateway
+that replays a job must give the same numbers, ids and contents.
+"""
+
+from typing import Any
+
+from denoised.client import Delta, Error, Reply, ServingEvent
+from denoised.gateway.openai.chat_output import parsed
+from denoised.gateway.openai.work import finish
+from denoised.gateway.responses.output import Event, FunctionCall, OutputItem, Reasoning, Text
+from denoised.gateway.responses.store import Stored
+from denoised.protocol.events import TokenDetail, Usage
+
+_SERVER_FAULTS = ("internal", "overloaded", "expired")
+
+
+class Narrator:
+    def __init__(self, stored: Stored) -> None:
+        self.ended = False
+        self.cancelled = False  # set it before the job's ending is told
+        self._stored = stored
+        self._stem = stored.rid.removeprefix("resp_")
+        self._status = "queued" if stored.background else "in_progress"
+        self._outcome: dict[str, Any] = {}
+        self._count = 0
+        self._started = False
+        self._items: list[OutputItem] = []
+        self._open: OutputItem | None = None
+        self._blank = ""  # white space, which alone opens no message
+        self._tokens: list[TokenDetail] = []  # scored, and their text is yet to come
+
+    def response(self) -> dict[str, Any]:
+        record = self._stored.record
+        return {
+            "id": self._stored.id,
+            "object": "response",
+            "created_at": record.created_at,
+            "status": "cancelled" if self.cancelled else self._status,
+            "output": [item.form() for item in self._items],
+            **dict.fromkeys(("error", "incomplete_details", "usage", "completed_at")),
+            **self._outcome,
+            **record.settings,
+        }
+
+    def opening(self) -> list[dict[str, Any]]:
+        """The events that come before any of the job's."""
+        kinds = ("created", "queued") if self._stored.background else ("created",)
+        return self._numbered([(kind, {"response": self.response()}) for kind in kinds])
+
+    def tell(self, event: ServingEvent) -> list[dict[str, Any]]:
+        if isinstance(event, Reply | Error):
+            return self._numbered(self._end(event))
+        return self._numbered(self._advance(event)) if isinstance(event, Delta) else []
+
+    def _numbered(self, events: list[Event]) -> list[dict[str, Any]]:
+        first, self._count = self._count, self._count + len(events)
+        return [
+            {"type": f"response.{kind}", "sequence_number": number} | fields
+            for number, (kind, fields) in enumerate(events, first)
+        ]
+
+    def _advance(self, delta: Delta) -> list[Event]:
+        events: list[Event] = []
+        if not self._started:
+            self._started, self._status = True, "in_progress"
+            events.append(("in_progress", {"response": self.response()}))
+        output = parsed(delta)
+        self._tokens += delta.logprobs or []
+        if output.reasoning:
+            item = self._open if isinstance(self._open, Reasoning) else None
+            item = item or self._begin(Reasoning(self._stem, len(self._items)), events)
+            events.append(item.add(output.reasoning))
+        if output.content:
+            self._blank += output.content
+            if isinstance(self._open, Text) or not self._blank.isspace():
+                self._write(events)
+        elif output.reasoning or output.tool_calls:
+            self._tokens = []
+        for call in output.tool_calls:
+            item = self._begin(FunctionCall(self._stem, len(self._items), call.name), events)
+            events += [item.add(call.arguments), *self._close("completed")]
+        return events
+
+    def _write(self, events: list[Event]) -> None:
+        if not isinstance(item := self._open, Text):
+            self._begin(item := Text(self._stem, len(self._items)), events)
+        if self._blank:
+            events.append(item.add(self._blank, self._tokens))
+        self._blank, self._tokens = "", []
+
+    def _begin(self, item: OutputItem, events: list[Event]) -> OutputItem:
+        events += [*self._close("completed"), *item.open()]
+        self._items.append(item)
+        self._open = item
+        return item
+
+    def _close(self, status: str) -> list[Event]:
+        item, self._open = self._open, None
+        return item.close(status) if item else []
+
+    def _end(self, ending: Reply | Error) -> list[Event]:
+        self.ended = True
+        self._status, self._outcome = self._verdict(ending)
+        completed, events = self._status == "completed", list[Event]()
+        if (completed or self._blank) and all(isinstance(i, Reasoning) for i in self._items):
+            self._write(events)  # an answer has a message or a call, even if it is empty
+        events += self._close("completed" if completed else "incomplete")
+        kind = "incomplete" if self._status == "cancelled" else self._status
+        return [*events, (kind, {"response": self.response()})]
+
+    def _verdict(self, ending: Reply | Error) -> tuple[str, dict[str, Any]]:
+        if isinstance(ending, Error):
+            code = "server_error" if ending.code in _SERVER_FAULTS else "invalid_prompt"
+            error = {"error": {"code": code, "message": ending.message}}
+            return ("cancelled", {}) if self.cancelled else ("failed", error)
+        outcome: dict[str, Any] = {"usage": _usage(ending.usage or Usage(prompt_tokens=0))}
+        if self.cancelled or ending.finish_reason == "aborted":
+            return "cancelled", outcome
+        if finish(ending)["finish_reason"] == "length":
+            return "incomplete", outcome | {"incomplete_details": {"reason": "max_output_tokens"}}
+        took_s = int(ending.timing.total_ms / 1000) if ending.timing else 0
+        return "completed", outcome | {"completed_at": self._stored.record.created_at + took_s}
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    written = usage.completion_tokens or 0
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {
+            "cached_tokens": usage.cached_tokens or 0,
+            "cache_write_tokens": 0,
+        },
+        "output_tokens": written,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens or 0},
+        "total_tokens": usage.prompt_tokens + written,
+    }

@@ -1,0 +1,98 @@
+"""The ways to read a response: as it stands, to its end, or as a stream from any number."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from denoised.client import Delta, Error, Reply, ServingEvent
+from denoised.gateway.errors import GatewayError, from_event
+from denoised.gateway.group import Group
+from denoised.gateway.responses.narrator import Narrator
+from denoised.gateway.responses.request import own_names
+from denoised.gateway.responses.store import Stored
+from denoised.gateway.web.answers import error_body
+from denoised.gateway.web.call import Call
+from denoised.gateway.web.sse import EventStream, frame
+
+Following = AbstractAsyncContextManager[Group]
+
+
+async def as_it_stands(stored: Stored) -> Narrator:
+    narrator = Narrator(stored)
+    async for event in stored.events_so_far():
+        await _tell(narrator, stored, event)
+    if not narrator.ended:
+        narrator.cancelled = await stored.is_cancelled()
+    return narrator
+
+
+async def to_its_end(stored: Stored, following: Following, call: Call) -> dict[str, Any]:
+    """Raises GatewayError if the job fails."""
+    narrator = Narrator(stored)
+    async with following as group:
+        async for _, event in group:
+            await _tell(narrator, stored, event, call.ignore)
+    return narrator.response()
+
+
+class Replay:
+    """A response's events above a sequence number, from the first of the job's to its ending."""
+
+    def __init__(self, stored: Stored, call: Call, after: int = -1) -> None:
+        self._stored = stored
+        self._call = call
+        self._sent = after
+        self._narrator = Narrator(stored)
+        self._unsent = self._narrator.opening()
+
+    def stream(self, following: Following, keep_alive_s: float, *, hold: bool) -> EventStream:
+        """With `hold`, nothing is sent until a worker has accepted the job."""
+        return EventStream(self._frames(following, hold), keep_alive_s, on_error=self._last_words)
+
+    async def _frames(self, following: Following, hold: bool) -> AsyncGenerator[bytes, None]:
+        async with following as group:
+            if not hold:
+                yield self._flush()
+            async for event in _with_errors(group):
+                self._unsent += await _tell(self._narrator, self._stored, event, self._call.ignore)
+                if hold and isinstance(event, Error):
+                    with own_names():
+                        raise from_event(event)
+                hold = False
+                yield self._flush()
+
+    def _flush(self) -> bytes:
+        events = [event for event in self._unsent if event["sequence_number"] > self._sent]
+        self._sent, self._unsent = events[-1]["sequence_number"] if events else self._sent, []
+        return b"".join(frame(event, event["type"]) for event in events)
+
+    def _last_words(self, error: GatewayError) -> bytes:
+        if self._narrator.ended:  # a refusal that came after a keep-alive
+            return self._flush()
+        # This is the stream's trouble and not the response's, so it takes no number of its own.
+        body = error_body(error)
+        fields = body["error"] | {"type": "error", "sequence_number": self._sent}
+        return frame(fields | body, "error")
+
+
+async def _with_errors(group: Group) -> AsyncIterator[ServingEvent]:
+    try:
+        async for _, event in group:
+            yield event
+    except GatewayError as error:
+        if error.event is None:
+            raise
+        yield error.event
+
+
+async def _tell(
+    narrator: Narrator,
+    stored: Stored,
+    event: ServingEvent,
+    ignore: Callable[[list[str]], None] | None = None,
+) -> list[dict[str, Any]]:
+    if ignore and isinstance(event, Delta):
+        ignore(event.warnings)
+    if isinstance(event, Reply | Error):
+        narrator.cancelled = await stored.is_cancelled()  # after the ending it cannot change
+    return narrator.tell(event)

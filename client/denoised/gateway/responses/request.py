@@ -1,0 +1,168 @@
+"""The body of `POST /v1/responses`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from denoised.client import SubmitOptions
+from denoised.gateway.errors import GatewayError, invalid, unsupported
+from denoised.gateway.openai.chat import NO_THINKING
+from denoised.gateway.openai.messages import Function, Templated, Tool
+from denoised.gateway.responses.items import Item
+from denoised.gateway.web.body import Body
+from denoised.gateway.web.call import Call
+from denoised.gateway.web.sampling import Sampling
+from denoised.protocol.fields import Items
+
+_SCORES = "message.output_text.logprobs"
+_OWN_NAMES = {"messages": "input", "prompt": "input", "structured_outputs": "text.format"}
+
+_Key, _Value = Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]
+
+
+class FlatTool(Body):
+    """A tool, or a `tool_choice` that names one."""
+
+    type: str = Field(default="function", examples=["function"])
+    name: str | None = Field(default=None, min_length=1, max_length=64)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def nested(self, param: str) -> Tool:
+        if self.type != "function":
+            return Tool(type=self.type)
+        if self.name is None:
+            raise invalid(f"A function in {param} should have a `name` beside its type.", param)
+        return Tool(function=Function(**self.model_dump(include=set(Function.model_fields))))
+
+
+class TextFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str = "output"
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+    strict: bool | None = None
+
+    def constraint(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"json_object": True} if self.type == "json_object" else None
+        if self.schema_ is None:
+            raise invalid("text.format.schema is missing.", "text.format")
+        return {"json": self.schema_}
+
+    def echo(self) -> dict[str, Any]:
+        schema = {"name": self.name, "schema": self.schema_, "strict": self.strict}
+        return {"type": self.type} | (schema if self.type == "json_schema" else {})
+
+
+class TextOptions(Body):
+    format: TextFormat = TextFormat(type="text")
+
+
+class ReasoningOptions(Body):
+    effort: str | None = Field(default=None, examples=["low"])
+
+
+class ResponseRequest(Sampling):
+    model: str | None = Field(default=None, description="A model or an adapter; else the default.")
+    input: str | Items[Item] = Field(examples=["Why is the sky blue?"])
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    stream: bool = False
+    background: bool = False
+    store: bool = True
+    max_output_tokens: int | None = Field(default=None, ge=1)
+    max_tokens: int | None = Field(default=None, ge=1)
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    tools: Annotated[Items[FlatTool], Field(max_length=128)] = []
+    tool_choice: Literal["none", "auto", "required"] | FlatTool = "auto"
+    parallel_tool_calls: bool | None = None
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: Items[str] = []
+    top_logprobs: int = Field(default=0, ge=0, le=20)
+    chat_template_kwargs: dict[str, Any] = {}
+    metadata: dict[_Key, _Value] = Field(default={}, max_length=16)
+    user: str | None = Field(default=None, max_length=1000)
+
+    def items(self) -> list[Item]:
+        return (
+            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        )
+
+    def options(self, call: Call) -> SubmitOptions:
+        """Raises GatewayError."""
+        self._refuse()
+        call.ignore(self._without_effect())
+        options: SubmitOptions = {"skip_special_tokens": True, **self.sampling(call)}
+        options |= self._templated().template_options()
+        options["user"], options["traceparent"] = self.user, call.traceparent
+        options.pop("prompt_logprobs", None)
+        limit = self.max_output_tokens or self.max_tokens
+        options["max_tokens"] = limit and min(limit, 2**62)
+        if self.top_logprobs or _SCORES in self.include:
+            options["logprobs"] = self.top_logprobs
+        if self.truncation == "auto":
+            options.setdefault("truncate_prompt_tokens", -1)
+        if self.reasoning.effort and "enable_thinking" not in self.chat_template_kwargs:
+            options.setdefault("thinking", self.reasoning.effort not in NO_THINKING)
+        if constraint := self.text.format.constraint():
+            if options.get("structured_outputs"):
+                message = "Give one constraint, not text.format and structured_outputs."
+                raise invalid(message, "text.format")
+            options["structured_outputs"] = constraint
+        return options
+
+    def echo(self) -> dict[str, Any]:
+        """The settings, as every form of the response repeats them."""
+        as_given = {
+            *("instructions", "previous_response_id", "background", "store", "max_output_tokens"),
+            *("temperature", "top_p", "top_logprobs", "truncation", "metadata", "user"),
+        }
+        choice = self.tool_choice
+        return self.model_dump(include=as_given) | {
+            "tools": [tool.model_dump(include=set(FlatTool.model_fields)) for tool in self.tools],
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else {"type": "function", "name": choice.name},
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "text": {"format": self.text.format.echo()},
+            "reasoning": {"effort": self.reasoning.effort, "summary": None},
+        }
+
+    def _templated(self) -> Templated:
+        choice = self.tool_choice
+        return Templated(
+            tools=[tool.nested("tools") for tool in self.tools],
+            tool_choice=choice if isinstance(choice, str) else choice.nested("tool_choice"),
+            parallel_tool_calls=self.parallel_tool_calls,
+            chat_template_kwargs=self.chat_template_kwargs,
+        )
+
+    def _refuse(self) -> None:
+        for name, instead in (("conversation", "previous_response_id"), ("prompt", "input")):
+            if name in (self.model_extra or ()):
+                raise unsupported(f"{name} is not supported. Use {instead}.", name)
+        if self.background and not self.store:
+            raise invalid("background needs store: true, or it could never be read.", "background")
+
+    def _without_effect(self) -> list[str]:
+        inner = {"text": self.text, "text.format": self.text.format, "reasoning": self.reasoning}
+        names = [f"{at}.{name}" for at, body in inner.items() for name in body.model_extra or ()]
+        names += [f"tools.{name}" for tool in self.tools for name in tool.model_extra or ()]
+        names += ["include"] if set(self.include) - {_SCORES} else []
+        return names + sorted(self.model_fields_set & {"prompt_logprobs"})
+
+
+@contextmanager
+def own_names() -> Iterator[None]:
+    """Make an error about a field of the job name the field of this body."""
+    try:
+        yield
+    except GatewayError as error:
+        if error.event or error.param == "messages":
+            error.param = _OWN_NAMES.get(error.param or "", error.param)
+        raise

@@ -1,0 +1,75 @@
+"""The routes under /v1/responses."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from denoised.gateway.core import Gateway
+from denoised.gateway.responses.actions import NewResponse, cancel, delete
+from denoised.gateway.responses.narrator import Narrator
+from denoised.gateway.responses.reading import Replay, as_it_stands, to_its_end
+from denoised.gateway.responses.request import ResponseRequest, own_names
+from denoised.gateway.responses.shapes import DeletedResponse, ResponseObject
+from denoised.gateway.responses.store import Stored, load
+from denoised.gateway.web.answers import Json, gives
+from denoised.gateway.web.body import takes
+from denoised.gateway.web.call import Call, call_of
+from denoised.gateway.web.sampling import read_request
+
+_After = Annotated[int, Query(ge=-1, description="A stream leaves out the events up to this one.")]
+
+
+def router(gateway: Gateway) -> APIRouter:
+    routes = APIRouter(prefix="/v1/responses", tags=["Responses"])
+    keep_alive_s = gateway.settings.keep_alive_s
+
+    def follow(stored: Stored, call: Call, after: int = -1) -> Response:
+        following = gateway.follow(stored.queue, stored.rid)
+        return Replay(stored, call, after).stream(following, keep_alive_s, hold=False)
+
+    async def find(request: Request, response_id: str) -> Stored:
+        return await load(gateway.directory, call_of(request).caller, response_id)
+
+    @routes.post(
+        "", openapi_extra=takes(ResponseRequest), responses=gives(ResponseObject, streams=True)
+    )
+    async def create_response(request: Request) -> Response:
+        """Answer an input, now or in the background."""
+        call = call_of(request)
+        body = read_request(call, ResponseRequest)
+        with own_names():
+            new = await NewResponse.of(gateway, call, body)
+            if body.background:
+                await new.submit()
+                if body.stream:
+                    return follow(new.stored, call)
+                return Json(Narrator(new.stored).response())
+            running = new.run(store=body.store)
+            if body.stream:
+                return Replay(new.stored, call).stream(running, keep_alive_s, hold=True)
+            return Json(await to_its_end(new.stored, running, call))
+
+    @routes.get("/{response_id}", responses=gives(ResponseObject, streams=True))
+    async def get_response(
+        request: Request, response_id: str, stream: bool = False, starting_after: _After = -1
+    ) -> Response:
+        """A response as it stands. With `stream=true`, replay its events and follow it."""
+        call, stored = call_of(request), await find(request, response_id)
+        known = {"stream", "starting_after"} if stream else {"stream"}
+        call.ignore(name for name in request.query_params if name not in known)
+        if stream:
+            return follow(stored, call, starting_after)
+        return Json((await as_it_stands(stored)).response(), headers={"cache-control": "no-store"})
+
+    @routes.post("/{response_id}/cancel", responses=gives(ResponseObject))
+    async def cancel_response(request: Request, response_id: str) -> Response:
+        """Abort a background response. One that has ended is returned unchanged."""
+        return Json(await cancel(gateway, await find(request, response_id)))
+
+    @routes.delete("/{response_id}", responses=gives(DeletedResponse))
+    async def delete_response(request: Request, response_id: str) -> Response:
+        """Erase a response, and abort it if it is running."""
+        await delete(gateway, await find(request, response_id))
+        return Json({"id": response_id, "object": "response", "deleted": True})
+
+    return routes

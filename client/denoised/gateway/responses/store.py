@@ -1,0 +1,94 @@
+"""A response on the queue's server: the record of its request, and its job's events."""
+
+import json
+import re
+import time
+from collections.abc import AsyncIterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from denoised.client import ServingEvent
+from denoised.gateway.access import Caller
+from denoised.gateway.directory import Directory
+from denoised.gateway.errors import GatewayError
+from denoised.gateway.queue import Queue
+from denoised.protocol.codec import decode_event
+from denoised.protocol.fields import is_name, quoted
+from denoised.protocol.streams import entries
+
+# Raise it with any change to the record, or to the events that `Narrator` makes of it.
+VERSION = 1
+
+# The first part is the job's rid. The second lets any gateway find it without a search.
+_ID = re.compile(r"(resp_[0-9a-f]{32})_(.+)")
+_BACKSTOP_MS = 30 * 86_400_000
+_PAGE = 256  # events
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    version: int = VERSION
+    owner: str  # `Caller.id`
+    created_at: int = field(default_factory=lambda: int(time.time()))
+    settings: dict[str, Any]  # the keys of the response that never change
+    messages: list[dict[str, Any]]  # with all earlier turns, which may expire first
+
+
+@dataclass(frozen=True)
+class Stored:
+    queue: Queue
+    rid: str
+    record: Record
+
+    @property
+    def id(self) -> str:
+        return f"{self.rid}_{self.queue.name}"
+
+    @property
+    def background(self) -> bool:
+        return bool(self.record.settings["background"])
+
+    async def save(self) -> None:
+        """Call it once the job is submitted."""
+        await self._run("save", record=json.dumps(asdict(self.record)), backstop_ms=_BACKSTOP_MS)
+
+    async def mark_cancelled(self) -> bool:
+        """False if the job ended first."""
+        return await self._run("cancel")
+
+    async def is_cancelled(self) -> bool:
+        return self.background and await self._run("check")
+
+    async def erase(self) -> None:
+        await self._run("erase")
+
+    async def events_so_far(self) -> AsyncIterator[ServingEvent]:
+        link, key, start = self.queue.client._link, self.queue.keys.reply(self.rid), "-"
+        while True:
+            page = entries(await link.call("XRANGE", key, start, "+", "COUNT", _PAGE))
+            for entry in page:
+                yield decode_event(entry.fields[b"data"])
+            if len(page) < _PAGE:
+                return
+            start = f"({page[-1].id}"
+
+    async def _run(self, action: str, **arguments: object) -> bool:
+        link = self.queue.client._link
+        _, cancelled = await link.run("response", action=action, rid=self.rid, **arguments)
+        return bool(cancelled)
+
+
+async def load(
+    directory: Directory, caller: Caller, response_id: str, param: str | None = None
+) -> Stored:
+    """Another key's response is as unknown as one that never was. Raises GatewayError."""
+    parts = _ID.fullmatch(response_id)
+    if parts and is_name(parts[2]) and (queue := await directory.queue(parts[2])):
+        text, _ = await queue.client._link.run("response", action="read", rid=parts[1])
+        if text and (fields := json.loads(text))["owner"] == caller.id:
+            if fields["version"] != VERSION:
+                message = "The response was stored by another version of the gateway. Ask that one."
+                raise GatewayError("unavailable", message, param)
+            return Stored(queue, parts[1], Record(**fields))
+    message = f"There is no response {quoted(response_id, 240)}. It may have expired."
+    raise GatewayError("not_found", message, param)
