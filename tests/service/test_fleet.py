@@ -7,7 +7,7 @@ import pytest
 
 from denoised.client import Delta, JobFailed
 from tests.support.bare import add, generate, key, read_events
-from tests.support.checks import check_stream, stalled
+from tests.support.checks import Traffic, check_stream, stalled
 from tests.support.scripted import STALL_AFTER, letters
 from tests.support.waiting import wait_for
 from tests.support.workers import has_ended
@@ -70,15 +70,16 @@ def test_a_killed_workers_jobs_go_on_after_their_published_tokens(
 
 def test_a_frozen_worker_is_fenced_off_when_it_wakes(bare, client, queue, start_worker):
     first = start_worker(lease_s=1)
-    job = client.submit("slow", max_tokens=150)
-    wait_for(lambda: job.info().final_tokens)
+    traffic = Traffic(client, tokens=150)
+    job = traffic.jobs[0]
     first.signal(signal.SIGSTOP)
     second = start_worker(lease_s=1)
     wait_for(lambda: job.info().worker == second.name)
     first.signal(signal.SIGCONT)
 
-    assert wait_for(lambda: first.logged("job lost its lease"))[0]["rid"] == job.id
-    assert check_stream(job).text == letters(150)
+    wait_for(lambda: job.id in [record["rid"] for record in first.logged("job lost its lease")])
+    traffic.check(attempts=2)
+    assert {r["rid"]: r for r in second.logged("job started")}[job.id]["resumed_after"] > 0
     assert [event["type"] for event in read_events(bare, queue, job.id)] == ["delta"] * 151 + [
         "reply"
     ]
@@ -122,18 +123,20 @@ def test_sigterm_finishes_running_jobs_and_takes_no_more(client, start_worker):
     assert client.status().workers == []
 
 
-def test_a_second_signal_hands_jobs_back_at_no_cost(client, start_worker):
-    first = start_worker(lease_s=600)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_second_signal_hands_jobs_back_at_no_cost(client, start_worker, number):
+    first = start_worker(lease_s=600, drain_s=600)
     kept, aborted = stalled(client), stalled(client)
-    first.signal(signal.SIGINT)
+    first.signal(number)
     wait_for(lambda: first.logged("draining"))
-    first.signal(signal.SIGINT)
+    first.signal(number)
     assert first.wait() == 0
     assert kept.info().state == "queued"
     aborted.abort()
-    start_worker(lease_s=600, revision="go")
+    second = start_worker(lease_s=600, revision="go")
 
     assert (check_stream(kept).text, kept.info().attempt) == (letters(10), 1)
+    assert [r["resumed_after"] for r in second.logged("job started")] == [STALL_AFTER]
     reply = check_stream(aborted)
     assert (reply.finish_reason, reply.text) == ("aborted", letters(STALL_AFTER))
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len("wait"), STALL_AFTER)
@@ -168,8 +171,23 @@ def test_poison_is_contained(bare, client, queue, start_worker, poison, message)
     assert (check_stream(mate).text, mate.info().attempt) == (letters(10), 2)
     with pytest.raises(JobFailed, match="max_attempts"):
         job.result()
+    kinds = [event["type"] for event in read_events(bare, queue, job.id)]
+    assert kinds == ["delta"] * (len(kinds) - 1) + ["error"]
     assert [dead[b"rid"] for _, dead in bare.xrange(key(queue, "dead"))] == [job.id.encode()]
     assert client.status().dead == 1
+
+
+def test_a_stuck_engine_is_killed_and_its_jobs_go_on_elsewhere(client, start_worker):
+    first = start_worker(lease_s=600, watchdog_s=1)
+    [engine] = psutil.Process(first.process.pid).children()
+    traffic = Traffic(client)
+    engine.suspend()
+    second = start_worker(lease_s=600)
+
+    assert first.wait() == 1
+    assert "watchdog_s" in first.output and has_ended(engine)
+    traffic.check(attempts=2)
+    assert {r["rid"]: r for r in second.logged("job started")}[traffic.jobs[0].id]["resumed_after"]
 
 
 def test_a_queue_has_one_model_at_a_time(client, start_worker):

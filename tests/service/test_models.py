@@ -6,7 +6,8 @@ import psutil
 import pytest
 
 from denoised.client import JobFailed, Snapshot
-from tests.support import golden
+from tests.support import flawed, golden
+from tests.support.bare import read_events
 from tests.support.checks import check_stream
 from tests.support.tiny_models import build_chat_model
 from tests.support.waiting import wait_for
@@ -47,6 +48,30 @@ def test_a_stream_goes_on_unchanged_after_its_engine_is_killed(client, start_wor
     reply, unbroken = check_stream(job), client.submit(chat, **params).result()
     assert (reply.token_ids, reply.text) == (unbroken.token_ids, unbroken.text)
     assert job.info().attempt == 2
+
+
+def test_nan_and_running_out_of_memory_end_only_the_jobs_that_cause_them(
+    bare, client, queue, start_worker
+):
+    cases = [
+        case for case in golden.cases("sdar") if flawed.POISON not in case.prompt + case.output
+    ]
+    doomed = {
+        "NaN": client.submit([flawed.POISON] * 20),
+        "out of memory": client.submit([1, 2, 3] * flawed.MAX_ROWS),
+    }
+    mates = [client.submit(case.prompt, **case.params) for case in cases]
+    worker = start_worker(**golden.options("sdar"), module=flawed.__name__, burst=True)
+    assert worker.wait() == 0
+
+    assert worker.logged("out of memory: shrinking the batch")
+    assert len(mates) > 3
+    assert [check_stream(job).token_ids for job in mates] == [case.tokens for case in cases]
+    for cause, job in doomed.items():
+        *opening, ending = read_events(bare, queue, job.id)
+        assert [event["type"] for event in opening] == ["delta"]
+        assert (ending["code"], cause in ending["message"]) == ("internal", True)
+    assert {job.info().attempt for job in [*mates, *doomed.values()]} == {1}
 
 
 def test_a_model_that_does_not_exist_gets_one_message(start_worker, tmp_path):

@@ -7,9 +7,9 @@ import redis
 
 from denoised.client import Client, JobLost, Overloaded
 from tests.support.bare import key, read_events
-from tests.support.checks import check_stream, stalled
+from tests.support.checks import Traffic, check_stream, stalled
 from tests.support.proxy import LossyProxy
-from tests.support.scripted import letters
+from tests.support.scripted import STALL_AFTER, letters
 from tests.support.server import RedisServer
 from tests.support.waiting import wait_for
 
@@ -27,16 +27,11 @@ def redis_url(server):
 
 def test_jobs_ride_out_a_restart_at_no_cost_in_attempts(server, client, start_worker):
     workers = [start_worker(lease_s=3) for _ in range(2)]
-    job = client.submit("slow", max_tokens=200)
-    events = job.events()
-    seen = [next(events) for _ in range(5)]
+    traffic = Traffic(client, tokens=200)
     server.kill()
     wait_for(lambda: all(worker.logged("server is down; retrying") for worker in workers))
     server.start()
-
-    *deltas, reply = [*seen, *events]
-    assert "".join(delta.text for delta in deltas) == reply.text == letters(200)
-    assert job.info().attempt == 1
+    traffic.check()
 
 
 def test_an_outage_longer_than_the_lease_expires_no_lease(bare, client, start_worker):
@@ -54,15 +49,20 @@ def test_an_outage_longer_than_the_lease_expires_no_lease(bare, client, start_wo
     assert not judge.logged("took back the jobs of a lost worker")
 
 
-def test_a_server_that_lost_its_data_is_noticed_and_used_again(bare, client, start_worker):
+@pytest.mark.parametrize("how", ["restart", "flush"])
+def test_a_server_that_lost_its_data_is_noticed_and_used_again(server, client, start_worker, how):
     worker = start_worker(lease_s=1)
     job = stalled(client)
-    bare.flushall()
-    bare.script_flush()
+    if how == "flush":
+        server.call("FLUSHALL")
+    else:
+        server.kill()
+        server.wipe()
+        server.start()
 
     with pytest.raises(JobLost, match="lost with the server's data"):
         job.result()
-    assert client.submit("go", max_tokens=2).result().text == "ab"
+    assert check_stream(client.submit("go", max_tokens=2, rid=job.id)).text == "ab"
     assert wait_for(lambda: worker.logged("job lost its lease"))[0]["rid"] == job.id
     assert client.status().model.name == "scripted"
 
@@ -85,49 +85,58 @@ def test_a_job_goes_on_from_what_a_failover_kept(bare, client, queue, start_work
 
 
 def test_a_full_server_refuses_new_jobs_and_lets_the_rest_end(bare, client, start_worker):
-    start_worker(max_batch=1)
-    running, waiting = stalled(client), client.submit("go", max_tokens=2)
+    start_worker(max_batch=4)
+    traffic = Traffic(client, tokens=50)
+    waiting = client.submit("go", max_tokens=2)
     bare.config_set("maxmemory", 1)
 
     with pytest.raises(Overloaded, match="maxmemory"):
         client.submit("go")
     with pytest.raises(redis.OutOfMemoryError):
         bare.set("anything", 1)
-    running.abort()
-    assert running.result().finish_reason == "aborted"
-    assert waiting.result().text == "ab"
+    traffic.check()
+    assert check_stream(waiting).text == "ab"
     waiting.forget()
 
 
-@pytest.mark.parametrize(
-    ("request_has", "reply_has"),
-    [
-        pytest.param(b"XREADGROUP", b"the-job", id="read"),
-        pytest.param(b"max_waiting_per_user", b"", id="intake"),
-        pytest.param(b"takes_retry", b"the-job", id="claim"),
-        pytest.param(b"token_offset", b"", id="delta"),
-        pytest.param(b"finish_reason", b"", id="ending"),
-    ],
-)
-def test_a_lost_reply_changes_nothing(
-    server, bare, client, queue, start_worker, request_has, reply_has
+# What marks each of a worker's calls, and the reply that matters.
+CALLS = {
+    "read": (b"XREADGROUP", b"the-job"),
+    "intake": (b"max_waiting_per_user", b""),
+    "claim": (b"takes_retry", b"the-job"),
+    "delta": (b"token_offset", b""),
+    "ending": (b"finish_reason", b""),
+}
+
+
+@pytest.mark.parametrize("cut", ["before", "after"])
+def test_a_connection_cut_at_any_call_changes_nothing(
+    server, bare, client, queue, start_worker, cut
 ):
     with LossyProxy(server.socket) as proxy:
-        proxy.lose_reply(request_has=request_has, reply_has=reply_has)
         worker = start_worker(redis_url=proxy.url, lease_s=600)
-        job = client.submit("slow", rid="the-job", max_tokens=5, notify="feed")
-        wait_for(lambda: worker.logged("job ended"))
+        mate = stalled(client)
+        for count, (name, (request_has, reply_has)) in enumerate(CALLS.items(), 1):
+            if cut == "before":
+                proxy.lose_request(request_has=request_has)
+            else:
+                proxy.lose_reply(request_has=request_has, reply_has=reply_has)
+            job = client.submit("slow", rid=f"the-job-{name}", max_tokens=5, notify=name)
+            wait_for(lambda count=count: len(worker.logged("job ended")) == count)
 
-    assert proxy.losses == 1
-    assert (check_stream(job).text, job.info().attempt) == (letters(5), 1)
-    assert len(read_events(bare, queue, job.id)) == 7
-    assert bare.xlen(key(queue, "done:feed")) == 1
+            assert proxy.losses == count, name
+            assert (check_stream(job).text, job.info().attempt) == (letters(5), 1)
+            assert len(read_events(bare, queue, job.id)) == 7
+            assert bare.xlen(key(queue, f"done:{name}")) == 1
+        mate.abort()
+        assert (check_stream(mate).text, mate.info().attempt) == (letters(STALL_AFTER), 1)
 
 
-def test_a_submit_whose_reply_is_lost_queues_one_job(server, bare, queue):
+@pytest.mark.parametrize("cut", [LossyProxy.lose_request, LossyProxy.lose_reply])
+def test_a_submit_whose_connection_is_cut_queues_one_job(server, bare, queue, cut):
     with LossyProxy(server.socket) as proxy, Client(proxy.url, queue) as client:
         client.status()
-        proxy.lose_reply(request_has=b"sampling_params")
+        cut(proxy, request_has=b"sampling_params")
         client.submit("go")
 
     assert proxy.losses == 1

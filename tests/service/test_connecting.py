@@ -1,0 +1,205 @@
+"""URLs, logins and TLS, and that no password shows."""
+
+import os
+import subprocess
+import sys
+from urllib.parse import quote
+
+import psutil
+import pytest
+import trustme
+
+from denoised.client import Client, InvalidRequest, ServerError, ServerUnavailable
+from denoised.protocol.health import examine_server
+from denoised.protocol.keys import Keys
+from denoised.protocol.place import Place
+from denoised.protocol.server import Server
+from denoised.protocol.url import read_url
+from tests.support.checks import check_stream
+from tests.support.server import RedisServer, free_port
+from tests.support.waiting import wait_for
+
+AWKWARD = "hunter2 /?#@&=+%41é"
+DENOISED = (sys.executable, "-m", "denoised.cli")
+
+
+def test_a_sentinel_url_keeps_the_two_logins_apart():
+    target = read_url(
+        f"valkeys+sentinel://ann:{quote(AWKWARD, '')}@a,[::1]:7,c:8/my%20jobs/3"
+        "?sentinel_username=bob&sentinel_password=hunter3"
+    )
+    data = [target.options[name] for name in ("username", "password", "db")]
+    assert (data, target.tls) == (["ann", AWKWARD, 3], True)
+    assert {(one["username"], one["password"], one["db"]) for one in target.seeds} == {
+        ("bob", "hunter3", 0)
+    }
+    assert target.address == "a:26379,[::1]:7,c:8/my jobs"
+    assert "hunter" not in repr(target)
+    assert read_url("redis+sentinel://:hunter2@a/jobs").seeds[0]["password"] is None
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("redis+sentinel://:hunter2@a,b", "name the primary"),
+        ("redis+sentinel://ann:1/hunter2@a/jobs", "%2F"),
+        ("redis+sentinel://ann:1/hunter2/x@a/jobs", "%2F"),
+        ("redis+sentinel://:hunter2@a,,b/jobs", "bad host"),
+        ("redis+cluster://:hunter2@a:port", "bad host"),
+        ("redis+cluster://:hunter2@", "bad host"),
+        ("redis+cluster://ann:1?hunter2@a", "%3F"),
+        ("redis+cluster://:hunter2@a/1", "no database"),
+        ("redis+cluster://a?sentinel_password=hunter2", "an option"),
+        ("redis://:hunter2@a:1,b:2", "bad host"),
+        ("rediss://:hunter2@a?ssl_ca_certs=/nowhere", "ssl_ca_certs"),
+        ("unix://ann:x/hunter2@/run/redis.sock", "%2F"),
+        ("unix+cluster://:hunter2@/run/redis.sock", "should start with"),
+    ],
+)
+def test_a_bad_url_is_explained_without_being_quoted(url, message):
+    with pytest.raises(InvalidRequest, match=message) as refusal:
+        Client(url)
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("variable", "url", "message"),
+    [
+        ("DENOISED_REDIS_TLS_CA", "redis://a", "redis_tls_ca should go with a rediss://"),
+        ("DENOISED_REDIS_TLS_KEY", "rediss://a", "redis_tls_key should be a file"),
+        ("DENOISED_SENTINEL_PASSWORD", "redis://a", "sentinel_password should go with"),
+    ],
+)
+def test_a_setting_that_could_do_nothing_is_refused(monkeypatch, variable, url, message):
+    monkeypatch.setenv(variable, "hunter2")
+    with pytest.raises(InvalidRequest, match=message) as refusal:
+        Client(url)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_settings_fill_in_what_the_url_leaves_out():
+    place = Place(redis_url="redis://ann@a", redis_user="bob", redis_password=AWKWARD)
+    options = read_url(place.redis_url).options
+    assert (options["username"], options["password"]) == ("ann", AWKWARD)
+    assert Place(**place.model_dump(), redis_password="other").redis_url == place.redis_url
+    assert "hunter2" not in f"{place!r} {place}"
+    assert Place(redis_password=AWKWARD).has_url
+
+
+@pytest.fixture(scope="module")
+def pems(tmp_path_factory):
+    folder, authority = tmp_path_factory.mktemp("pems"), trustme.CA()
+    server, caller = authority.issue_cert("127.0.0.1"), authority.issue_cert("caller")
+    blobs = {
+        "ca": authority.cert_pem,
+        "server": server.private_key_and_cert_chain_pem,
+        "cert": caller.cert_chain_pems[0],
+        "key": caller.private_key_pem,
+    }
+    for name, blob in blobs.items():
+        blob.write_to_path(folder / name)
+    return {name: str(folder / name) for name in blobs}
+
+
+@pytest.fixture(scope="module")
+def tls_port(pems):
+    """Of a server that wants a client certificate and a user, and that can evict jobs."""
+    options = {
+        "tls-port": (port := free_port()),
+        "tls-cert-file": pems["server"],
+        "tls-key-file": pems["server"],
+        "tls-ca-cert-file": pems["ca"],
+        "maxmemory-policy": "volatile-lru",
+        "requirepass": "other",
+    }
+    words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
+    with RedisServer(*words) as server:
+        server.call("ACL", "SETUSER", "ann", "on", f">{AWKWARD}", "~*", "+@all", "-config")
+        yield port
+
+
+def test_a_job_runs_over_tls_by_settings_and_by_url(pems, tls_port, queue, start_worker):
+    url = f"rediss://127.0.0.1:{tls_port}"
+    files = {f"redis_tls_{name}": pems[name] for name in ("ca", "cert", "key")}
+    login = {"redis_user": "ann", "redis_password": AWKWARD}
+    worker = start_worker(redis_url=url, log_level="debug", **login, **files)
+    options = "ssl_ca_certs={ca}&ssl_certfile={cert}&ssl_keyfile={key}".format(**pems)
+    with Client(
+        f"rediss://ann:{quote(AWKWARD, '')}@127.0.0.1:{tls_port}?{options}", queue
+    ) as client:
+        job = client.submit("go", max_tokens=3)
+        assert check_stream(job).text == "abc"
+        assert "hunter2" not in repr(vars(client)) + repr(job) + worker.output
+
+    flags = [f"--{name.replace('_', '-')}={path}" for name, path in files.items()]
+    command = [*DENOISED, "result", job.id, "--redis-url", url, "--redis-user=ann", *flags]
+    variables = os.environ | {"DENOISED_REDIS_PASSWORD": AWKWARD, "DENOISED_QUEUE": queue}
+    assert subprocess.run(command, env=variables, capture_output=True).stdout == b"abc\n"
+    [warning] = worker.logged("server can evict jobs")
+    assert "volatile-lru" in warning["reason"]
+
+
+@pytest.mark.parametrize(
+    ("url", "advice"),
+    [
+        ("rediss://:hunter2@127.0.0.1:{port}", "not trusted.*--redis-tls-ca"),
+        ("rediss://:hunter2@localhost:{port}?ssl_ca_certs={ca}", "not trusted: Hostname mismatch"),
+        ("rediss://:hunter2@127.0.0.1:{port}?ssl_ca_certs={ca}", "--redis-tls-cert"),
+        ("rediss://127.0.0.1:{port}?ssl_certfile={key}&ssl_password=hunter2", "--redis-tls-cert"),
+        ("redis://:hunter2@127.0.0.1:{port}", "For TLS, use rediss://"),
+    ],
+)
+def test_a_failed_handshake_says_what_to_check(pems, tls_port, url, advice):
+    with (
+        Client(url.format(port=tls_port, **pems)) as client,
+        pytest.raises(ServerUnavailable, match=advice) as failure,
+    ):
+        client.status()
+    assert "hunter2" not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("denied", "policy"),
+    [(["-config"], "allkeys-lru"), (["-info"], "allkeys-lru"), (["-info", "-config"], None)],
+)
+async def test_the_eviction_policy_is_read_by_whatever_is_allowed(denied, policy):
+    with RedisServer("--maxmemory-policy", "allkeys-lru") as real:
+        real.call("ACL", "SETUSER", "default", *denied)
+        server = Server(real.url, Keys("denoised", "default"))
+        health = await examine_server(server)
+        await server.close()
+    assert health.eviction_policy == policy
+    assert (policy or "cannot be read") in health.warnings[0]
+
+
+def test_a_worker_serves_where_config_and_info_do_not_exist(queue, start_worker):
+    hidden = ("--rename-command", "CONFIG", "", "--rename-command", "INFO", "")
+    with RedisServer(*hidden) as server, Client(server.url, queue) as client:
+        worker = start_worker(redis_url=server.url)
+        assert client.submit("go", max_tokens=2).result().text == "ab"
+    assert worker.logged("server hides its eviction policy")
+
+
+def test_a_server_that_echoes_the_login_is_not_quoted():
+    with (
+        RedisServer("--rename-command", "AUTH", "") as server,
+        Client(f"unix://ann:hunter2@{server.socket}") as client,
+        pytest.raises(ServerError, match="AUTH") as failure,
+    ):
+        client.status()
+    assert "hunter2" not in str(failure.value)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a process do this.")
+@pytest.mark.parametrize("url", ["unix://:hunter2@{}", "unix://{}?password=hunter2&db=0"])
+def test_a_password_typed_into_a_flag_leaves_the_process_list(url):
+    with RedisServer("--requirepass", "hunter2") as server:
+        url = url.format(server.socket)
+        command = [*DENOISED, "generate", "hi", f"--redis-url={url}"]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+            try:
+                wait_for(lambda: server.call("XLEN", "denoised:{default}:commands"))
+                shown = psutil.Process(process.pid).cmdline()
+            finally:
+                process.kill()
+    assert shown == [word.replace("hunter2", "*******") for word in command]
