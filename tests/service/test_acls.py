@@ -1,10 +1,12 @@
 """Jobs under exactly the ACL lines of docs/servers.md, on a server that has no other user."""
 
+import json
 import re
 import signal
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
-import httpx
 import pytest
 
 from denoised.client import Client, JobFailed, ServerError
@@ -104,10 +106,12 @@ def use_the_bare_protocol(bare):
 
 
 def use_the_gateway(gateway):
-    body = {"model": "scripted", "prompt": "go", "max_tokens": 3}
-    with httpx.Client(base_url=gateway.url, timeout=60, trust_env=False) as http:
-        assert http.post("/v1/completions", json=body).json()["choices"][0]["text"] == "abc"
-        assert http.post("/v1/completions", json=body | {"stream": True}).text.endswith(
-            "[DONE]\n\n"
-        )
+    def post(path, **body):
+        with closing(HTTPConnection("127.0.0.1", gateway.port, timeout=60)) as connection:
+            data = json.dumps({"model": "scripted", **body})
+            connection.request("POST", path, data, {"Content-Type": "application/json"})
+            return connection.getresponse().read()
+
+    assert json.loads(post("/v1/completions", prompt="go"))["choices"][0]["text"] == letters(16)
+    assert post("/v1/completions", prompt="go", stream=True).endswith(b"[DONE]\n\n")
     assert "PASSWORD" not in gateway.output

@@ -70,7 +70,7 @@ def test_nan_and_running_out_of_memory_end_only_the_jobs_that_cause_them(
     for cause, job in doomed.items():
         *opening, ending = read_events(bare, queue, job.id)
         assert [event["type"] for event in opening] == ["delta"]
-        assert (ending["code"], cause in ending["message"]) == ("internal", True)
+        assert ending["type"] == "error" and cause in ending["message"]
     assert {job.info().attempt for job in [*mates, *doomed.values()]} == {1}
 
 

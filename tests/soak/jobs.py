@@ -1,0 +1,119 @@
+"""The mix of jobs, and what must be true of each when it has ended."""
+
+import asyncio
+import json
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgpack
+import redis
+
+from denoised.client import AsyncClient, Delta, DenoisedError, Overloaded
+from tests.soak.rig import QUEUE
+from tests.support.bare import add, generate, key
+from tests.support.scripted import STALL_AFTER, letters
+
+FEED = "soak"
+_MODES = [{}, {}, {"stream_mode": "denoise"}, {"stream": False}]
+_ERRORS = {"fail": "The script says so", "crash": "max_attempts"}
+
+
+@dataclass
+class Plan:
+    rid: str
+    prompt: str  # it steers the scripted model
+    tokens: int
+    delay_s: float = 0.0
+    options: dict[str, Any] = field(default_factory=dict)
+    bare: str | None = None  # the encoding, if it is added by XADD
+    abort_after_s: float | None = None
+    heard: str | None = None  # the text that a reader got while the faults struck
+
+    @classmethod
+    def draw(cls, rid: str, dice: random.Random) -> "Plan":
+        prompt = dice.choices(["slow", "go", "fail", "wait"], [70, 22, 3, 5])[0]
+        plan = cls(rid, prompt, dice.randint(STALL_AFTER + 1, 80), dice.uniform(0, 0.5))
+        if dice.random() < 0.15:
+            plan.bare = dice.choice(["json", "msgpack"])
+        else:
+            sender = {"priority": dice.choice([-1, 0, 0, 1]), "user": f"user{dice.randrange(5)}"}
+            plan.options = dice.choice(_MODES) | sender
+        if prompt == "wait" or dice.random() < 0.12:
+            plan.abort_after_s = dice.uniform(0, 0.6)
+        return plan
+
+
+async def live(plan: Plan, client: AsyncClient, bare: redis.Redis) -> str | None:
+    """Submit a job, perhaps abort it, and follow it to its ending. Returns a violation, if any."""
+    await asyncio.sleep(plan.delay_s)
+    job = await _submit(plan, client, bare)
+
+    async def abort() -> None:
+        if plan.abort_after_s is not None:
+            await asyncio.sleep(plan.abort_after_s)
+            await job.abort()
+
+    async def follow() -> None:
+        events = [event async for event in job.events(timeout=120)]
+        plan.heard = "".join(event.text for event in events if isinstance(event, Delta))
+
+    for outcome in await asyncio.gather(follow(), abort(), return_exceptions=True):
+        if isinstance(outcome, DenoisedError):
+            return f"reader of {plan.rid}: {outcome}"
+        if outcome is not None:
+            raise outcome
+    return None
+
+
+async def _submit(plan: Plan, client: AsyncClient, bare: redis.Redis):
+    command = generate(plan.rid, plan.prompt, max_tokens=plan.tokens) | {"notify": FEED}
+    options = {"rid": plan.rid, "max_tokens": plan.tokens, "notify": FEED} | plan.options
+    while True:
+        try:
+            if not plan.bare:
+                return await client.submit(plan.prompt, **options)
+            data = json.dumps(command) if plan.bare == "json" else command
+            await asyncio.to_thread(add, bare, QUEUE, data)
+            return client.job(plan.rid)
+        except (Overloaded, redis.ConnectionError, redis.TimeoutError, redis.OutOfMemoryError):
+            await asyncio.sleep(0.1)
+
+
+def stored_events(bare: redis.Redis, rid: str) -> list[dict[str, Any]]:
+    """Read with none of our code."""
+    found = [fields[b"data"] for _, fields in bare.xrange(key(QUEUE, f"reply:{rid}"))]
+    return [json.loads(data) if data[:1] == b"{" else msgpack.unpackb(data) for data in found]
+
+
+def audit(plan: Plan, events: list[dict[str, Any]], notices: int) -> Iterator[str]:
+    endings = [at for at, event in enumerate(events) if event["type"] in ("reply", "error")]
+    if endings != [len(events) - 1] or notices != 1:
+        yield f"endings at {endings} of {len(events)} events, and {notices} notices in its feed"
+        return
+    ending, deltas = events[-1], [event for event in events if event["type"] == "delta"]
+    tokens: list[int] = []
+    for delta in deltas:
+        if delta["token_offset"] != len(tokens):
+            yield f"a delta starts at token {delta['token_offset']}, not {len(tokens)}"
+        tokens += delta["token_ids"]
+    text = "".join(delta["text"] for delta in deltas)
+    if text != letters(len(tokens)):
+        yield f"its deltas spell {text!r}"
+    if plan.heard not in (None, text):
+        yield f"its reader got {plan.heard!r}, but the server has {text!r}"
+    if ending["type"] == "error":
+        if plan.prompt not in _ERRORS or _ERRORS[plan.prompt] not in ending["message"]:
+            yield f"an innocent job failed: {ending['message']}"
+        return
+    is_streamed = not plan.bare and plan.options.get("stream", True)
+    if (deltas or is_streamed) and (text, tokens) != (ending["text"], ending["token_ids"]):
+        yield "its deltas do not add up to its reply"
+    is_aborted = ending["finish_reason"] == "aborted"
+    if is_aborted and plan.abort_after_s is None:
+        yield "it was aborted unasked"
+    if not is_aborted and plan.prompt not in ("slow", "go"):
+        yield "it finished, though it could not"
+    if ending["text"] != letters(len(ending["token_ids"]) if is_aborted else plan.tokens):
+        yield f"its reply is {ending['text']!r}"

@@ -1,0 +1,30 @@
+"""A worker with bugs that the soak must find."""
+
+import sys
+from dataclasses import replace
+
+from denoised.protocol.server import Server
+from denoised.worker.engine.process import serve
+from denoised.worker.service.__main__ import main
+from tests.support.scripted import ScriptedCore
+
+_HOARD = []
+
+
+class ForgetfulCore(ScriptedCore):
+    def add(self, request):
+        _HOARD.append(b"x" * 2**20)
+        super().add(replace(request, final=[]))  # so it repeats what was published
+
+
+async def littering(self, script, /, _run=Server.run, **arguments):
+    if script == "publish":
+        await self.call("RPUSH", f"{self.keys.wake}-litter", b"x" * 4096)
+    return await _run(self, script, **arguments)
+
+
+if __name__ == "__main__" and sys.argv[1:]:
+    serve(ForgetfulCore)
+elif __name__ == "__main__":
+    Server.run = littering
+    sys.exit(main("tests.soak.planted"))

@@ -1,0 +1,197 @@
+"""A server and four workers, each behind a proxy of its own, and the faults that strike them."""
+
+import random
+import signal
+import tempfile
+import threading
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from denoised.client import Client
+from tests.support.proxy import LossyProxy
+from tests.support.server import RedisServer
+from tests.support.waiting import wait_for
+from tests.support.workers import Fleet, WorkerProcess
+
+QUEUE, WORKERS, LEASE_S = "soak", 4, 2.0
+# A job that kills its worker costs its mates attempts too, on top of the random deaths.
+_SETTINGS = {"lease_s": LEASE_S, "max_attempts": 5, "max_batch": 16, "drain_s": 0.3}
+_SERVER = {
+    "appendonly": "yes",
+    "appendfsync": "no",  # it still writes before it answers, and only the process is killed
+    "auto-aof-rewrite-percentage": "0",
+    "latency-tracking": "no",  # its tables grow with the first use of each command
+    "slowlog-log-slower-than": "-1",
+}
+
+
+@dataclass
+class Seat:
+    proxy: LossyProxy
+    worker: WorkerProcess | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        return self.worker.process.poll() is None and '"worker ready"' in self.worker.output
+
+    def processes(self) -> list[psutil.Process]:
+        """The service, and then its engine."""
+        service = psutil.Process(self.worker.process.pid)
+        return [service, *service.children()]
+
+
+class Rig(ExitStack):
+    """A worker that exits is replaced, as by an orchestrator."""
+
+    def __init__(self, program: str | None, module: str) -> None:
+        super().__init__()
+        self.workers: list[WorkerProcess] = []  # the dead ones too
+        self._program, self._module = program, module
+        self._done = threading.Event()
+
+    def start(self) -> None:
+        options = [word for name, value in _SERVER.items() for word in (f"--{name}", value)]
+        self.server = self.enter_context(RedisServer(*options, program=self._program))
+        self.client = self.enter_context(Client(self.server.url, QUEUE, key_prefix="denoised"))
+        self.seats = [
+            Seat(self.enter_context(LossyProxy(self.server.socket))) for _ in range(WORKERS)
+        ]
+        folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="soak-")))
+        self._fleet = Fleet(self.server.url, QUEUE, folder)
+        self.callback(lambda: [worker.kill() for worker in self.workers])
+        self._fill_seats()
+        keeper = threading.Thread(target=self._keep_seats_filled)
+        keeper.start()
+        self.callback(keeper.join)
+        self.callback(self._done.set)
+        self.wait_until_whole()
+
+    def wait_until_whole(self) -> None:
+        def is_whole() -> bool:
+            live = {worker.name for worker in self.client.status().workers}
+            return (
+                live == {seat.worker.name for seat in self.seats if seat.is_ready}
+                and len(live) == WORKERS
+            )
+
+        wait_for(is_whole, 120)
+
+    def victim(self, seats: list[Seat], dice: random.Random) -> Seat:
+        """One of these with a stream under way, if that turns up soon."""
+        order = dice.sample(seats, len(seats))
+        for _ in range(40):
+            running = [self.client.job(job.id).info() for job in self.client.jobs(state="running")]
+            busy = {job.worker for job in running if job.final_tokens and job.state == "running"}
+            if found := [seat for seat in order if seat.worker.name in busy and seat.is_ready]:
+                return found[0]
+            time.sleep(0.02)
+        return wait_for(lambda: next((seat for seat in order if seat.is_ready), None), 120)
+
+    def _keep_seats_filled(self) -> None:
+        while not self._done.wait(0.05):
+            self._fill_seats()
+
+    def _fill_seats(self) -> None:
+        for seat in self.seats:
+            if seat.worker is None or seat.worker.process.poll() is not None:
+                place = {"redis_url": seat.proxy.url, "key_prefix": "denoised"}
+                seat.worker = self._fleet.start(
+                    wait=False, module=self._module, snapshot_ttl_s=1, **place, **_SETTINGS
+                )
+                self.workers.append(seat.worker)
+
+
+def kill_worker(rig: Rig, seat: Seat, dice: random.Random) -> None:
+    seat.worker.signal(signal.SIGKILL)
+
+
+def kill_engine(rig: Rig, seat: Seat, dice: random.Random) -> None:
+    with suppress(psutil.NoSuchProcess):  # a job may have got there first
+        for engine in seat.processes()[1:]:
+            engine.kill()
+
+
+def sigterm(rig: Rig, seat: Seat, dice: random.Random) -> None:
+    seat.worker.signal(signal.SIGTERM)
+
+
+def sigterm_twice(rig: Rig, seat: Seat, dice: random.Random) -> None:
+    worker = seat.worker
+    worker.signal(signal.SIGTERM)
+    time.sleep(0.05)
+    worker.signal(signal.SIGTERM)
+
+
+def freeze_past_the_lease(rig: Rig, seat: Seat, dice: random.Random) -> None:
+    _freeze(seat.worker, dice.uniform(1.2, 1.6) * LEASE_S)
+
+
+def freeze_briefly(rig: Rig, seat: Seat, dice: random.Random) -> None:
+    _freeze(seat.worker, dice.uniform(0.1, 0.4) * LEASE_S)
+
+
+def cut_before_a_write(rig: Rig, seat: Seat, dice: random.Random) -> None:
+    _cut(rig, LossyProxy.lose_request, dice)
+
+
+def cut_after_a_write(rig: Rig, seat: Seat, dice: random.Random) -> None:
+    _cut(rig, LossyProxy.lose_reply, dice)
+
+
+def drop_connections(rig: Rig, seat: Seat, dice: random.Random) -> None:
+    rig.server.call("CLIENT", "KILL", "TYPE", "normal")
+
+
+def restart_server(rig: Rig, seat: Seat, dice: random.Random) -> None:
+    rig.server.kill()
+    time.sleep(dice.uniform(0, 1.2) * LEASE_S)
+    rig.server.start()
+
+
+def freeze_server(rig: Rig, seat: Seat, dice: random.Random) -> None:
+    _freeze(rig.server, dice.uniform(0.2, 1.2) * LEASE_S)
+
+
+def fill_server(rig: Rig, seat: Seat, dice: random.Random) -> None:
+    rig.server.call("CONFIG", "SET", "maxmemory", 1)
+    time.sleep(dice.uniform(0.2, 0.6))
+    rig.server.call("CONFIG", "SET", "maxmemory", 0)
+
+
+def flush_scripts(rig: Rig, seat: Seat, dice: random.Random) -> None:
+    rig.server.call("SCRIPT", "FLUSH")
+
+
+def _freeze(process: WorkerProcess | RedisServer, seconds: float) -> None:
+    process.signal(signal.SIGSTOP)
+    try:
+        time.sleep(seconds)
+    finally:
+        process.signal(signal.SIGCONT)
+
+
+def _cut(rig: Rig, how, dice: random.Random) -> None:
+    """Each worker's next intake, claim, delta or ending."""
+    for seat in rig.seats:
+        marks = [b"XREADGROUP", b"max_waiting", b"takes_retry", b"token_offset", b"finish_reason"]
+        how(seat.proxy, request_has=dice.choice(marks))
+    time.sleep(0.2)
+
+
+FATAL = [kill_worker, kill_engine, sigterm, sigterm_twice]
+FAULTS = [
+    *FATAL,
+    freeze_past_the_lease,
+    freeze_briefly,
+    cut_before_a_write,
+    cut_after_a_write,
+    drop_connections,
+    restart_server,
+    freeze_server,
+    fill_server,
+    flush_scripts,
+]

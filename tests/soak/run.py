@@ -1,0 +1,119 @@
+"""One soak: a calm start that sets the base, two stages of faults, and the checks."""
+
+import asyncio
+import random
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from denoised.client import AsyncClient
+from tests.soak.jobs import FEED, Plan, audit, live, stored_events
+from tests.soak.residue import measure
+from tests.soak.rig import FATAL, FAULTS, QUEUE, Rig, kill_engine
+from tests.support.bare import key
+
+_JOBS_PER_POISON, _MAX_OPEN, _WARM_UP = 500, 100, 32
+
+
+async def soak(
+    jobs: int, faults: int, seed: int, server: str | None = None, plant: bool = False
+) -> dict[str, Any]:
+    """The first quarter has the jobs that kill workers. After it, the first worker is spared from
+    death, so that its memory shows what the other three quarters leave behind."""
+    dice, started = random.Random(seed), time.monotonic()
+    plans = [Plan.draw(f"job-{number}", dice) for number in range(jobs)]
+    deck = _deal(faults, dice)
+    rounds = [(fault, plans[at::faults], dice.random()) for at, fault in enumerate(deck)]
+    early, late = rounds[: faults // 4], rounds[faults // 4 :]
+    for _, some, _ in early[: jobs // _JOBS_PER_POISON]:
+        some[0].prompt, some[0].abort_after_s = "crash", None
+
+    with Rig(server, "tests.soak.planted" if plant else "") as rig:
+        await asyncio.to_thread(rig.start)
+        run = _Run(rig)
+        base = await run.warm_up("first")
+        await run.stage(early, spared=0)
+        if early:
+            base.worker_bytes = (await run.warm_up("second")).worker_bytes
+        spared = rig.seats[0].worker
+        await run.stage(late, spared=1)
+        left = await asyncio.to_thread(measure, rig)
+        logs = {worker.name: worker.output for worker in rig.workers}
+        starts = [start for worker in rig.workers for start in worker.logged("job started")]
+        version = rig.server.call("HELLO", 2)[1:4:2]
+        violations = [*run.violations, *left.growth(base), *_tracebacks(logs)]
+        if rig.seats[0].worker is not spared:
+            violations.append(f"a spared worker exited: {spared.output[-1000:]}")
+        return {
+            "server": b" ".join(version).decode(),
+            "seed": seed,
+            "seconds": round(time.monotonic() - started),
+            "endings": dict(run.endings),
+            "faults": dict(Counter(fault.__name__ for fault in deck)),
+            "workers_started": len(logs),
+            "connections_cut": sum(seat.proxy.losses for seat in rig.seats),
+            "streams_resumed": sum("resumed_after" in start for start in starts),
+            "base": vars(base),
+            "left": vars(left),
+            "violations": violations,
+        }
+
+
+def _deal(count: int, dice: random.Random) -> list[Any]:
+    """Each kind as often as any other. Even the shortest run has a takeover."""
+    deck = [
+        kill_engine,
+        *dice.sample([fault for fault in FAULTS if fault is not kill_engine], len(FAULTS) - 1),
+    ]
+    return dice.sample([deck[at % len(deck)] for at in range(count)], count)
+
+
+def _tracebacks(logs: dict[str, str]) -> Iterator[str]:
+    for name, log in logs.items():
+        if (at := log.find("Traceback")) >= 0:
+            yield f"worker {name} logged {log[at : at + 2000]}"
+
+
+class _Run:
+    def __init__(self, rig: Rig) -> None:
+        self.violations: list[str] = []
+        self.endings: Counter[str] = Counter()
+        self._rig = rig
+
+    async def warm_up(self, name: str):
+        await asyncio.to_thread(self._rig.wait_until_whole)
+        dice = random.Random(name)
+        await self.stage([(None, [Plan.draw(f"{name}-{n}", dice) for n in range(_WARM_UP)], 0)], 0)
+        return await asyncio.to_thread(measure, self._rig)
+
+    async def stage(self, rounds: list[Any], spared: int) -> None:
+        """Each round's fault strikes while its jobs, and those of earlier rounds, are open."""
+        rig, tasks = self._rig, []
+        with rig.server.connect(socket_timeout=30) as bare:
+            async with AsyncClient(rig.server.url, QUEUE, key_prefix="denoised") as client:
+                for fault, plans, seed in rounds:
+                    while len(still := [task for task in tasks if not task.done()]) > _MAX_OPEN:
+                        await asyncio.wait(still, return_when=asyncio.FIRST_COMPLETED)
+                    tasks += [asyncio.create_task(live(plan, client, bare)) for plan in plans]
+                    if fault is not None:
+                        await asyncio.to_thread(self._strike, fault, spared, random.Random(seed))
+                self.violations += filter(None, await asyncio.gather(*tasks))
+            # A worker that has yet to wake could still write after an ending.
+            await asyncio.to_thread(rig.wait_until_whole)
+            notices = Counter(entry[b"rid"] for _, entry in bare.xrange(key(QUEUE, f"done:{FEED}")))
+            for fault, plans, _ in rounds:
+                for plan in plans:
+                    events = stored_events(bare, plan.rid)
+                    found = audit(plan, events, notices[plan.rid.encode()])
+                    self.violations += [f"{plan.rid}: {violation}" for violation in found]
+                    if fault is not None and events:
+                        self.endings[events[-1].get("finish_reason", events[-1]["type"])] += 1
+
+    def _strike(self, fault: Any, spared: int, dice: random.Random) -> None:
+        seat = self._rig.victim(
+            self._rig.seats[spared if fault in FATAL else 0 :], random.Random(dice.random())
+        )
+        print(fault.__name__, seat.worker.name, file=sys.stderr)
+        fault(self._rig, seat, dice)
