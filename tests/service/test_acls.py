@@ -82,7 +82,7 @@ def take_over_a_job(client, start_worker, place):
 
 def use_the_client(client):
     drafts = client.submit(
-        "go", stream_mode="denoise", notify="feed", user="ann", expires_ms=60_000
+        "go", max_tokens=16, stream_mode="denoise", notify="feed", user="ann", expires_ms=60_000
     )
     endless = client.submit("slow", max_tokens=4000, priority=1)
     failed = client.submit("fail")
@@ -112,6 +112,8 @@ def use_the_gateway(gateway):
             connection.request("POST", path, data, {"Content-Type": "application/json"})
             return connection.getresponse().read()
 
-    assert json.loads(post("/v1/completions", prompt="go"))["choices"][0]["text"] == letters(16)
-    assert post("/v1/completions", prompt="go", stream=True).endswith(b"[DONE]\n\n")
+    assert json.loads(post("/v1/completions", prompt="go", max_tokens=16))["choices"][0][
+        "text"
+    ] == letters(16)
+    assert post("/v1/completions", prompt="go", max_tokens=16, stream=True).endswith(b"[DONE]\n\n")
     assert "PASSWORD" not in gateway.output

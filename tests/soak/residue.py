@@ -40,7 +40,7 @@ def measure(rig: Rig) -> Residue:
     with rig.server.connect() as bare:
         with suppress(AssertionError):  # what does not go is reported as left
             wait_for(lambda: _has_settled(bare), 15)
-        names = [name.decode().removeprefix(key(QUEUE, "")) for name in bare.keys()]
+        names = [name.decode().removeprefix(key(QUEUE, "")) for name in bare.keys("*")]
         for name in names:
             if not name.startswith("worker:"):
                 bare.pexpire(key(QUEUE, name), 0, xx=True)  # as if its time had come

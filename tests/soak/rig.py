@@ -80,16 +80,17 @@ class Rig(ExitStack):
 
         wait_for(is_whole, 120)
 
-    def victim(self, seats: list[Seat], dice: random.Random) -> Seat:
-        """One of these with a stream under way, if that turns up soon."""
-        order = dice.sample(seats, len(seats))
-        for _ in range(40):
-            running = [self.client.job(job.id).info() for job in self.client.jobs(state="running")]
-            busy = {job.worker for job in running if job.final_tokens and job.state == "running"}
-            if found := [seat for seat in order if seat.worker.name in busy and seat.is_ready]:
+    def victim(self, seats: list[Seat], lengths: dict[str, int]) -> Seat:
+        """The first that is in the midst of one of these jobs, if that comes about soon."""
+        for _ in range(50):
+            jobs = [self.client.job(rid).info() for rid in lengths]
+            busy = {job.worker for job in jobs if 0 < job.final_tokens < lengths[job.id] - 15}
+            if found := [seat for seat in seats if seat.worker.name in busy and seat.is_ready]:
                 return found[0]
+            if all(job.state == "finished" for job in jobs):
+                break
             time.sleep(0.02)
-        return wait_for(lambda: next((seat for seat in order if seat.is_ready), None), 120)
+        return wait_for(lambda: next((seat for seat in seats if seat.is_ready), None), 120)
 
     def _keep_seats_filled(self) -> None:
         while not self._done.wait(0.05):

@@ -98,7 +98,9 @@ class _Run:
                         await asyncio.wait(still, return_when=asyncio.FIRST_COMPLETED)
                     tasks += [asyncio.create_task(live(plan, client, bare)) for plan in plans]
                     if fault is not None:
-                        await asyncio.to_thread(self._strike, fault, spared, random.Random(seed))
+                        await asyncio.to_thread(
+                            self._strike, fault, plans, spared, random.Random(seed)
+                        )
                 self.violations += filter(None, await asyncio.gather(*tasks))
             # A worker that has yet to wake could still write after an ending.
             await asyncio.to_thread(rig.wait_until_whole)
@@ -111,9 +113,10 @@ class _Run:
                     if fault is not None and events:
                         self.endings[events[-1].get("finish_reason", events[-1]["type"])] += 1
 
-    def _strike(self, fault: Any, spared: int, dice: random.Random) -> None:
-        seat = self._rig.victim(
-            self._rig.seats[spared if fault in FATAL else 0 :], random.Random(dice.random())
-        )
+    def _strike(self, fault: Any, plans: list[Plan], spared: int, dice: random.Random) -> None:
+        seats = self._rig.seats[spared if fault in FATAL else 0 :]
+        lasting = [plan for plan in plans if plan.prompt == "slow" and plan.abort_after_s is None]
+        lengths = {plan.rid: plan.tokens for plan in lasting}
+        seat = self._rig.victim(dice.sample(seats, len(seats)), lengths)
         print(fault.__name__, seat.worker.name, file=sys.stderr)
         fault(self._rig, seat, dice)
