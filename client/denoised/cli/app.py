@@ -7,6 +7,7 @@ import sys
 import typer
 
 from denoised.cli import backlog, jobs, workers
+from denoised.cli.batch.command import batch
 from denoised.cli.dead import dead
 from denoised.cli.demo import demo
 from denoised.cli.doctor import doctor
@@ -35,6 +36,7 @@ for command in (
     jobs.submit,
     jobs.result,
     jobs.abort,
+    batch,
     status,
     backlog.jobs,
     dead,

@@ -1,0 +1,134 @@
+"""A bounded window of jobs in flight, whose outcomes come back in the order of the file."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from denoised.cli.batch.ledger import State
+from denoised.cli.batch.work import Fault, Order, Work
+from denoised.cli.errors import CommandError
+from denoised.client import (
+    AsyncClient,
+    DenoisedError,
+    InvalidRequest,
+    JobFailed,
+    JobLost,
+    Overloaded,
+    Reply,
+)
+
+_ABORT_WAIT_S = 5.0
+_LONGEST_PAUSE_S = 8.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    work: Work
+    rids: list[str]
+    replies: list[Reply]
+    fault: Fault | None
+
+
+@dataclass(frozen=True)
+class _Flying:
+    work: Work
+    jobs: dict[str, asyncio.Task[Reply | Fault]]  # by id
+
+    @property
+    def weight(self) -> int:
+        return max(1, len(self.jobs))
+
+    def outcome(self) -> Outcome:
+        ended = [task.result() for task in self.jobs.values()]
+        faults = (ending for ending in ended if not isinstance(ending, Reply))
+        replies = [ending for ending in ended if isinstance(ending, Reply)]
+        return Outcome(self.work, list(self.jobs), replies, next(faults, self.work.fault))
+
+
+class Flight:
+    """A row's job ids follow from its place, so a resumed run finds the jobs that it left."""
+
+    def __init__(
+        self, client: AsyncClient, works: Iterator[Work], state: State, window: int, **every: Any
+    ) -> None:
+        self._client, self._works, self._state = client, works, state
+        self._every, self._room = every, window
+        self._flying: deque[_Flying] = deque()
+        self._next, self._left_over = state.totals.rows, state.reach
+
+    def fill(self) -> bool:
+        """Start rows until the window is full. False once all have been collected."""
+        while self._room > 0 and (work := next(self._works, None)):
+            jobs = {}
+            for number, order in enumerate(work.orders):
+                rid = f"batch-{self._state.run}-{self._next}-{number}"
+                jobs[rid] = asyncio.create_task(self._run(rid, order, self._next < self._left_over))
+            self._flying.append(row := _Flying(work, jobs))
+            self._room -= row.weight
+            self._next += 1
+        return bool(self._flying)
+
+    async def collect(self, patience_s: float) -> list[Outcome]:
+        """The leading rows that have ended. Empty if the first has not, in this time."""
+        if first := self._flying[0].jobs.values():
+            await asyncio.wait(first, timeout=patience_s)
+        outcomes = []
+        while self._flying and all(task.done() for task in self._flying[0].jobs.values()):
+            try:
+                outcomes.append(self._flying[0].outcome())
+            except (CommandError, DenoisedError):
+                if outcomes:  # these are written first, and the next call raises
+                    break
+                raise
+            self._room += self._flying.popleft().weight
+        return outcomes
+
+    async def forget(self, rids: Iterable[str]) -> None:
+        await asyncio.gather(*(self._forget(rid) for rid in rids))
+
+    async def land(self) -> None:
+        """Stop the jobs that have not ended. Those that have are kept for a resumed run."""
+        jobs = {rid: task for row in self._flying for rid, task in row.jobs.items()}
+        unended = [rid for rid, task in jobs.items() if task.cancel()]
+        await asyncio.gather(*jobs.values(), return_exceptions=True)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ABORT_WAIT_S):
+                aborts = (self._client.job(rid).abort() for rid in unended)
+                await asyncio.gather(*aborts, return_exceptions=True)
+
+    async def _run(self, rid: str, order: Order, left_over: bool) -> Reply | Fault:
+        (prompt, options), pause_s = order, 0.25
+        while True:
+            try:
+                job = await self._client.submit(prompt, **options | self._every | {"rid": rid})
+                reply: Reply = await job.result(timeout=None)
+            except InvalidRequest as error:
+                return error
+            except JobFailed as error:
+                if error.code not in ("overloaded", "expired") and not left_over:
+                    return error
+            except (Overloaded, JobLost):
+                pass
+            else:
+                if (flaw := self._flaw(reply, options.get("adapter_id"))) is None:
+                    return reply
+                if not left_over:  # else an earlier run stopped it, or stopped for this reason
+                    raise CommandError(flaw)
+            await self._forget(rid)
+            await asyncio.sleep(0 if left_over else pause_s)
+            left_over, pause_s = False, min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    def _flaw(self, reply: Reply, adapter: str | None) -> str | None:
+        if reply.finish_reason == "aborted":
+            return "The batch's jobs were aborted from elsewhere."
+        found = reply.fingerprint or ""
+        if found != (wanted := self._state.weights.setdefault(adapter or "", found)):
+            return f"The model has changed: {reply.worker} has the weights {found}, not {wanted}."
+        return None
+
+    async def _forget(self, rid: str) -> None:
+        with suppress(InvalidRequest):  # it has not ended, so submitting it again finds it
+            await self._client.job(rid).forget()

@@ -1,0 +1,64 @@
+"""What the person sees: a progress bar, the bad rows, and a summary."""
+
+import time
+from pathlib import Path
+
+from rich.progress import MofNCompleteColumn, Progress, TextColumn
+
+from denoised.cli.batch.flight import Outcome
+from denoised.cli.batch.ledger import Totals
+from denoised.cli.screen import count, err, note
+
+_MOST_NOTES = 100
+
+
+class Report:
+    def __init__(self, source: Path, rows: int, totals: Totals) -> None:
+        self._source, self._rows, self._totals = source, rows, totals
+        self._before, self._started = totals.model_copy(), time.monotonic()
+        self._said: set[str] = set()
+        columns = (*Progress.get_default_columns()[1:], MofNCompleteColumn())
+        self.bar = Progress(
+            *columns,
+            TextColumn("{task.description}"),
+            console=err,
+            transient=True,
+            disable=not err.is_terminal,
+        )
+        self._task = self.bar.add_task("", total=rows, completed=totals.rows)
+
+    def add(self, outcome: Outcome) -> None:
+        totals = self._totals
+        totals.rows += 1
+        for reply in outcome.replies:
+            totals.tokens += len(reply.token_ids)
+            totals.passes += reply.nfe
+            for name in reply.warnings:
+                self.once(f"{name} has no effect on this model.")
+        for name in outcome.work.ignored:
+            self.once(f"The input's {name} had no effect on its job.")
+        if outcome.fault:
+            totals.failed += 1
+            self.once(f"{self._source}, line {outcome.work.line}: {outcome.fault}")
+
+    def refresh(self) -> None:
+        failed = f"{self._totals.failed:,} failed" if self._totals.failed else ""
+        self.bar.update(self._task, completed=self._totals.rows, description=failed)
+
+    def once(self, message: str) -> None:
+        if message not in self._said and len(self._said) < _MOST_NOTES:
+            self._said.add(message)
+            note(message, "yellow")
+            if len(self._said) == _MOST_NOTES:
+                note("Further bad rows are reported in the output file only.", "yellow")
+
+    def summary(self, output: Path) -> str:
+        totals, before = self._totals, self._before
+        seconds = time.monotonic() - self._started
+        parts = [f"{output} has {totals.rows:,} of {count(self._rows, 'row')}"]
+        parts += [f"{totals.failed:,} failed"] if totals.failed else []
+        parts += [f"{count(totals.tokens, 'token')} in {count(totals.passes, 'pass', 'passes')}"]
+        if new := totals.rows - before.rows:
+            speed = (totals.tokens - before.tokens) / seconds
+            parts += [f"this run wrote {new:,} in {seconds:,.1f} s at {speed:,.0f} tokens/s"]
+        return "; ".join(parts) + "."

@@ -1,0 +1,130 @@
+"""One run of a batch: from where the last one stopped, to the end or the next stop."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from denoised.cli.batch.flight import Flight, Outcome
+from denoised.cli.batch.ledger import Ledger
+from denoised.cli.batch.report import Report
+from denoised.cli.batch.sink import JsonLines, Table
+from denoised.cli.batch.source import Source
+from denoised.cli.batch.work import DETAILS, RESULTS, Prompts, Work, input_columns
+from denoised.cli.errors import CommandError, UsageError
+from denoised.cli.extras import require_extra
+from denoised.cli.prompts import PromptForm
+from denoised.cli.screen import note
+from denoised.client import AsyncClient, ModelInfo
+
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_MOST_COLUMNS = 1000
+_PATIENCE_S = 3.0
+_COMMIT_EVERY_S = 0.05  # each commit waits for the disk twice
+
+
+@dataclass(frozen=True)
+class Batch:
+    source: Source
+    ledger: Ledger
+    form: PromptForm
+    options: dict[str, Any]  # of `submit`, from the flags
+    settings: dict[str, Any]  # all that a resumed run must share, by the name that a user knows
+    window: int
+    priority: int
+
+    async def run(self, client: AsyncClient) -> int:
+        """Returns how many rows have failed, in this run and those before it."""
+        rows, sink = await self._survey()
+        model = await _model_of(client)
+        ledger = self.ledger
+        known = {"the model": f"{model.name} ({model.fingerprint})"}
+        ledger.start(self.settings | known, sink.header, model.fingerprint)
+        state = ledger.state
+        works = self._works(model, skip=state.totals.rows)
+        flight = Flight(client, works, state, self.window, priority=self.priority, stream=False)
+        report = Report(self.source.path, rows, state.totals)
+        await flight.forget(state.unforgotten)
+        ledger.append(b"", [], self.window)
+        try:
+            with report.bar:
+                await self._drain(client, flight, sink, report)
+        except BaseException:
+            note(f"{report.summary(ledger.path)} The same command goes on from there.")
+            raise
+        finally:
+            await flight.land()
+        ledger.append(b"", [], 0)
+        note(report.summary(ledger.path), "")
+        return state.totals.failed
+
+    async def _drain(
+        self, client: AsyncClient, flight: Flight, sink: JsonLines | Table, report: Report
+    ) -> None:
+        while flight.fill():
+            if not (outcomes := await flight.collect(_PATIENCE_S)):
+                if not (await client.status()).workers:
+                    report.once(f"Waiting: no worker is alive on queue {client.queue}.")
+                continue
+            self._refuse_bad_flags(outcomes)
+            data = b"".join(sink.encode(_record(outcome)) for outcome in outcomes)
+            for outcome in outcomes:
+                report.add(outcome)
+            rids = [rid for outcome in outcomes for rid in outcome.rids]
+            self.ledger.append(data, rids, self.window)
+            report.refresh()
+            flight.fill()
+            await asyncio.gather(flight.forget(rids), asyncio.sleep(_COMMIT_EVERY_S))
+
+    async def _survey(self) -> tuple[int, JsonLines | Table]:
+        """Read the input once: a fault in the file as a whole then shows before any job runs."""
+        delimiter = _DELIMITERS.get(self.ledger.path.suffix.lower())
+        if delimiter and self.source.is_openai:
+            raise UsageError("OpenAI batch lines are answered in JSONL: name the output .jsonl.")
+        names: dict[str, None] = {}
+        rows = 0
+        for rows, row in enumerate(self.source.rows(), 1):
+            names |= dict.fromkeys(input_columns(row.fields) if delimiter else ())
+            if len(names) > _MOST_COLUMNS:
+                raise CommandError(f"The input has over {_MOST_COLUMNS} columns: write .jsonl.")
+            if rows % 10_000 == 0:
+                await asyncio.sleep(0)  # lets Ctrl-C in
+        if not rows:
+            raise CommandError(f"{self.source.path} has a header, but no rows.")
+        return rows, Table([*names, *RESULTS, *DETAILS], delimiter) if delimiter else JsonLines()
+
+    def _works(self, model: ModelInfo, skip: int) -> Iterator[Work]:
+        if not self.source.is_openai:
+            prompts = Prompts(self.form, self.options, model)
+            return map(prompts.work, islice(self.source.rows(), skip, None))
+        require_extra("gateway")
+        from denoised.cli.batch.openai import Requests, each_id_once
+
+        requests = Requests(self.form, self.options, model)
+        return map(requests.work, islice(each_id_once(self.source.rows()), skip, None))
+
+    def _refuse_bad_flags(self, outcomes: list[Outcome]) -> None:
+        """A flag that the model refuses would fail every row alike."""
+        totals = self.ledger.state.totals
+        sent = next((outcome for outcome in outcomes if outcome.rids), None)
+        if totals.rows > totals.failed or sent is None or sent.fault is None:
+            return
+        name = (sent.fault.param or "").removeprefix("sampling_params.").partition(".")[0]
+        if name in self.options and sent.work.orders[0][1].get(name) == self.options[name]:
+            raise UsageError(str(sent.fault))
+
+
+def _record(outcome: Outcome) -> dict[str, Any]:
+    work = outcome.work
+    return work.refusal(outcome.fault) if outcome.fault else work.answer(outcome.replies)
+
+
+async def _model_of(client: AsyncClient) -> ModelInfo:
+    """The model decides how a prompt is sent, so one worker must have joined at some time."""
+    if (model := (await client.status()).model) is None:
+        note(f"Waiting: no worker has joined queue {client.queue}.", "yellow")
+    while model is None:
+        await asyncio.sleep(0.2)
+        model = (await client.status()).model
+    return model

@@ -1,0 +1,190 @@
+"""`denoised batch` against a real server and real workers."""
+
+import csv
+import json
+import random
+import signal
+
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+
+from denoised.worker import Engine
+from tests.cli.conftest import chat_model, here, shell  # noqa: F401
+from tests.support.scripted import letters
+from tests.support.waiting import wait_for
+
+# ruff: noqa: F811 (the fixtures above)
+
+
+def write(shell, name, rows):
+    (shell.folder / name).write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+
+
+def records(shell, name="out.jsonl"):
+    return [json.loads(line) for line in (shell.folder / name).read_text().splitlines()]
+
+
+def written(shell):
+    path = shell.folder / "out.jsonl"
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def job_keys(bare, queue):
+    return list(bare.scan_iter(f"denoised:{{{queue}}}:*batch-*"))
+
+
+def test_a_table_gets_its_results_in_order_and_bad_rows_stop_nothing(
+    here, start_worker, bare, queue
+):
+    start_worker()
+    rows = ["=ID;Prompt;text", "=1+1;why;-5", "2;;", "3;fail now;", "4;a;b;c", "5;hello;@x"]
+    (here.folder / "in.csv").write_text("\r\n".join(rows), "utf-16")
+    done = here.run("batch", "in.csv", "out.csv", "--max-tokens", 5, "--block-size", 4)
+    with (here.folder / "out.csv").open(newline="") as file:
+        found = list(csv.DictReader(file))
+    names = ("'=ID", "input_text", "line", "text", "prompt_tokens", "nfe")
+    assert [[row[name] for name in names] for row in (found[0], found[4])] == [
+        ["'=1+1", "-5", "2", "abcde", "3", "5"],
+        ["5", "'@x", "6", "abcde", "5", "5"],
+    ]
+    assert float(found[0]["total_ms"]) >= float(found[0]["queue_ms"])
+    assert [bool(row["error"]) for row in found] == [False, True, True, True, False]
+    for said in ("line 3: The prompt is empty", "line 4: The script", "line 5: It has 4 cells"):
+        assert said in done.stderr
+    assert "block_size has no effect" in done.stderr
+    assert "5 of 5 rows; 3 failed; 10 tokens in 10 passes" in done.stderr
+    assert done.returncode == 1
+    assert job_keys(bare, queue) == []
+
+
+def test_rows_and_openai_lines_get_what_the_engine_gives(here, start_worker, chat_model):
+    start_worker(chat_model, served_name="tiny")
+    chat = [{"role": "user", "content": "Why is the sky blue?"}]
+    engine, greedy = Engine(str(chat_model), threads=1), {"temperature": 0, "ignore_eos": True}
+    short, long, raw = (
+        engine.generate([prompt], max_tokens=count, skip_special_tokens=True, **greedy)[0].text
+        for prompt, count in ((chat, 4), (chat, 7), ("The queue", 4))
+    )
+    flags = ("--max-tokens", 4, "--temperature", 0, "--ignore-eos", "--skip-special-tokens")
+    rows = [
+        chat[0]["content"],
+        {"messages": chat, "sampling_params": {"max_tokens": 7, "logprobs": 1}, "tags": [1]},
+    ]
+    write(here, "in.jsonl", rows)
+    here.output("batch", "in.jsonl", "out.jsonl", *flags)
+    first, second = records(here)
+    assert (first["text"], second["text"], second["tags"]) == (short, long, [1])
+    assert len(second["logprobs"]) == 7
+
+    def line(name, body, url="/v1/chat/completions"):
+        return {"custom_id": name, "method": "POST", "url": url, "body": body}
+
+    requests = [
+        line("a", {"model": "tiny", "messages": chat, "n": 2, "max_completion_tokens": 7}),
+        line("b", {"prompt": "The queue"}, "/v1/completions"),
+        line("a", {"messages": chat}),
+        line("c", {"input": "x"}, "/v1/embeddings"),
+        line("d", {"model": "other", "messages": chat}),
+        line("e", {"prompt": [5] * 9000}, "/v1/completions"),
+    ]
+    write(here, "requests.jsonl", requests)
+    assert here.run("batch", "requests.jsonl", "answers.jsonl", *flags).returncode == 1
+    a, b, twice, url, model, too_long = answers = records(here, "answers.jsonl")
+    assert [answer["custom_id"] for answer in answers] == list("abacde")
+    choices = ChatCompletion.model_validate(a["response"]["body"]).choices
+    assert [choice.message.content for choice in choices] == [long, long]
+    assert Completion.model_validate(b["response"]["body"]).choices[0].text == raw
+    assert (a["error"], a["response"]["status_code"]) == (None, 200)
+    assert twice["error"]["message"] == "Line 3: Line 1 has the same custom_id."
+    assert (url["response"], model["error"]["code"]) == (None, "model_not_found")
+    assert too_long["response"]["status_code"] == 400
+    assert too_long["response"]["body"]["error"]["code"] == "context_length_exceeded"
+
+
+def test_kills_at_any_moment_lose_no_row_and_repeat_none(shell, start_worker, bare, queue):
+    start_worker()
+    sizes = random.Random(0).choices(range(1, 9), k=300)
+    rows = [
+        {"n": n, "prompt": "slow", "sampling_params": {"max_tokens": size}}
+        for n, size in enumerate(sizes)
+    ]
+    write(shell, "in.jsonl", rows)
+    command = ("batch", "in.jsonl", "out.jsonl", "--window", 16)
+    for number in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL):
+        before, running = written(shell), shell.start(*command)
+        wait_for(lambda: written(shell) > before + 20)  # noqa: B023
+        assert len(job_keys(bare, queue)) <= 2 * 2 * 16  # two keys a job, and a window to forget
+        running.process.send_signal(number)
+        assert running.wait() in (-signal.SIGKILL, 130)
+        with (shell.folder / "out.jsonl").open("ab") as file:
+            file.write(b'{"n": 0}\n{"half a ro')
+    running = shell.start(*command, terminal=True)
+    assert running.wait() == 0
+    assert "/300" in running.visible  # the progress bar
+    assert [(row["n"], row["text"]) for row in records(shell)] == list(
+        enumerate(map(letters, sizes))
+    )
+    assert job_keys(bare, queue) == []
+
+
+def test_ctrl_c_stops_the_jobs_and_a_second_writer_is_refused(shell, here, start_worker, client):
+    start_worker()
+    write(shell, "in.jsonl", ["a", "wait", "b"])
+    running = shell.start("batch", "in.jsonl", "out.jsonl", "--max-tokens", 5)
+    wait_for(lambda: written(shell) == 1)
+    assert "Another `denoised batch`" in here.run("batch", "in.jsonl", "out.jsonl").stderr
+    running.process.send_signal(signal.SIGINT)
+    assert running.wait() == 130
+    assert "1 of 3 rows" in running.visible
+    wait_for(lambda: client.status().running == 0)
+
+
+def test_an_abort_from_elsewhere_stops_the_run_and_fails_no_row(shell, start_worker, client):
+    worker = start_worker()
+    write(shell, "in.jsonl", ["a", "wait"])
+    command = ("batch", "in.jsonl", "out.jsonl", "--max-tokens", 5)
+    running = shell.start(*command)
+    wait_for(lambda: written(shell) == 1)
+    shell.output("jobs", "--abort", "--older-than-s", 0.001)
+    assert running.wait() == 1
+    assert "aborted from elsewhere" in running.visible
+    worker.signal(signal.SIGTERM)
+    worker.wait()
+    start_worker(revision="go")
+    shell.output(*command)
+    assert [row["text"] for row in records(shell)] == ["abcde"] * 2
+
+
+def test_a_full_queue_only_slows_the_run(here, start_worker):
+    start_worker(max_waiting=4, max_batch=4)
+    write(here, "in.jsonl", ["a"] * 12)
+    here.output("batch", "in.jsonl", "out.jsonl", "--max-tokens", 2)
+    assert [row["text"] for row in records(here)] == ["ab"] * 12
+
+
+def test_resuming_refuses_whatever_would_mix_two_kinds_of_result(here, start_worker):
+    worker = start_worker()
+    write(here, "in.jsonl", ["a", "b"])
+    command = ("batch", "in.jsonl", "out.jsonl", "--max-tokens")
+    refused = here.run(*command, 3, "--adapter-id", "nope")
+    assert (refused.returncode, written(here)) == (2, 0) and "no adapter nope" in refused.stderr
+    here.output(*command, 3)
+    output = here.folder / "out.jsonl"
+    whole = output.read_bytes()
+    here.output(*command, 3, "--window", 5)
+    assert "--max-tokens was 3 and is now 4" in here.run(*command, 4).stderr
+    assert "--seed was not given and is now 1" in here.run(*command, 3, "--seed", 1).stderr
+    write(here, "other.jsonl", ["a", "c"])
+    assert "SHA-256 was" in here.run("batch", "other.jsonl", *command[2:], 3).stderr
+    assert "exists already" in here.run("batch", "in.jsonl", "other.jsonl").stderr
+    assert "another file" in here.run("batch", "in.jsonl", "in.jsonl").stderr
+    worker.signal(signal.SIGTERM)
+    worker.wait()
+    start_worker(family="retrained")
+    assert "was scripted (weights) and is now scripted (retrained)" in here.run(*command, 3).stderr
+    assert output.read_bytes() == whole
+    output.write_bytes(whole.replace(b"abc", b"xyz"))
+    assert "has been edited" in here.run(*command, 3).stderr
+    output.unlink()
+    here.output(*command, 4)
+    assert [row["text"] for row in records(here)] == ["abcd"] * 2
