@@ -67,7 +67,7 @@ def test_sampled_text_does_not_depend_on_the_drafts(llama, monkeypatch):
     jobs = [(prompt, params | {"seed": seed}) for seed, prompt in enumerate(PROMPTS)]
     drafted = cores.run(core, jobs)
     monkeypatch.setattr(draft, "_WIDEST", 0)
-    monkeypatch.setattr(draft.DraftAndVerify, "_draft", lambda self: [])
+    monkeypatch.setattr(draft.DraftAndVerify, "draft", lambda self: [])
     single = [cores.run(core, [job])[0] for job in jobs]
     assert [o.tokens for o in drafted] == [o.tokens for o in single]
     assert sum(o.nfe for o in drafted) < sum(o.nfe for o in single) == 80 * len(jobs)

@@ -9,9 +9,11 @@ from denoised.protocol.sampling import SamplingParams
 from denoised.worker.engine.layout import PER_ROW, Layout
 from denoised.worker.engine.load import load_core
 from denoised.worker.kernels.batch import PAGE, Segment
-from denoised.worker.messages import Failure, Request
+from denoised.worker.messages import Ending, Failure, Request
 from denoised.worker.options import EngineOptions
 from denoised.worker.plan import resolve
+
+_REQUEST_FIELDS = ("grammar", "reasoning", "deadline_s", "prompt_scored")
 
 
 @dataclass
@@ -22,6 +24,10 @@ class Outcome:
     cached_tokens: int = 0
     reason: str | None = None
     failure: str | None = None
+    code: str | None = None
+    scores: list = field(default_factory=list)
+    prompt_scores: list | None = None
+    ending: Ending | None = None
 
 
 def load(model, **options):
@@ -30,8 +36,9 @@ def load(model, **options):
 
 
 def request(core, key, prompt, *, suffix=(), final=(), nfe=0, snapshots=True, **params):
+    own = {name: params.pop(name) for name in _REQUEST_FIELDS if name in params}
     plan = resolve(SamplingParams(**params), core.card, str(key), len(prompt), len(suffix))
-    return Request(str(key), list(prompt), plan, list(suffix), list(final), nfe, snapshots)
+    return Request(str(key), list(prompt), plan, list(suffix), list(final), nfe, snapshots, **own)
 
 
 def step(core, outcomes):
@@ -40,11 +47,14 @@ def step(core, outcomes):
         outcome = outcomes.setdefault(update.key, Outcome())
         assert outcome.reason is None and outcome.failure is None, "an update after the ending"
         if isinstance(update, Failure):
-            outcome.failure = update.message
+            outcome.failure, outcome.code = update.message, update.code
             continue
         outcome.tokens += update.tokens
         outcome.canvases += [] if update.canvas is None else [update.canvas]
         outcome.nfe, outcome.cached_tokens = update.nfe, update.cached_tokens
+        outcome.scores += update.scores or []
+        outcome.prompt_scores = update.prompt_scores or outcome.prompt_scores
+        outcome.ending = update.ending
         outcome.reason = update.ending and update.ending.reason
     return report
 

@@ -63,7 +63,6 @@ _ENTROPY_BOUND = (
     "diffusion_eb_confidence",
 )
 _DIFFUSION = (*_MASKED, *_EDITING, *_MULTI_BLOCK, *_ENTROPY_BOUND, "cfg_scale", "sub_block_size")
-BUILT = (*_GENERAL, *_DIFFUSION)  # those that the commands offer as flags
 _ANY_MODEL = (*_GENERAL, *_CONTROLS)
 
 _MOST_STEPS = 100_000  # a block
@@ -179,6 +178,7 @@ def resolve(
     plan = Plan(**values, warnings=tuple(name for name in sent if name not in used))
     _refuse_conflicts(plan)
     _refuse_unknown(plan, card)
+    _refuse_unscorable(plan, card, prompt_tokens)
     return plan
 
 
@@ -273,16 +273,14 @@ def _fit_length(
     if wanted == 0 and values.get("prompt_logprobs") is None:
         message = "max_tokens must be at least 1, unless prompt_logprobs is set."
         raise JobError("invalid_request", message, "max_tokens")
-    if wanted == 0 and room >= 0:
-        return {"max_tokens": 0}
     wanted = min(wanted, card.max_output_tokens or wanted)
     block = values.get("block_size") or card.family_defaults.get("block_size", 1)
-    if card.rules.rounded and room > 0:
+    if card.rules.rounded and room >= (1 if wanted else 0):
         if block > card.context_length:
             message = f"block_size {block} is more than the context of {card.context_length}."
             raise JobError("invalid_request", message, "block_size")
         room -= (card.context_length if card.rules.grid_from_zero else room) % block
-    if room < 1:
+    if room < (1 if wanted else 0):
         blocks = f" in whole blocks of {block}" if card.rules.rounded else ""
         message = (
             f"The prompt has {prompt_tokens + suffix_tokens} tokens, which leaves no room for "
@@ -321,3 +319,17 @@ def _refuse_unknown(plan: Plan, card: ModelCard) -> None:
         known = ", ".join(card.adapters) or "none"
         message = f"{card.name} has no adapter {plan.adapter_id}. Its adapters: {known}."
         raise JobError("adapter_not_found", message, "adapter_id")
+
+
+def _refuse_unscorable(plan: Plan, card: ModelCard, prompt_tokens: int) -> None:
+    if plan.prompt_logprobs is None or card.rules.strategy == "draft":
+        return
+    if card.rules.strategy == "canvas":
+        message = f"{card.name} has no mask token, so it cannot score a prompt."
+        raise JobError("unsupported", message, "prompt_logprobs")
+    if prompt_tokens > card.max_scored_prompt:
+        message = (
+            f"prompt_logprobs takes a pass per token on {card.name}, so this worker scores at most "
+            f"{card.max_scored_prompt} (--max-scored-prompt). The prompt has {prompt_tokens}."
+        )
+        raise JobError("invalid_request", message, "prompt_logprobs")

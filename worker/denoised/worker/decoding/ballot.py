@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from denoised.worker.decoding.draws import Purpose, draw_keys
+from denoised.worker.decoding.extras import Extras
 from denoised.worker.decoding.strategy import Choice
 from denoised.worker.plan import Plan
 
@@ -39,20 +40,34 @@ class Entry:
 class Ballot:
     """The arrays, and what any of them needs: work that no job asked for is skipped."""
 
-    def __init__(self, entries: list[Entry], vocab_size: int) -> None:
+    def __init__(
+        self, entries: list[Entry], vocab_size: int, purpose: Purpose = Purpose.TOKEN
+    ) -> None:
         plans = [entry.plan for entry in entries]
         sampled = [plan for plan in plans if plan.temperature]
         self.entries = entries
         self.orders = {entry.order for entry in entries}
         self.sampled = bool(sampled)
         self.filtered = any(plan.top_k > 0 or plan.top_p < 1 for plan in sampled)
-        self.guided = any(plan.cfg_scale for plan in plans)
+        self.guided = any(plan.cfg_scale for plan in plans) and any(map(_twin_offset, entries))
         self.ends_last = any(plan.end_tokens_last for plan in plans)
         self.factored = any(entry.choice.factor for entry in entries)
         self.bounded = any(entry.choice.entropy_bound for entry in entries)
-        self.arrays = self._lay_out(vocab_size)
+        self.arrays = self._lay_out(vocab_size, purpose)
+        self.extras: Extras | None = None
+        if any(entry.choice.controls for entry in entries):
+            self.extras = self._gather_extras(vocab_size)
+            self.arrays |= self.extras.lay_out()
 
-    def _lay_out(self, vocab_size: int) -> dict[str, NDArray[Any]]:
+    def _gather_extras(self, vocab_size: int) -> Extras:
+        extras, row = Extras(vocab_size), 0
+        for entry in self.entries:
+            if entry.choice.controls:
+                extras.add(entry.choice, entry.choice.controls, entry.plan, row)
+            row += len(entry.choice.rows)
+        return extras
+
+    def _lay_out(self, vocab_size: int, purpose: Purpose) -> dict[str, NDArray[Any]]:
         entries = self.entries
         sizes = [len(entry.choice.rows) for entry in entries]
         rows = np.array([e.first_row + row for e in entries for row in e.choice.rows], np.int64)
@@ -66,15 +81,21 @@ class Ballot:
             "rules": np.array([_rules(entry) for entry in entries], np.float32).T[:, :, None],
         }
         if self.guided:
-            offsets = np.repeat([entry.twin_offset for entry in entries], sizes)
+            offsets = np.repeat([_twin_offset(entry) for entry in entries], sizes)
             arrays["guided"] = guided = offsets.nonzero()[0]
             arrays["rows"] = np.concatenate([rows, (rows + offsets)[guided]])
         if self.sampled:
             seeds = np.array([entry.plan.seed for entry in entries], np.uint64).repeat(sizes)
             positions = [at for entry in entries for at in entry.choice.positions]
             steps = np.repeat([entry.choice.step for entry in entries], sizes)
-            arrays["keys"] = draw_keys(seeds, Purpose.TOKEN, positions, steps)
+            arrays["keys"] = draw_keys(seeds, purpose, positions, steps)
         return arrays
+
+
+def _twin_offset(entry: Entry) -> int:
+    """A prompt is scored without guidance."""
+    controls = entry.choice.controls
+    return 0 if controls and controls.given else entry.twin_offset
 
 
 def _sampling(entry: Entry, vocab_size: int) -> tuple[float, ...]:

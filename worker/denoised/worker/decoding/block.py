@@ -29,25 +29,43 @@ class BlockCausal(Masked):
 
     def apply(self, feed: Feed, decisions: list[Decision]) -> None:
         front = self.blocks[0]
-        self._store(min(feed.spans[0].stop, front.start))
+        had_masks = self.rules.editing and bool(self._masks(front.start, front.stop))
+        changed = self.write(feed, decisions)
         if not feed.choices:
             return
-        had_masks = bool(self._masks(front.start, front.stop))
+        if self.rules.editing:
+            at_rest = self._comes_to_rest(front, had_masks, any(at < front.stop for at in changed))
+            self.settle(front.stop if at_rest else self.settled)
+        else:
+            self.settle(self._first_mask())
+
+    def write(self, feed: Feed, decisions: list[Decision]) -> list[int]:
+        """Returns the first position of each choice that changed a token."""
+        self._store(min(feed.spans[0].stop, self.blocks[0].start))
+        if not feed.choices:
+            return []
         for block in [block for block in self.blocks if self._is_forced(block)]:
             block.step += 1
         for block in self.blocks:
             block.passes += 1
-        changed = [
+        return [
             choice.positions[0]
             for choice, decision in zip(feed.choices, decisions, strict=True)
             if self._write(choice, decision)
         ]
-        if self.rules.editing:
-            self._settle_edits(front, had_masks, any(at < front.stop for at in changed))
-        else:
-            self._settle()
+
+    def settle(self, stop: int) -> None:
+        super().settle(stop)
         if self._wants_another_block():
             self._open_block()
+
+    def predicting(self, position: int, chunk: int) -> tuple[Span, range]:
+        span = self._span(self.sees(position))
+        tokens = self.tokens[span.start : position] + [self.mask] * (span.stop - position)
+        return replace(span, tokens=tokens), range(position, position + 1)
+
+    def keep_predicting(self, span: Span, position: int) -> None:
+        self._store(self._edge_before(position))
 
     def reusable(self) -> int:
         return 0 if self.plan.cache_mode == "none" else self._edge_before(self.settled)
@@ -81,16 +99,15 @@ class BlockCausal(Masked):
                 choices.append(Choice(decided, rows, 0, threshold, step=block.passes))
         return choices
 
-    def _settle_edits(self, front: Block, had_masks: bool, changed: bool) -> None:
+    def _comes_to_rest(self, front: Block, had_masks: bool, changed: bool) -> bool:
         """A block that can be edited is final only once it has come to rest."""
         if self._masks(front.start, front.stop):
-            return
+            return False
         front.edit_steps += not had_masks
         if not changed:
             self._store(front.stop)  # the pass saw the final tokens, so it was the commit
         can_edit = self.plan.edit_threshold < 1 and front.edit_steps < self.plan.max_edit_steps
-        if not (changed and can_edit):
-            self.settled = self.blocks.pop(0).stop
+        return not (changed and can_edit)
 
     def _share_decided(self, block: Block) -> float:
         """Prompt tokens in the block count as decided, as in Diffulex."""

@@ -2,7 +2,7 @@
 
 from denoised.worker.card import ModelCard
 from denoised.worker.decoding.draws import Draws
-from denoised.worker.decoding.strategy import Choice, Decision, Feed, Span, Strategy
+from denoised.worker.decoding.strategy import Choice, Controls, Decision, Feed, Span, Strategy
 from denoised.worker.messages import Request
 
 
@@ -15,55 +15,76 @@ class RandomCanvas(Strategy):
         self._vocab_size = card.vocab_size
         self._step = 0
         self._block: list[int] = []  # what the next pass reads
-        self._best: list[int] = []  # the last pass's most likely tokens
+        self.best: list[int] = []  # the last pass's most likely tokens
+
+    @property
+    def base(self) -> int:
+        """Where the open block starts. Its tokens that are final already are pinned."""
+        return self.settled - (self.settled - self.origin) % self.plan.block_size
+
+    @property
+    def out_of_steps(self) -> bool:
+        return self._step == self._steps
 
     def feed(self, chunk: int) -> Feed:
-        plan, size = self.plan, self.plan.block_size
-        stop = self.settled + size
-        if plan.cache_mode != "none" and self.settled - self.cached > max(chunk, size):
+        plan, size, base = self.plan, self.plan.block_size, self.base
+        stop, pinned = base + size, self.tokens[base:]
+        if plan.cache_mode != "none" and base - self.cached > max(chunk, size):
             return Feed([self._prefix_span(self.cached + chunk)], stop)
-        self._block = self._block or self._noise()
+        self._block = pinned + (self._block or self._noise())[len(pinned) :]
         # Whatever is not yet encoded shares the pass with the block that reads it.
-        spans = [self._prefix_span(self.settled)] if self.cached < self.settled else []
-        conditioned = self._step > 0
+        spans = [self._prefix_span(base)] if self.cached < base else []
         spans.append(
-            Span(self.settled, self._block, [stop] * size, canvas=True, conditioned=conditioned)
+            Span(base, self._block, [stop] * size, canvas=True, conditioned=self._step > 0)
         )
         cooling = (self._steps - self._step) / self._steps
         low, high = plan.diffusion_eb_t_min, plan.diffusion_eb_t_max
         choice = Choice(
-            range(self.settled, stop),
-            range(self.settled - self.cached, stop - self.cached),
+            range(base, stop),
+            range(base - self.cached, stop - self.cached),
             quota=0,
             entropy_bound=plan.diffusion_eb_entropy_bound,
             step=self._step,
             temperature=(low + (high - low) * cooling) * (plan.temperature or 1),
+            controls=Controls(pinned=pinned) if pinned else None,
         )
         return Feed(spans, stop, [choice])
 
     def apply(self, feed: Feed, decisions: list[Decision]) -> None:
+        if self.denoise(feed, decisions):
+            self.extend(self.best[self.settled - self.base :])
+
+    def denoise(self, feed: Feed, decisions: list[Decision]) -> bool:
+        """The first half of `apply`: take the pass in, and say whether the block would end."""
         if self.plan.cache_mode != "none":
-            self.cached = min(feed.spans[-1].stop, self.settled)
+            self.cached = min(feed.spans[-1].stop, self.base)
         if not decisions:
-            return
+            return False
         (decision,) = decisions
         self._step += 1
         kept = zip(decision.tokens, decision.accepted, self._noise(), strict=True)
         self._block = [token if ok else noise for token, ok, noise in kept]
-        sure = decision.mean_entropy < self.plan.diffusion_eb_confidence
-        done = self._step == self._steps or (sure and decision.best == self._best)
-        self._best = decision.best
-        if done:
-            self.tokens += self._best
-            self.settled = len(self.tokens)
-            self._step, self._block, self._best = 0, [], []
+        size, pinned = self.plan.block_size, self.settled - self.base
+        # Pinned positions have no entropy, and must not make the others look sure.
+        entropy = decision.mean_entropy * (size / (size - pinned))
+        stable = decision.best[pinned:] == self.best[pinned:]
+        self.best = decision.best
+        return self.out_of_steps or (stable and entropy < self.plan.diffusion_eb_confidence)
+
+    def extend(self, tokens: list[int]) -> None:
+        """Make tokens final. At the block's end, the next one starts afresh."""
+        base = self.base
+        self.tokens += tokens
+        self.settled = len(self.tokens)
+        if self.base > base:
+            self._step, self._block, self.best = 0, [], []
 
     def canvas(self) -> list[int]:
-        return self.tokens[self.origin :] + self._best
+        return self.tokens[self.origin :] + self.best[self.settled - self.base :]
 
     def reusable(self) -> int:
-        return 0 if self.plan.cache_mode == "none" else self.settled
+        return 0 if self.plan.cache_mode == "none" else self.base
 
     def _noise(self) -> list[int]:
-        positions = range(self.settled, self.settled + self.plan.block_size)
+        positions = range(self.base, self.base + self.plan.block_size)
         return self._draws.noise(self.plan.seed, positions, self._step, self._vocab_size)

@@ -1,7 +1,10 @@
 """One batched function from logits to decisions, on the device, for every job of a pass."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +13,32 @@ from denoised.worker.decoding import unmask
 from denoised.worker.decoding.ballot import Ballot, Order
 from denoised.worker.decoding.distribution import Distribution
 from denoised.worker.decoding.draws import Draws
+from denoised.worker.decoding.extras import Extras
+from denoised.worker.decoding.logprobs import score_rows
+from denoised.worker.decoding.slab import narrow, steer
 from denoised.worker.decoding.strategy import Decision
 from denoised.worker.kernels.scores import Scores
 from denoised.worker.kernels.set import Kernels
+
+_PINNED = 1e4  # a logit that leaves the other tokens no probability
+
+
+class Reading(NamedTuple):
+    """What a row's distribution says. None stands for what no job of the pass needs."""
+
+    tokens: Tensor
+    best: Tensor
+    confidence: Tensor
+    entropy: Tensor
+    margin: Tensor | None
+    last: Tensor | None  # the token is an end token that waits for the others
+    probabilities: Tensor | None
+
+
+class Verdicts(NamedTuple):
+    packed: Tensor  # for `read_decisions`
+    logits: Tensor  # after guidance
+    probabilities: Tensor | None
 
 
 @dataclass
@@ -24,31 +50,72 @@ class Decider:
     logit_cap: float | None
 
     def decide(
-        self, logits: Tensor, ballot: Ballot, inputs: dict[str, Tensor]
-    ) -> tuple[Tensor, Distribution]:
-        """The verdicts, in one tensor for `read_decisions`. Nothing here waits for the device."""
-        scale, sampled, top_k, top_p, guidance, ends_last = inputs["sampling"]
+        self, logits: Tensor, ballot: Ballot, inputs: dict[str, Tensor], *, whole: bool = False
+    ) -> Verdicts:
+        """With `whole`, also every token's probability. Nothing here waits for the device."""
+        sampling = inputs["sampling"].unbind()
         if ballot.guided:
-            logits = _guide(logits, inputs["guided"], guidance)
+            logits = _guide(logits, inputs["guided"], guidance=sampling[4])
+        if "pinned" in inputs:
+            _pin(logits, *inputs["pinned"])
         banned = -1 if self.mask_id is None else self.mask_id
-        scores = Scores(logits, scale, banned, self.logit_cap)
+        scores = Scores(logits, sampling[0], banned, self.logit_cap)
+        reading = self._read(scores, ballot, sampling, inputs.get("keys"), {}, whole)
+        for slab in ballot.extras.slabs if ballot.extras else ():
+            self._read_again(reading, scores, ballot, inputs, slab.select(inputs))
+        tokens, best, confidence, entropy = reading[:4]
+        by_row = torch.stack([tokens.float(), best.float(), entropy, confidence])
+        packed = torch.cat([by_row[:, inputs["cells"]], _accept(ballot, inputs, reading)[None]])
+        if ballot.extras and "scored" in inputs:
+            scored = _score(scores, reading, inputs["scored"], ballot.extras)
+            packed = torch.cat([packed.flatten(), *scored])
+        return Verdicts(packed, logits, reading.probabilities)
+
+    def _read(
+        self,
+        scores: Scores,
+        ballot: Ballot,
+        sampling: Sequence[Tensor],
+        keys: Tensor | None,
+        slab: dict[str, Tensor],
+        whole: bool,
+    ) -> Reading:
+        _, sampled, top_k, top_p, _, ends_last = sampling
         distribution = Distribution(scores, self.kernels, entropy=Order.entropy in ballot.orders)
         best, confidence = distribution.best()
         tokens = best
-        if ballot.sampled:
-            source = distribution
-            if ballot.filtered:
-                source = distribution.filtered(top_k, top_p)
-            tokens = torch.where(sampled > 0, self.draws.tokens(source, inputs["keys"]), best)
+        if keys is not None:
+            source = distribution.filtered(top_k, top_p) if ballot.filtered else distribution
+            if narrowed := narrow(source.scores, slab):
+                source = Distribution(narrowed, self.kernels)
+            tokens = torch.where(sampled > 0, self.draws.tokens(source, keys), best)
             # From before the filters, or top_k 1 would make every position look certain.
             confidence = distribution.probability(tokens[:, None])[:, 0]
         last = None
         if ballot.ends_last:
             last, confidence = self._defer_ends(distribution, tokens, confidence, ends_last > 0)
         entropy = distribution.entropy() if Order.entropy in ballot.orders else confidence * 0
-        accepted = _accept(ballot, inputs, distribution, confidence, entropy, last)
-        by_row = torch.stack([tokens.float(), best.float(), entropy, confidence])
-        return torch.cat([by_row[:, inputs["cells"]], accepted[None]]), distribution
+        margin = distribution.margin() if Order.margin in ballot.orders else None
+        probabilities = distribution.probabilities() if whole else None
+        return Reading(tokens, best, confidence, entropy, margin, last, probabilities)
+
+    def _read_again(
+        self,
+        reading: Reading,
+        scores: Scores,
+        ballot: Ballot,
+        inputs: dict[str, Tensor],
+        slab: dict[str, Tensor],
+    ) -> None:
+        """Overwrite a slab's rows with what they say under their controls."""
+        rows, whole = slab["rows"], reading.probabilities is not None
+        sampling = inputs["sampling"].index_select(1, rows).unbind()
+        keys = inputs["keys"][rows] if ballot.sampled else None
+        own = self._read(steer(scores, slab), ballot, sampling, keys, slab, whole)
+        own.confidence.add_(reading.confidence[rows] * 0)  # a ban must not hide a NaN
+        for column, values in zip(reading, own, strict=True):
+            if column is not None and values is not None:
+                column[rows] = values.to(column.dtype)
 
     def _defer_ends(
         self, distribution: Distribution, tokens: Tensor, confidence: Tensor, asked: Tensor
@@ -60,19 +127,44 @@ class Decider:
         return last, torch.where(asked, others, confidence) * ~last
 
 
-def read_decisions(verdicts: Tensor, ballot: Ballot) -> list[Decision | None]:
+def read_decisions(packed: Tensor, ballot: Ballot) -> list[Decision | None]:
     """The step's one read from the device. None marks logits that were not finite."""
+    scored: Iterator[list[float]] = iter(())
+    if "scored" in ballot.arrays:
+        shape, packed = (5, *ballot.arrays["cells"].shape), packed.cpu()
+        packed, rest = packed.tensor_split([math.prod(shape)])
+        packed, scored = (
+            packed.view(shape),
+            iter(rest.view(len(ballot.arrays["scored"][0]), -1).tolist()),
+        )
     decisions: list[Decision | None] = []
-    for entry, *padded in zip(ballot.entries, *verdicts.tolist(), strict=True):
-        size = len(entry.choice.rows)
+    row = 0
+    for entry, *padded in zip(ballot.entries, *packed.tolist(), strict=True):
+        size, controls = len(entry.choice.rows), entry.choice.controls
         tokens, best, entropy, confidence, accepted = (values[:size] for values in padded)
+        scores = (
+            list(islice(scored, size)) if controls and controls.alternatives is not None else ()
+        )
         if math.isfinite(sum(confidence)):
             drawn, likeliest = list(map(int, tokens)), list(map(int, best))
             kept = list(map(bool, accepted))
-            decisions.append(Decision(drawn, kept, likeliest, sum(entropy) / size))
+            decisions.append(Decision(drawn, kept, likeliest, sum(entropy) / size, row, scores))
         else:
             decisions.append(None)
+        row += size
     return decisions
+
+
+def _pin(logits: Tensor, rows: Tensor, tokens: Tensor) -> None:
+    logits.index_fill_(0, rows, -_PINNED)
+    logits[rows, tokens] = logits.new_full((), _PINNED)
+
+
+def _score(scores: Scores, reading: Reading, scored: Tensor, extras: Extras) -> Iterator[Tensor]:
+    for rows, subject, given in scored.split(extras.slab_rows, 1):
+        subjects = torch.stack([reading.tokens[rows], reading.best[rows], given])
+        tokens = subjects.gather(0, subject[None])[0]
+        yield score_rows(scores, rows, tokens, alternatives=extras.alternatives).flatten()
 
 
 def _guide(logits: Tensor, guided: Tensor, guidance: Tensor) -> Tensor:
@@ -81,20 +173,14 @@ def _guide(logits: Tensor, guided: Tensor, guidance: Tensor) -> Tensor:
     return own.index_add_(0, guided, guidance[guided, None] * (own[guided] - twins))
 
 
-def _accept(
-    ballot: Ballot,
-    inputs: dict[str, Tensor],
-    distribution: Distribution,
-    confidence: Tensor,
-    entropy: Tensor,
-    last: Tensor | None,
-) -> Tensor:
+def _accept(ballot: Ballot, inputs: dict[str, Tensor], reading: Reading) -> Tensor:
+    _, _, confidence, entropy, margin, last, _ = reading
     quota, threshold, order, factor, bound = inputs["rules"]
     cells = inputs["cells"]
     valid = cells >= 0
     score = confidence = confidence[cells]
-    if Order.margin in ballot.orders:
-        score = torch.where(order == Order.margin, distribution.margin()[cells], score)
+    if margin is not None:
+        score = torch.where(order == Order.margin, margin[cells], score)
     if Order.entropy in ballot.orders:
         score = torch.where(order == Order.entropy, -entropy[cells], score)
     if Order.left_to_right in ballot.orders:

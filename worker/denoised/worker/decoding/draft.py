@@ -18,6 +18,7 @@ class DraftAndVerify(Strategy):
         super().__init__(request, card)
         self._stop = self.origin + self.plan.max_tokens
         self._width = 3
+        self.allowance = _WIDEST  # a grammar lowers it to the guesses that it would take
         self._followers: dict[tuple[int, ...], int] = {}  # an n-gram -> where it last went on
         self._indexed = 1
         self._guesses: list[int] = []
@@ -26,7 +27,7 @@ class DraftAndVerify(Strategy):
         if self.settled - self.cached > chunk:
             self._index(self.cached + chunk)  # spread over the prefill, to keep steps short
             return Feed([self._prefix_span(self.cached + chunk)], self.settled)
-        draft = self._draft()
+        draft = self.draft()
         stop = self.settled + len(draft)
         tokens = self.tokens[self.cached :] + draft
         span = Span(self.cached, tokens, range(self.cached + 1, stop + 1))
@@ -37,22 +38,29 @@ class DraftAndVerify(Strategy):
         if not decisions:
             self.cached = feed.spans[0].stop
             return
-        drawn, draft = decisions[0].tokens, self._draft()
+        drawn, draft = decisions[0].tokens, self.draft()
         hits = next((i for i, guess in enumerate(draft) if guess != drawn[i]), len(draft))
         self._resize(hits, len(draft), drawn[0])
         self.tokens += drawn[: hits + 1]
         self.settled = len(self.tokens)
-        self.cached = self.settled - 1
+        self.cached, self.allowance = self.settled - 1, _WIDEST
         self._guesses = self._look_up() or drawn[hits + 1 :]
 
     def canvas(self) -> list[int]:
-        return self.tokens[self.origin :] + self._draft()
+        return self.tokens[self.origin :] + self.draft()
 
     def reusable(self) -> int:
         return self.settled - 1
 
-    def _draft(self) -> list[int]:
-        return self._guesses[: max(0, min(self._width, self._stop - self.settled - 1))]
+    def extend(self, tokens: list[int]) -> None:
+        """Make tokens final without a pass."""
+        self.tokens += tokens
+        self.settled = len(self.tokens)
+        self._guesses = self._look_up()
+
+    def draft(self) -> list[int]:
+        room = self._stop - self.settled - 1
+        return self._guesses[: max(0, min(self._width, self.allowance, room))]
 
     def _resize(self, hits: int, tried: int, first: int) -> None:
         """Follow what is being accepted. At width 0 a guess is still checked, at no cost."""

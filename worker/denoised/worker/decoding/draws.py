@@ -23,6 +23,7 @@ _BITS = 23  # so that adding a half is exact in float32
 class Purpose(IntEnum):
     TOKEN = 1
     NOISE = 2
+    REDRAW = 3
 
 
 def draw_keys(

@@ -19,10 +19,13 @@ class FullAttention(Masked):
         return Feed(spans, length, [self._next_choice(block, start)])
 
     def apply(self, feed: Feed, decisions: list[Decision]) -> None:
+        self.write(feed, decisions)
+        self.settle(self._first_mask())
+
+    def write(self, feed: Feed, decisions: list[Decision]) -> None:
         self._write(feed.choices[0], decisions[0])
         self.blocks[0].step += 1
         self.blocks[0].passes += 1
-        self._settle()
 
     def can_recompute(self) -> bool:
         # A cache holds the sequence as it stood at the block's first pass.

@@ -1,10 +1,11 @@
 """What the mask families share: a canvas of masks, cut into blocks that are decided in turn."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 
 from denoised.worker.card import ModelCard
 from denoised.worker.decoding.quota import even_quota, timestep_quota
-from denoised.worker.decoding.strategy import Choice, Decision, Strategy
+from denoised.worker.decoding.strategy import Choice, Decision, Feed, Span, Strategy
 from denoised.worker.messages import Request
 
 
@@ -36,6 +37,32 @@ class Masked(Strategy):
 
     def written(self) -> list[int]:
         return [token for token in self.canvas() if token != self.mask]
+
+    def provisional(self) -> dict[int, int]:
+        beyond = enumerate(self.tokens[self.settled : self.opened], self.settled)
+        return {at: token for at, token in beyond if token != self.mask}
+
+    def predicting(self, position: int, chunk: int) -> tuple[Span, range]:
+        tokens = self.tokens[:position] + [self.mask] * (self.origin - position)
+        span = Span(0, tokens, [self.origin] * self.origin, keep=False)
+        return span, range(position, position + 1)
+
+    def keep_predicting(self, span: Span, position: int) -> None:
+        """Under full attention, every key has seen the masks."""
+
+    @abstractmethod
+    def write(self, feed: Feed, decisions: list[Decision]) -> object:
+        """The first half of `apply`: write the pass's tokens, and make none of them final."""
+
+    def settle(self, stop: int) -> None:
+        """Make final all that stands before `stop`, and close the finished blocks."""
+        self.settled, self.opened = stop, max(self.opened, stop)
+        self.blocks = [block for block in self.blocks if block.stop > stop]
+
+    def on_last_step(self) -> bool:
+        """Whether the next pass must finish the first open block."""
+        steps = self.plan.max_denoising_steps
+        return steps is not None and self.blocks[0].step >= steps - 1
 
     def _edge_before(self, position: int) -> int:
         return max(0, position - (position - self.grid) % self.plan.block_size)
@@ -84,8 +111,8 @@ class Masked(Strategy):
                 self.tokens[at], changed = token, True
         return changed
 
-    def _settle(self) -> None:
-        """Make final all that stands before the first mask, and close the finished blocks."""
-        while self.settled < self.opened and self.tokens[self.settled] != self.mask:
-            self.settled += 1
-        self.blocks = [block for block in self.blocks if block.stop > self.settled]
+    def _first_mask(self) -> int:
+        at = self.settled
+        while at < self.opened and self.tokens[at] != self.mask:
+            at += 1
+        return at

@@ -1,11 +1,18 @@
 """What a strategy asks of a pass, and what it gets back. Host state only: no tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
 
 from denoised.worker.card import ModelCard
 from denoised.worker.messages import Request
+
+Mask = NDArray[np.int64]  # a bit for each token, lowest first: 1 allows it
+
+_NO_TABLE = np.zeros((1, 0), np.float32)
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,19 @@ class Span:
 
 
 @dataclass(frozen=True)
+class Controls:
+    """What a choice needs beyond the plain rule. The mappings are by position."""
+
+    origin: int = 0  # the output's first position
+    table: NDArray[np.float32] = field(default_factory=lambda: _NO_TABLE)  # see `steering.py`
+    recounts: Mapping[int, list[tuple[int, int]]] = field(default_factory=dict)  # column, change
+    masks: Mapping[int, Mask] = field(default_factory=dict)
+    pinned: Sequence[int] = ()  # the tokens that its leading positions must keep
+    alternatives: int | None = None  # score each position, with this many of the best tokens
+    given: Sequence[int] = ()  # the tokens to score, in place of those decided
+
+
+@dataclass(frozen=True)
 class Choice:
     """Positions that compete to be decided: the first `quota`, and all above `threshold`."""
 
@@ -37,6 +57,7 @@ class Choice:
     entropy_bound: float | None = None  # replaces the quota and the plan's order
     step: int = 0  # keys the random draws
     temperature: float | None = None  # replaces the plan's
+    controls: Controls | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +81,8 @@ class Decision:
     accepted: list[bool]
     best: list[int]  # the most likely token, whatever was drawn
     mean_entropy: float
+    row: int = 0  # its first among the pass's logits
+    scores: Sequence[list[float]] = ()  # see `logprobs.py`
 
 
 class Strategy(ABC):
@@ -100,6 +123,23 @@ class Strategy(ABC):
     def written(self) -> list[int]:
         """The canvas without its placeholders."""
         return self.tokens[self.origin :]
+
+    def provisional(self) -> dict[int, int]:
+        """The tokens that are decided and not yet final, by position."""
+        return {}
+
+    def draft(self) -> list[int]:
+        """The guesses that the next pass will verify."""
+        return []
+
+    def predicting(self, position: int, chunk: int) -> tuple[Span, range]:
+        """A span that predicts the prompt's next positions from the tokens before each alone."""
+        stop = min(self.cached + chunk, self.origin - 1)
+        return self._prefix_span(stop), range(position, stop + 1)
+
+    def keep_predicting(self, span: Span, position: int) -> None:
+        """Keep what a pass over that span has stored of the prompt as it really is."""
+        self.cached = span.stop
 
     def _prefix_span(self, stop: int) -> Span:
         """Everything from the end of the cache up to `stop`."""

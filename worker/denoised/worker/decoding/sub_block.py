@@ -5,6 +5,8 @@ from denoised.worker.decoding.strategy import Choice, Decision, Feed, Span
 
 
 class SubBlocks(BlockCausal):
+    _last_fed = -1  # the first position that was open at the block's last pass
+
     def feed(self, chunk: int) -> Feed:
         if not self.blocks:
             self._open_block()
@@ -19,20 +21,23 @@ class SubBlocks(BlockCausal):
         size = self.plan.sub_block_size
         assert size is not None
         start = self.settled - self.settled % size
-        if self._keeps_block() and self.settled > start:
+        # A grammar can write into a sub-block that no pass has reached: the rest is then stale.
+        if self._keeps_block() and self.settled > start and self._last_fed >= start:
             span = Span(start, self.tokens[start : start + size], [block.stop] * size)
         else:
             span = self._span(block.stop)
         choice = self._choice(block, self._masks(start, start + size), span.start, forced=True)
         return Feed([span], block.stop, [choice])
 
-    def apply(self, feed: Feed, decisions: list[Decision]) -> None:
+    def write(self, feed: Feed, decisions: list[Decision]) -> list[int]:
         block, fed = self.blocks[0], feed.spans[0].stop
         self._store(min(fed, block.start))
-        block.passes += fed > block.start
+        if fed > block.start:
+            block.passes += 1
+            self._last_fed = self.settled
         if feed.choices:
             self._write(feed.choices[0], decisions[0])
-            self._settle()
+        return []
 
     def reusable(self) -> int:
         return max(0, min(super().reusable(), self.settled - 1))

@@ -1,23 +1,32 @@
 """The step loop: apply aborts, schedule, run one forward pass, decide, report."""
 
 import time
+from collections.abc import Iterable
 from itertools import islice
 
-import torch
+from torch import Tensor
 
+from denoised.protocol.events import FinishReason
 from denoised.worker.card import ModelCard
-from denoised.worker.decoding.start import start_strategy
+from denoised.worker.decoding.grammar.compiler import Compiler
 from denoised.worker.decoding.strategy import Decision
+from denoised.worker.engine.errands import Errands, Outcome
 from denoised.worker.engine.job import Job
-from denoised.worker.engine.runner import Runner
+from denoised.worker.engine.runner import NOT_A_NUMBER, Runner, is_out_of_memory
 from denoised.worker.engine.scheduler import Scheduler
+from denoised.worker.errors import JobError
 from denoised.worker.log import logger
 from denoised.worker.messages import Failure, Progress, Request, StepReport
+
+_REDRAW_SHARE = 0.1  # of a pass's time: grammars' redraws may take this much before the next
 
 
 class Core:
     def __init__(self, card: ModelCard, scheduler: Scheduler, runner: Runner) -> None:
         self.card, self.scheduler, self.runner = card, scheduler, runner
+        self.compiler = Compiler(card)
+        self._errands = Errands()
+        self._timed: dict[str, Job] = {}
         self._updates: list[Progress | Failure] = []
 
     @property
@@ -25,79 +34,118 @@ class Core:
         return bool(self.scheduler.jobs or self._updates)
 
     def add(self, request: Request) -> None:
-        strategy = start_strategy(request, self.card, self.runner.decider.draws)
-        job = Job(request, self.card, strategy)
-        if job.ended:  # its last worker got as far as a limit
-            self._updates.append(job.progress([]))
+        job = Job(request, self.card, self.runner.decider.draws)
+        self.scheduler.add(job)
+        if job.deadline_s is not None:
+            self._timed[job.key] = job
+        if work := job.decoder.start(self.compiler):
+            self._errands.add(job, work, range(0), None)
+            self._take(self._errands.start(job))  # a cached grammar misses no pass
         else:
-            self.scheduler.add(job)
+            self._report(job)  # its last worker may have got as far as a limit
 
     def abort(self, key: str) -> None:
         """End a job with the tokens that are final so far."""
         if job := self.scheduler.jobs.get(key):
-            job.abort()
-            self._updates.append(job.progress([]))
-            self.scheduler.remove(job)
+            self._end(job, "aborted")
 
     def drop(self, key: str) -> None:
         """Forget a job without a word."""
         self._updates = [update for update in self._updates if update.key != key]
         if job := self.scheduler.jobs.get(key):
-            self.scheduler.remove(job)
+            self._remove(job)
 
     def step(self) -> StepReport:
         started = time.perf_counter()
-        # An ending that is already known does not wait behind a pass.
+        # News that is already known does not wait behind a pass.
         jobs = [] if self._updates else self.scheduler.schedule()
         rows = sum(job.feed.rows for job in jobs if job.feed)
-        if jobs and (decisions := self._run(jobs, rows)) is not None:
-            answers, seconds = iter(decisions), time.perf_counter() - started
-            for job in jobs:
-                assert job.feed is not None
-                self._advance(job, list(islice(answers, len(job.feed.choices))), seconds)
+        if jobs:
+            self._run_pass(jobs, rows, started)
+        if self._errands:
+            self._run_errands(time.perf_counter() - started, idle=not (jobs or self._updates))
+        if self._timed:
+            self._end_overdue()
         updates, self._updates = self._updates, []
         pool = self.scheduler.pool
         seconds, kv_used = time.perf_counter() - started, 1 - pool.available / pool.size
         return StepReport(updates, seconds, len(jobs), rows, self.scheduler.waiting, kv_used)
 
-    def _run(self, jobs: list[Job], rows: int) -> list[Decision | None] | None:
-        """None if memory ran out. The pass has then changed nothing that its retry reads."""
+    def _run_pass(self, jobs: list[Job], rows: int, started: float) -> None:
         try:
-            return self.runner.run(jobs)
+            decisions, logits = self.runner.run(jobs)
         except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
-        if len(jobs) == 1:
-            self._fail(jobs[0], f"The worker ran out of memory on this job's {rows} rows alone.")
-        else:
-            self.scheduler.row_budget = rows // 2
-            logger().warning("out of memory: shrinking the batch", rows=rows, jobs=len(jobs))
-        return None
+            self._meet_out_of_memory(jobs, rows)
+            return
+        answers, seconds = iter(decisions), time.perf_counter() - started
+        for job in jobs:
+            assert job.feed is not None
+            self._advance(job, list(islice(answers, len(job.feed.choices))), logits, seconds)
 
-    def _advance(self, job: Job, decisions: list[Decision | None], seconds: float) -> None:
+    def _advance(
+        self, job: Job, decisions: list[Decision | None], logits: Tensor | None, seconds: float
+    ) -> None:
         sound = [decision for decision in decisions if decision is not None]
         if len(sound) < len(decisions):
             self._meet_nan(job)
-            return
-        if progress := job.advance(sound, seconds):
+        elif work := job.advance(sound, seconds):
+            rows = range(sound[0].row, sound[-1].row + len(sound[-1].tokens))
+            self._errands.add(job, work, rows, logits)
+        else:
+            self._report(job)
+
+    def _run_errands(self, pass_s: float, *, idle: bool) -> None:
+        if idle:
+            self._errands.wait()
+        self._take(self._errands.run(self.runner, _REDRAW_SHARE * pass_s))
+
+    def _take(self, outcomes: Iterable[Outcome]) -> None:
+        for job, error in outcomes:
+            if error:
+                self._fail(job, error)
+            else:
+                self._report(job)
+
+    def _report(self, job: Job) -> None:
+        if progress := job.report():
             self._updates.append(progress)
         self.scheduler.publish(job)
-        if job.ended:
-            self.scheduler.remove(job)
+        if job.output.reason:
+            self._remove(job)
+
+    def _end_overdue(self) -> None:
+        now_s = time.time()
+        for job in list(self._timed.values()):
+            if job.output.tokens and job.deadline_s is not None and job.deadline_s <= now_s:
+                self._end(job, "time_limit_reached")
+
+    def _meet_out_of_memory(self, jobs: list[Job], rows: int) -> None:
+        """The pass has changed nothing that its retry reads."""
+        if len(jobs) == 1:
+            message = f"The worker ran out of memory on this job's {rows} rows alone."
+            self._fail(jobs[0], JobError("internal", message))
+        else:
+            self.scheduler.shrink(rows // 2)
+            logger().warning("out of memory: shrinking the batch", rows=rows, jobs=len(jobs))
 
     def _meet_nan(self, job: Job) -> None:
         """A job that may have caught it from another's pages computes its own before it fails."""
         own_fault = not job.borrows
         self.scheduler.discard_cache(job)
         if own_fault:
-            self._fail(job, "The model's output for this job was not a number (NaN or infinity).")
+            self._fail(job, JobError("internal", NOT_A_NUMBER))
 
-    def _fail(self, job: Job, message: str) -> None:
-        self._updates.append(Failure(job.key, "internal", message))
+    def _end(self, job: Job, reason: FinishReason) -> None:
+        self._updates.append(job.end(reason))
+        self._remove(job)
+
+    def _fail(self, job: Job, error: JobError) -> None:
+        self._updates.append(Failure(job.key, error.code, error.message, error.param))
+        self._remove(job)
+
+    def _remove(self, job: Job) -> None:
+        self._errands.cancel(job)
+        self._timed.pop(job.key, None)
         self.scheduler.remove(job)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # The CPU allocator raises a plain RuntimeError.
-    known = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return known or "can't allocate memory" in str(error)

@@ -1,71 +1,87 @@
-"""One job inside the engine: its strategy, its pages, and the limits that end it."""
+"""One job inside the engine: its decoder, its pages, and what the host hears of it."""
 
 import hashlib
 from array import array
 
 from denoised.protocol.events import FinishReason
 from denoised.worker.card import ModelCard
+from denoised.worker.decoding.decoder import Decoder
+from denoised.worker.decoding.draws import Draws
+from denoised.worker.decoding.grammar.work import Work
+from denoised.worker.decoding.prompt_scores import PromptScorer
 from denoised.worker.decoding.strategy import Decision, Feed, Strategy
+from denoised.worker.engine.output import Output
 from denoised.worker.kernels.batch import PAGE
-from denoised.worker.messages import Ending, Progress, Request
+from denoised.worker.messages import Ending, Progress, Request, Score
 
 
 class Job:
-    def __init__(self, request: Request, card: ModelCard, strategy: Strategy) -> None:
-        self.key, self.plan, self.strategy = request.key, request.plan, strategy
+    def __init__(self, request: Request, card: ModelCard, draws: Draws) -> None:
+        self.key, self.plan, self.deadline_s = request.key, request.plan, request.deadline_s
+        self.decoder = Decoder(request, card, draws)
+        self.output = Output(self.plan, card)
         self.tables: list[list[int]] = [[], []] if self.plan.cfg_scale else [[]]  # of pages
         self.published = 0  # leading pages that are offered to other jobs
         self.borrows = False  # some of its pages were computed before it took them
+        self.parked = False  # its grammar has work to do before its next pass
         self.seat: int | None = None  # among the jobs that may run
         self.last_step = -1
         self.cached_tokens: int | None = None
-        self.feed: Feed | None = None  # the next pass, once the strategy has been asked
+        self.feed: Feed | None = None  # the next pass, once the decoder has been asked
+        self.scorer: PromptScorer | None = None  # until the prompt's scores are reported
+        if self.plan.prompt_logprobs is not None and not request.prompt_scored:
+            self.scorer = PromptScorer(self.plan.prompt_logprobs, self.strategy)
         self._snapshots = request.snapshots
-        self._end_ids = self.plan.end_ids(card)
-        self._nfe = request.nfe
+        self._reported = len(request.final)
+        self._announce = request.grammar is not None  # the host waits to hear that it compiled
+        self._decoded = False  # its last pass had choices
         self._salt = hashlib.sha256((self.plan.adapter_id or "").encode()).digest()
         self._names: list[bytes] = []
-        self._output: list[int] = []
-        self._run = 0
-        self._reason: FinishReason | None = None
-        self._end_token: int | None = None
         self._decode_time_s = 0.0
         self._decode_tokens = 0
-        self._take_final()
 
     @property
-    def ended(self) -> bool:
-        return self._reason is not None
+    def strategy(self) -> Strategy:
+        return self.decoder.strategy
 
-    def advance(self, decisions: list[Decision], seconds: float) -> Progress | None:
-        """Take in a pass, and return what the host should hear of it."""
+    def next_feed(self, chunk: int) -> Feed:
+        if self.scorer:
+            return self.scorer.feed(self.strategy, chunk)
+        if self.decoder.guide:
+            self.plan = self.decoder.guide.plan
+        return self.decoder.feed(chunk)
+
+    def advance(self, decisions: list[Decision], seconds: float) -> Work[None] | None:
+        """Take in a pass. `report` comes next, or after the work that this returns."""
         assert self.feed is not None
         feed, self.feed = self.feed, None
-        self.strategy.apply(feed, decisions)
-        self._nfe += 1
-        tokens = self._take_final()
-        if feed.choices:
-            self._decode_time_s += seconds
-            self._decode_tokens += len(tokens)
-        snapshot = self._snapshots and bool(feed.choices)
-        return self.progress(tokens, snapshot) if tokens or snapshot or self.ended else None
+        if self.scorer:
+            self.scorer.apply(self.strategy, feed, decisions)
+            return None
+        self._decoded = bool(feed.choices)
+        self._decode_time_s += seconds if feed.choices else 0
+        return self.decoder.apply(feed, decisions)
 
-    def abort(self) -> None:
-        self._reason = self._reason or "aborted"
+    def report(self) -> Progress | None:
+        """Move newly final tokens to the output, and return what the host should hear, if any."""
+        announce, self._announce = self._announce, False
+        if self.scorer and not self.scorer.done:
+            return self._progress([]) if announce else None
+        prompt_scores, self.scorer = self.scorer.scores if self.scorer else None, None
+        strategy, guide, output = self.strategy, self.decoder.guide, self.output
+        final = strategy.tokens[strategy.origin + len(output.tokens) : strategy.settled]
+        output.extend(final, complete=bool(guide and guide.complete), nfe=self.decoder.ledger.step)
+        tokens, self._reported = output.tokens[self._reported :], len(output.tokens)
+        self._decode_tokens += len(tokens) if self._decoded else 0
+        snapshot = self._snapshots and (self._decoded or bool(tokens))
+        if tokens or snapshot or output.reason or prompt_scores or announce:
+            return self._progress(tokens, snapshot, prompt_scores)
+        return None
 
-    def progress(self, tokens: list[int], snapshot: bool = False) -> Progress:
-        ending = self._reason and Ending(self._reason, self._end_token, self.strategy.written())
-        return Progress(
-            self.key,
-            tokens,
-            self._nfe,
-            canvas=self.strategy.canvas() if snapshot else None,
-            final_count=self.strategy.settled - self.strategy.origin,
-            cached_tokens=self.cached_tokens or 0,
-            decode_time_s=self._decode_time_s,
-            decode_tokens=self._decode_tokens,
-            ending=ending,
-        )
+    def end(self, reason: FinishReason) -> Progress:
+        """From outside, with the tokens that have been reported."""
+        self.output.reason = reason
+        return self._progress([])
 
     def page_names(self) -> list[bytes]:
         """For each page that can be shared, a hash of all that its keys and values depend on."""
@@ -78,21 +94,33 @@ class Job:
             names.append(hashlib.sha256(before + content).digest())
         return names
 
-    def _take_final(self) -> list[int]:
-        """Move newly final tokens to the output, up to the earliest cut."""
-        plan, output, sent = self.plan, self._output, len(self._output)
-        for token in self.strategy.tokens[self.strategy.origin + sent : self.strategy.settled]:
-            if token in self._end_ids:
-                self._reason, self._end_token = "eos_token_generated", token
-                break
-            self._run = self._run + 1 if output[-1:] == [token] else 1
-            output.append(token)
-            if len(output) >= plan.max_tokens:
-                self._reason = plan.length_reason
-                break
-            if self._run == plan.max_repetition_run:
-                self._reason = "max_repetition_run_reached"
-                break
-        if not self.ended and plan.max_nfe is not None and self._nfe >= plan.max_nfe:
-            self._reason = "max_nfe_reached"
-        return output[sent:]
+    def _progress(
+        self,
+        tokens: list[int],
+        snapshot: bool = False,
+        prompt_scores: list[Score | None] | None = None,
+    ) -> Progress:
+        strategy, ledger = self.strategy, self.decoder.ledger
+        stop, scores = strategy.origin + len(self.output.tokens), None
+        if ledger.alternatives is not None:
+            scores = [ledger.take(at) for at in range(stop - len(tokens), stop)]
+        return Progress(
+            self.key,
+            tokens,
+            ledger.step,
+            canvas=strategy.canvas() if snapshot else None,
+            final_count=strategy.settled - strategy.origin,
+            cached_tokens=self.cached_tokens or 0,
+            decode_time_s=self._decode_time_s,
+            decode_tokens=self._decode_tokens,
+            ending=self.output.reason and self._ending(self.output.reason, stop),
+            scores=scores,
+            prompt_scores=prompt_scores,
+        )
+
+    def _ending(self, reason: FinishReason, stop: int) -> Ending:
+        ledger, guide, end_token = self.decoder.ledger, self.decoder.guide, self.output.end_token
+        scored = end_token is not None and ledger.alternatives is not None
+        end_score = ledger.take(stop) if scored else None
+        captures = guide.matcher.captures() if guide else {}
+        return Ending(reason, end_token, self.strategy.written(), end_score, captures)

@@ -126,7 +126,9 @@ def _load_core(options: EngineOptions) -> Stepper:
     except ModuleNotFoundError as error:
         advice = 'In a clone of Denoised, install it with: pip install ".[worker]"'
         raise LoadError(f"A worker needs {error.name}. {advice}") from None
-    return load_core(options)
+    core = load_core(options)
+    core.compiler.prepare()  # or the first job with a grammar would hold up the others
+    return core
 
 
 if __name__ == "__main__":

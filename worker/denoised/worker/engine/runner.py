@@ -8,12 +8,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from denoised.worker.decoding.ballot import Ballot
-from denoised.worker.decoding.decide import Decider, read_decisions
+from denoised.worker.decoding.ballot import Ballot, Entry
+from denoised.worker.decoding.decide import Decider, Verdicts, read_decisions
+from denoised.worker.decoding.draws import Purpose
+from denoised.worker.decoding.grammar.work import Redraw
 from denoised.worker.decoding.strategy import Decision
 from denoised.worker.engine.layout import PER_ROW, Layout, Member, lay_out
 from denoised.worker.kernels.batch import Batch
 from denoised.worker.models.load import Model
+
+NOT_A_NUMBER = "The model's output for this job was not a number (NaN or infinity)."
 
 
 class Runner:
@@ -21,36 +25,59 @@ class Runner:
         self.model, self.decider, self.device = model, decider, device
 
     @torch.inference_mode()
-    def run(self, jobs: Sequence[Member]) -> list[Decision | None]:
-        """One decision for each choice of each job, in order."""
+    def run(self, jobs: Sequence[Member]) -> tuple[list[Decision | None], Tensor | None]:
+        """One decision for each choice of each job, in order, and the logits behind them."""
         layout = lay_out(jobs)
-        # Triton launches on the calling thread's current GPU, wherever its tensors are.
-        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+        with self._on_device():
             if not layout.entries:  # only prefills: nothing to decide, but the pass must finish
                 self.forward(layout, {"rows": np.zeros(1, np.int64)})[0][0, :1].cpu()
-                return []
+                return [], None
             ballot = Ballot(layout.entries, self.model.vocab_size)
-            return read_decisions(self.launch(layout, ballot), ballot)
+            verdicts = self.launch(layout, ballot)
+            return read_decisions(verdicts.packed, ballot), verdicts.logits
 
-    def launch(self, layout: Layout, ballot: Ballot) -> Tensor:
+    def launch(self, layout: Layout, ballot: Ballot) -> Verdicts:
         """Queue all of a step's work on the device, without waiting for any of it."""
         remembered = {"remembered": np.array(layout.remembered)} if layout.remembered else {}
         logits, inputs = self.forward(layout, ballot.arrays | remembered)
-        verdicts, distribution = self.decider.decide(logits, ballot, inputs)
-        if self.model.conditioning is not None:
-            self.model.conditioning.remember(distribution.probabilities(), inputs["remembered"])
+        conditioning = self.model.conditioning
+        verdicts = self.decider.decide(logits, ballot, inputs, whole=conditioning is not None)
+        if conditioning is not None and verdicts.probabilities is not None:
+            conditioning.remember(verdicts.probabilities, inputs["remembered"])
         return verdicts
+
+    @torch.inference_mode()
+    def redraw(self, redraws: list[tuple[Redraw, Tensor]]) -> list[Decision | None]:
+        """Decide single positions again, each from its row of an earlier pass's logits."""
+        entries = [Entry(redraw.choice, redraw.plan, 0, 0) for redraw, _ in redraws]
+        ballot = Ballot(entries, self.model.vocab_size, Purpose.REDRAW)
+        with self._on_device():
+            logits = torch.stack([row for _, row in redraws])
+            verdicts = self.decider.decide(logits, ballot, self._upload(ballot.arrays))
+            return read_decisions(verdicts.packed, ballot)
 
     def forward(
         self, layout: Layout, arrays: dict[str, NDArray[Any]]
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits at `arrays["rows"]`, and the arrays on the device."""
-        arrays = layout.arrays | arrays
-        inputs = {
+        inputs = self._upload(layout.arrays | arrays)
+        return self.model.logits(batch_of(layout, inputs), inputs["rows"]), inputs
+
+    def _upload(self, arrays: dict[str, NDArray[Any]]) -> dict[str, Tensor]:
+        return {
             name: torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
             for name, array in arrays.items()
         }
-        return self.model.logits(batch_of(layout, inputs), inputs["rows"]), inputs
+
+    def _on_device(self) -> torch.cuda.device:
+        """Triton launches on the calling thread's current GPU, wherever its tensors are."""
+        return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # The CPU allocator raises a plain RuntimeError.
+    known = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return known or "can't allocate memory" in str(error)
 
 
 def batch_of(layout: Layout, inputs: dict[str, Tensor]) -> Batch:

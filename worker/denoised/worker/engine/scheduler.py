@@ -6,6 +6,8 @@ from denoised.worker.engine.job import Job
 from denoised.worker.engine.pages import PagePool
 from denoised.worker.kernels.batch import PAGE
 
+_CALM_PASSES = 64  # without running out of memory, after which the row budget grows by a quarter
+
 
 class Scheduler:
     def __init__(self, pool: PagePool, max_batch: int, max_rows: int) -> None:
@@ -16,6 +18,7 @@ class Scheduler:
         self._max_batch = max_batch
         self._seats = list(reversed(range(max_batch)))
         self._step = 0
+        self._calm = 0
 
     def add(self, job: Job) -> None:
         self.jobs[job.key] = job
@@ -29,8 +32,12 @@ class Scheduler:
             self.row_budget, self.waiting = self.max_rows, 0
             self.pool.check_idle()
 
+    def shrink(self, rows: int) -> None:
+        """Memory has run out. It may have been another process's doing, so the budget recovers."""
+        self.row_budget, self._calm = rows, 0
+
     def schedule(self) -> list[Job]:
-        ready, following = self._secure_pages()
+        ready, aside = self._secure_pages()
         self._step += 1
         chosen: list[Job] = []
         rows = 0
@@ -41,7 +48,9 @@ class Scheduler:
                 chosen.append(job)
                 rows += job.feed.rows
                 job.last_step = self._step
-        self.waiting = len(self.jobs) - len(chosen) - following
+        self.waiting = len(self.jobs) - len(chosen) - aside
+        if chosen and self.row_budget < self.max_rows:
+            self._recover()
         return chosen
 
     def publish(self, job: Job) -> None:
@@ -56,21 +65,29 @@ class Scheduler:
         self.pool.withdraw(job.tables[0])
         self._release(job)
 
+    def _recover(self) -> None:
+        self._calm = (self._calm + 1) % _CALM_PASSES
+        if not self._calm:
+            self.row_budget = min(self.max_rows, self.row_budget * 5 // 4 + 1)
+
     def _secure_pages(self) -> tuple[list[Job], int]:
-        """The jobs that hold all the pages for their next pass, and how many follow one."""
+        """The jobs that hold all the pages for their next pass, and how many do not want any."""
         seated = list(islice(self.jobs.values(), self._max_batch))
         ready: list[Job] = []
         coming: set[bytes] = set()
-        following, short = 0, False
+        aside, short = 0, False
         for index, job in enumerate(seated):
             if job.seat is None:
                 # Behind those that missed a pass, or a stream of new jobs would starve them.
                 job.seat, job.last_step = self._seats.pop(), self._step - 1
+            if job.parked:
+                aside += 1
+                continue
             starting = not job.tables[0]
             if starting and short:
                 continue  # or small jobs would starve a large one
             if starting and self._reuse_prefix(job) in coming:
-                following += 1  # an older job is about to compute its next page
+                aside += 1  # an older job is about to compute its next page
                 self._release(job)
             elif self._grow(job, seated[index + 1 :]):
                 ready.append(job)
@@ -81,11 +98,12 @@ class Scheduler:
                 short = True
                 if starting:
                     self._release(job)
-        return ready, following
+        return ready, aside
 
     def _reuse_prefix(self, job: Job) -> bytes | None:
         """Take the pages that exist already, and return the name of the first that does not."""
-        for name in job.page_names():
+        # A prompt that is being scored needs a row for every position.
+        for name in () if job.scorer else job.page_names():
             if (page := self.pool.share(name)) is None:
                 return name
             job.tables[0].append(page)
@@ -96,7 +114,7 @@ class Scheduler:
 
     def _grow(self, job: Job, younger: list[Job]) -> bool:
         # The piece size is fixed, so that a job's passes do not depend on its batch mates.
-        job.feed = job.feed or job.strategy.feed(max(1, self.max_rows // 2))
+        job.feed = job.feed or job.next_feed(max(1, self.max_rows // 2))
         missing = max(0, -(-job.feed.reach // PAGE) - len(job.tables[0]))
         while missing * len(job.tables) > self.pool.available:
             if not younger:

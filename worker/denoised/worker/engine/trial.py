@@ -1,12 +1,13 @@
 """Made-up batches that a worker runs at start-up: to size its pool, and to check its graphs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from denoised.worker.card import ModelCard
 from denoised.worker.decoding.ballot import Ballot
-from denoised.worker.decoding.strategy import Choice, Feed, Span
+from denoised.worker.decoding.extras import SLAB_LOGITS
+from denoised.worker.decoding.strategy import Choice, Controls, Feed, Span
 from denoised.worker.engine.graphs import GraphRunner
 from denoised.worker.engine.layout import lay_out
 from denoised.worker.engine.runner import Runner
@@ -17,6 +18,7 @@ from denoised.worker.plan import Plan
 
 _LONGEST = 256
 _COSTLIEST = Plan(temperature=1.0, max_tokens=1, top_p=0.9, unmask_order="entropy")
+_STEERED = replace(_COSTLIEST, min_p=0.01, typical_p=0.9)
 TRIAL_SLOTS = PAGE + _LONGEST
 
 
@@ -24,7 +26,7 @@ TRIAL_SLOTS = PAGE + _LONGEST
 class _Dummy:
     feed: Feed | None
     tables: list[list[int]]
-    plan: Plan = _COSTLIEST
+    plan: Plan
     seat: int | None = 0
 
 
@@ -33,7 +35,11 @@ def run_trial(runner: Runner, card: ModelCard, rows: int) -> None:
     size = min(_LONGEST, card.context_length, rows)
     if card.rules.strategy == "canvas":
         size = min(size, card.family_defaults["block_size"])
-    runner.run([_dummy(card, size)] * -(-rows // size))
+    count = -(-rows // size)
+    # Controls work on one slab of rows at a time, so a full one is the most that they take.
+    steered = min(count, -(-SLAB_LOGITS // (size * card.vocab_size)))
+    controlled = _dummy(card, size, _STEERED, Controls(alternatives=1))
+    runner.run([controlled] * steered + [_dummy(card, size)] * (count - steered))
 
 
 @torch.inference_mode()
@@ -53,8 +59,10 @@ def capture_checked(runner: GraphRunner, card: ModelCard, max_rows: int) -> Chec
     return check
 
 
-def _dummy(card: ModelCard, size: int) -> _Dummy:
+def _dummy(
+    card: ModelCard, size: int, plan: Plan = _COSTLIEST, controls: Controls | None = None
+) -> _Dummy:
     tokens = [(7 * position + 1) % card.vocab_size for position in range(size)]
     span = Span(0, tokens, [size] * size, canvas=card.rules.strategy == "canvas")
-    feed = Feed([span], size, [Choice(range(size), range(size), quota=1)])
-    return _Dummy(feed, [list(range(1, 1 - (-size // PAGE)))])
+    feed = Feed([span], size, [Choice(range(size), range(size), quota=1, controls=controls)])
+    return _Dummy(feed, [list(range(1, 1 - (-size // PAGE)))], plan)

@@ -1,0 +1,1 @@
+"""Constrained decoding through llguidance. Host state only: no tensors."""

@@ -1,0 +1,144 @@
+"""Compiles grammars beside the step loop, and keeps the latest."""
+
+import json
+import re
+import threading
+import time
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from llguidance import LLInterpreter, LLMatcher, LLParserLimits
+
+from denoised.worker.card import ModelCard
+from denoised.worker.decoding.grammar.lexicon import Lexicon
+from denoised.worker.decoding.grammar.work import Work
+from denoised.worker.errors import JobError
+from denoised.worker.log import logger
+
+MOST_CHARS = 2**20
+_KEPT, _KEPT_CHARS = 256, 4 * MOST_CHARS
+_SLOW_JOBS = 64  # whose masks can be computed at once
+_LIMITS = LLParserLimits(verbose_errors=False)
+# llguidance recurses once for each rule of a chain, and a stack that overflows ends the process.
+# Only the part of a stack that is used takes memory.
+_STACK_BYTES, _STACK_BYTES_A_CHAR = 8 << 20, 1024
+_TEMPERATURE = re.compile(r"([\[,]\s*temperature\s*=\s*)([0-9.]+(?:[eE][-+]?[0-9]+)?)")
+COLDEST = 1e-7  # stands for a grammar's temperature of 0, which llguidance reads as none
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """Never advanced: each job takes copies."""
+
+    matcher: LLMatcher
+    interpreter: LLInterpreter | None  # only it can tell a grammar's own temperatures
+    first_mask_s: float
+
+
+class Compiler:
+    def __init__(self, card: ModelCard) -> None:
+        self.card = card
+        self.threads = ThreadPoolExecutor(_SLOW_JOBS, "mask")
+        self._lexicon: Lexicon | JobError | None = None
+        self._cache: OrderedDict[str, Future[Compiled | str]] = OrderedDict()
+
+    def prepare(self) -> None:
+        """Read the vocabulary. It takes about a second, during which no thread can run."""
+        try:
+            self._lexicon = self._lexicon or Lexicon(self.card)
+        except JobError as error:
+            self._lexicon = error
+
+    @property
+    def lexicon(self) -> Lexicon:
+        self.prepare()
+        if isinstance(self._lexicon, JobError):
+            raise self._lexicon.with_traceback(None)
+        assert self._lexicon is not None
+        return self._lexicon
+
+    def compile(self, grammar: str) -> Work[Compiled]:
+        """Raises JobError."""
+        if len(grammar) > MOST_CHARS:
+            raise _refusal(f"it has {len(grammar):,} characters, and the limit is {MOST_CHARS:,}")
+        future = self._cache.pop(grammar, None) or _start(grammar, self.lexicon)
+        self._cache[grammar] = future
+        while len(self._cache) > _KEPT or sum(map(len, self._cache)) > _KEPT_CHARS:
+            self._cache.popitem(last=False)
+        if not future.done():
+            yield future
+        if isinstance(compiled := future.result(), str):
+            raise _refusal(compiled)
+        return compiled
+
+
+def reason(error: str) -> str:
+    """llguidance's words, on one line."""
+    return " ".join(error.replace("<non-verbose/>", "").split())[:500].rstrip(".")
+
+
+def _refusal(cause: str) -> JobError:
+    message = f"The constraint cannot be used: {cause}."
+    return JobError("invalid_request", message, "structured_outputs")
+
+
+def _start(grammar: str, lexicon: Lexicon) -> Future[Compiled | str]:
+    """On a thread of its own, so that a quick grammar never queues behind a slow one."""
+    future: Future[Compiled | str] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(_compile(grammar, lexicon))
+        except BaseException as error:  # a panic in Rust is no Exception
+            future.set_result(reason(str(error)))
+
+    usual = threading.stack_size(_STACK_BYTES + _STACK_BYTES_A_CHAR * len(grammar))
+    try:
+        threading.Thread(target=run, name="grammar", daemon=True).start()
+    except RuntimeError:
+        raise JobError("overloaded", "The worker has no memory to compile a grammar.") from None
+    finally:
+        threading.stack_size(usual)
+    return future
+
+
+def _compile(grammar: str, lexicon: Lexicon) -> Compiled | str:
+    matcher = LLMatcher(lexicon.tokenizer, grammar, log_level=0, limits=_LIMITS)
+    started = time.thread_time()
+    matcher.compute_bitmask()  # some faults show only now, and every copy gains what it builds
+    first_mask_s = time.thread_time() - started
+    if matcher.is_error():
+        return reason(matcher.get_error())
+    for warning in matcher.get_grammar_warnings()[:5]:
+        logger().info("grammar warning", reason=reason(warning))
+    return Compiled(matcher, _interpreter(grammar, lexicon), first_mask_s)
+
+
+def _interpreter(grammar: str, lexicon: Lexicon) -> LLInterpreter | None:
+    if "temperature" not in grammar:
+        return None
+    whole = (
+        json.loads(grammar)
+        if grammar.startswith("{")
+        else {"grammars": [{"lark_grammar": grammar}]}
+    )
+    tempered = [g for g in whole["grammars"] if _TEMPERATURE.search(g.get("lark_grammar", ""))]
+    if not tempered:
+        return None
+    for part in tempered:
+        part["lark_grammar"] = _TEMPERATURE.sub(_lift_zero, part["lark_grammar"])
+    interpreter = LLInterpreter(
+        lexicon.tokenizer,
+        json.dumps(whole),
+        enable_backtrack=False,
+        enable_ff_tokens=False,
+        log_level=0,
+        limits=_LIMITS,
+    )
+    interpreter.start_without_prompt()
+    return interpreter
+
+
+def _lift_zero(match: re.Match[str]) -> str:
+    return match[0] if float(match[2]) > COLDEST else f"{match[1]}{COLDEST:.7f}"

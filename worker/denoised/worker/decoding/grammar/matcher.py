@@ -1,0 +1,173 @@
+"""One job's place in its grammar, with llguidance's traps closed."""
+
+import copy
+import time
+from concurrent.futures import wait
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Self
+
+import numpy as np
+
+from denoised.worker.decoding.grammar.compiler import Compiled, Compiler, reason
+from denoised.worker.decoding.grammar.thermometer import Thermometer
+from denoised.worker.decoding.grammar.work import Pause, Work
+from denoised.worker.decoding.strategy import Mask
+from denoised.worker.errors import JobError
+from denoised.worker.plan import Plan
+
+# What one job's masks may take of the step loop between two passes.
+_SLICE_S = 0.002
+
+
+@dataclass(frozen=True)
+class Allowed:
+    """What may come next."""
+
+    mask: Mask
+    forced: list[int] = field(default_factory=list)
+    complete: bool = False  # nothing but an end token
+    temperature: float | None = None
+
+    def __contains__(self, token: int) -> bool:
+        return bool(int(self.mask[token // 64]) >> token % 64 & 1)
+
+
+@dataclass
+class _Pace:
+    """Shared by a job's matcher and its copies."""
+
+    last_s: float
+    wary: bool = False  # a mask has been slow, so the next may be: compute it on a thread
+    spent_s: float = 0.0
+
+
+class Matcher:
+    """Its methods raise JobError if the grammar fails."""
+
+    def __init__(self, compiled: Compiled, compiler: Compiler, plan: Plan) -> None:
+        card, lexicon = compiler.card, compiler.lexicon
+        self.end_ids = frozenset(plan.end_ids(card))
+        self._compiled, self._threads = compiled, compiler.threads
+        # An end token that the job ignores would stand in the text, and break the grammar.
+        self._barred = {*self.end_ids, *card.end_ids}
+        self._barred |= set() if card.mask_id is None else {card.mask_id}
+        self._usable = lexicon.all_but(self._barred)
+        self._ends = lexicon.mask_of(self.end_ids)
+        self._pace = _Pace(compiled.first_mask_s)
+        self._reset()
+
+    @property
+    def tempered(self) -> bool:
+        return self._thermometer is not None
+
+    def restarted(self) -> Self:
+        """Another matcher for the same job, at the start of the grammar."""
+        other = copy.copy(self)
+        other._reset()
+        return other
+
+    def scout(self) -> Self:
+        """A copy to try guesses on. Rolling back instead would be fatal in some grammars."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
+
+    def consume(self, tokens: list[int]) -> int:
+        """Take as many leading tokens as fit, in one call. An end token is the last."""
+        if self.ended:
+            return 0
+        text = list(takewhile(lambda token: token not in self._barred, tokens))
+        count = self._matcher.try_consume_tokens(text) if text else 0
+        self._check()
+        if count:
+            self._allowed = None
+            if self._thermometer:
+                self._thermometer.unread += text[:count]
+        if count < len(tokens) and tokens[count] in self.end_ids:
+            self.ended = self._matcher.is_accepting() and not self._matcher.is_stopped()
+        return count + self.ended
+
+    def insist(self, tokens: list[int]) -> None:
+        """Take tokens that the grammar is known to allow."""
+        if self.consume(tokens) < len(tokens):
+            raise failure("it refused a token that it had allowed")
+
+    def allowed(self) -> Work[Allowed]:
+        if self._allowed is None:
+            self._allowed = yield from self._paced()
+        return self._allowed
+
+    def begin_step(self) -> None:
+        self._pace.spent_s = 0.0
+
+    def captures(self) -> dict[str, str]:
+        if self._away:
+            return {}
+        return {name: data.decode(errors="replace") for name, data in self._matcher.get_captures()}
+
+    def _reset(self) -> None:
+        self.ended = False  # it has taken an end token
+        self._matcher = self._compiled.matcher.deep_copy()
+        interpreter = self._compiled.interpreter
+        self._thermometer = Thermometer(interpreter) if interpreter else None
+        self._allowed: Allowed | None = None
+        self._away = False  # a thread holds the matcher
+
+    def _paced(self) -> Work[Allowed]:
+        """How long a mask takes decides only where and when it is computed, never a token."""
+        pace = self._pace
+        if pace.spent_s > _SLICE_S:
+            yield Pause()
+            self.begin_step()
+        backlog = self._thermometer is not None and len(self._thermometer.unread) > 8
+        pace.wary |= pace.last_s > _SLICE_S
+        if not (pace.wary or backlog):
+            return self._timed()
+        quick, self._away = pace.last_s < _SLICE_S / 2, True
+        future = self._threads.submit(self._timed)
+        if not wait([future], _SLICE_S / 2 if quick else 0).done:
+            yield future
+            self.begin_step()
+        self._away = False
+        return future.result()
+
+    def _timed(self) -> Allowed:
+        started = time.thread_time()
+        allowed = self._compute()
+        self._pace.last_s = time.thread_time() - started
+        self._pace.spent_s += self._pace.last_s
+        return allowed
+
+    def _compute(self) -> Allowed:
+        size = self._usable.nbytes
+        bits = self._matcher.compute_bitmask()
+        self._check()  # a matcher in error allows the end token, which looks like success
+        mask = np.frombuffer(bits[:size].ljust(size, b"\0"), np.int64) & self._usable
+        words = np.count_nonzero(mask)
+        if self._matcher.is_accepting():
+            return Allowed(mask | self._ends, [], not words, self._temperature())
+        if not words:
+            raise failure("it allows no token that this job may write")
+        return Allowed(mask, self._forced(mask) if words == 1 else [], False, self._temperature())
+
+    def _forced(self, mask: Mask) -> list[int]:
+        word = int(mask.nonzero()[0][0])
+        bits = int(mask[word]) % 2**64
+        if bits.bit_count() > 1:
+            return []
+        first = 64 * word + bits.bit_length() - 1
+        run = list(takewhile(lambda t: t not in self._barred, self._matcher.compute_ff_tokens()))
+        self._check()
+        return run if run[:1] == [first] else [first]
+
+    def _temperature(self) -> float | None:
+        return self._thermometer.read() if self._thermometer else None
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise failure(reason(self._matcher.get_error()))
+
+
+def failure(cause: str) -> JobError:
+    return JobError("internal", f"The constraint failed in mid-run: {cause}.", "structured_outputs")

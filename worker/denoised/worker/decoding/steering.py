@@ -1,0 +1,113 @@
+"""What a job's sampling controls ask of each pass. Host state only: no tensors."""
+
+from collections import Counter
+from dataclasses import replace
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from denoised.worker.card import ModelCard
+from denoised.worker.decoding.strategy import Choice, Controls, Feed, Strategy
+from denoised.worker.messages import Request
+from denoised.worker.plan import Plan
+
+
+class Fact(IntEnum):
+    """The rows of a job's table, which has a column for each token that a control singles out."""
+
+    ID = 0
+    BIAS = 1
+    IN_PROMPT = 2
+    COUNT = 3  # in the output
+    IS_END = 4
+
+
+def penalises(plan: Plan) -> bool:
+    return bool(plan.repetition_penalty != 1 or plan.frequency_penalty or plan.presence_penalty)
+
+
+def narrows(plan: Plan) -> bool:
+    return plan.min_p > 0 or plan.typical_p < 1
+
+
+def needs_steering(plan: Plan) -> bool:
+    by_token = penalises(plan) or plan.logit_bias or plan.min_tokens or plan.length_penalty
+    return bool(by_token or narrows(plan) or plan.logprobs is not None)
+
+
+class Steering:
+    """Keeps a job's table up to date, and attaches it to the job's choices."""
+
+    def __init__(self, request: Request, card: ModelCard) -> None:
+        plan = self._plan = request.plan
+        self._origin = self._counted = len(request.prompt)
+        self._unseen = {card.mask_id, *card.end_ids, *plan.stop_token_ids}  # models pad with them
+        self._columns: dict[int, int] = {}
+        self._table = np.zeros((len(Fact), 64), np.float32)
+        for key, bias in plan.logit_bias.items():
+            self._add(Fact.BIAS, int(key), bias)
+        for token in plan.end_ids(card):
+            self._add(Fact.IS_END, token, 1)
+        if plan.repetition_penalty != 1:
+            for token in {*request.prompt, *request.suffix} - self._unseen:
+                self._add(Fact.IN_PROMPT, token, 1)
+
+    def attach(self, feed: Feed, strategy: Strategy) -> Feed:
+        if not feed.choices:
+            return feed
+        table, recounts = self._table[:, : len(self._columns)], {}
+        if penalises(self._plan):
+            table, recounts = self._count(strategy)
+        choices = [self._attach(choice, table, recounts) for choice in feed.choices]
+        return replace(feed, choices=choices)
+
+    def _attach(
+        self, choice: Choice, table: NDArray[np.float32], recounts: dict[int, list[tuple[int, int]]]
+    ) -> Choice:
+        controls = replace(
+            choice.controls or Controls(),
+            origin=self._origin,
+            table=table,
+            recounts=recounts,
+            alternatives=self._plan.logprobs,
+        )
+        return replace(choice, controls=controls)
+
+    def _count(
+        self, strategy: Strategy
+    ) -> tuple[NDArray[np.float32], dict[int, list[tuple[int, int]]]]:
+        """The table with every decided token, and how single positions' counts differ from it."""
+        tokens, settled = strategy.tokens, strategy.settled
+        for token in tokens[self._counted : settled]:
+            if token not in self._unseen:
+                self._add(Fact.COUNT, token, 1)
+        self._counted = settled
+        decided = {
+            at: self._column(token)
+            for at, token in strategy.provisional().items()
+            if token not in self._unseen
+        }
+        # A token that may be edited does not count against itself.
+        recounts = {at: [(column, -1)] for at, column in decided.items()}
+        # A row of a draft is kept only if the guesses before it are, so it counts them.
+        guessed: Counter[int] = Counter()
+        for at, token in enumerate(strategy.draft(), settled + 1):
+            if token not in self._unseen:
+                guessed[self._column(token)] += 1
+            recounts[at] = list(guessed.items())
+        table = self._table[:, : len(self._columns)].copy()
+        np.add.at(table[Fact.COUNT], list(decided.values()), 1)
+        return table, recounts
+
+    def _add(self, fact: Fact, token: int, amount: float) -> None:
+        column = self._column(token)  # first: it may replace the table
+        self._table[fact, column] += amount
+
+    def _column(self, token: int) -> int:
+        if token not in self._columns:
+            column = self._columns[token] = len(self._columns)
+            if column == self._table.shape[1]:
+                self._table = np.pad(self._table, ((0, 0), (0, column)))
+            self._table[Fact.ID, column] = token
+        return self._columns[token]
