@@ -18,7 +18,7 @@ from tests.support.workers import SCRIPTED, Fleet, WorkerProcess
 class GatewayProcess:
     """`denoised gateway` on free ports. Settings are those of `GatewaySettings`."""
 
-    def __init__(self, folder: Path, **settings: Any) -> None:
+    def __init__(self, folder: Path, *flags: str, **settings: Any) -> None:
         variables = {
             f"DENOISED_{name.upper()}": ",".join(value) if isinstance(value, list) else str(value)
             for name, value in ({"port": 0, "grpc_port": 0} | settings).items()
@@ -26,7 +26,7 @@ class GatewayProcess:
         self._log = folder / f"gateway-{uuid.uuid4().hex[:8]}.log"
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "denoised.cli", "gateway"],
+                [sys.executable, "-m", "denoised.cli", "gateway", *flags],
                 env=os.environ | variables,
                 cwd=folder,
                 stdout=log,
@@ -86,9 +86,9 @@ class Site(ExitStack):
         self._folder = folder
         self._fleets: dict[str, Fleet] = {}
 
-    def gateway(self, **settings: Any) -> GatewayProcess:
+    def gateway(self, *flags: str, **settings: Any) -> GatewayProcess:
         place = {"redis_url": self.redis_url, "key_prefix": self.key_prefix}
-        return self.enter_context(GatewayProcess(self._folder, **place | settings))
+        return self.enter_context(GatewayProcess(self._folder, *flags, **place | settings))
 
     def worker(
         self, model: str | Path = SCRIPTED, queue: str = "default", **settings: Any

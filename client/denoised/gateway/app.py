@@ -10,7 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from denoised.gateway import diffulex, metrics, playground, tokens
+from denoised.gateway import diffulex, metrics, playground, responses, tokens
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import GatewayError, invalid, translate
 from denoised.gateway.openai import chat, completions, models
@@ -35,7 +35,7 @@ def build_app(gateway: Gateway) -> ASGIApp:
         exception_handlers=dict.fromkeys((HTTPException, RequestValidationError), _refuse),
     )
     api.add_middleware(Door, gateway=gateway)
-    for module in (models, chat, completions, diffulex, tokens, playground):
+    for module in (models, chat, completions, responses, diffulex, tokens, playground):
         api.include_router(module.router(gateway))
     registry = CollectorRegistry()
     api.include_router(metrics.router(gateway, registry))

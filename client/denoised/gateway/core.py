@@ -20,7 +20,7 @@ from denoised.gateway.queue import Queue
 from denoised.gateway.settings import GatewaySettings
 
 _MAX_GROWTH = 4
-_SUBMIT_S = 10.0
+_SUBMIT_S = 5.0
 _PATROL_S = 0.25
 _TIDY_S = 5.0
 
@@ -38,9 +38,8 @@ class Gateway:
         self._chores: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
-        self._loops = [
-            asyncio.create_task(loop) for loop in (self.directory.watch(), self._patrol())
-        ]
+        loops = (self.directory.watch(), self.directory.watch_large_server(), self._patrol())
+        self._loops = [asyncio.create_task(loop) for loop in loops]
         return self
 
     async def __aexit__(self, *_: object) -> None:

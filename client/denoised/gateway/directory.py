@@ -4,6 +4,7 @@ import asyncio
 import math
 import random
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 import structlog
@@ -16,10 +17,11 @@ from denoised.protocol.fields import quoted
 from denoised.protocol.settings import QueueSettings
 
 _REFRESH_S = 1.0
-_MIN_GAP_S = 0.05  # between reads, however many requests miss
 _MISS_WAIT_S = 2.0
-_SCAN_SHARE = 0.05  # finding queues reads every key of the server, so it gets only this much time
-_QUICK_SCAN_S = 0.05
+# Finding queues reads every key of the server, so the more it has, the longer the gap between.
+_SCANNED_KEYS_PER_S = 50_000
+_MIN_GAP_S, _MAX_GAP_S = 0.05, 60.0
+_SHORT_GAP_S = 0.5  # a miss waits out a gap up to this. Past it, scans run on their own
 
 log = structlog.get_logger()
 
@@ -46,7 +48,7 @@ class Directory:
         self._fault: Exception | None = None
         self._reading = asyncio.Lock()
         self._read_at = -math.inf  # when the last finished read began
-        self._next_scan = -math.inf
+        self._gap_s = _MIN_GAP_S
 
     async def close(self) -> None:
         for queue in self._queues.values():
@@ -56,6 +58,13 @@ class Directory:
         while True:
             await self._read_since(time.monotonic())
             await asyncio.sleep(_REFRESH_S)
+
+    async def watch_large_server(self) -> None:
+        while True:
+            if self._gap_s > _SHORT_GAP_S:
+                with suppress(DenoisedError):  # `watch` reports it
+                    await self._scan()
+            await asyncio.sleep(max(self._gap_s, _SHORT_GAP_S))
 
     async def refresh(self) -> None:
         """See the server as it is now. Raises GatewayError if it does not answer promptly."""
@@ -127,10 +136,14 @@ class Directory:
         async with self._reading:
             if self._read_at >= moment:
                 return
-            await asyncio.sleep(max(0.0, self._read_at + _MIN_GAP_S - time.monotonic()))
+            gap_s = min(self._gap_s, _SHORT_GAP_S)
+            await asyncio.sleep(max(0.0, self._read_at + gap_s - time.monotonic()))
             began, fault = time.monotonic(), None
             try:
-                await self._scan()
+                keys = await self._home.server_keys()
+                self._gap_s = min(max(keys / _SCANNED_KEYS_PER_S, _MIN_GAP_S), _MAX_GAP_S)
+                if self._gap_s <= _SHORT_GAP_S or self._read_at == -math.inf:
+                    await self._scan()
                 await self._read_statuses()
             except DenoisedError as error:
                 fault = error
@@ -141,14 +154,9 @@ class Directory:
             self._read_at, self._fault = began, fault
 
     async def _scan(self) -> None:
-        began = time.monotonic()
-        if began < self._next_scan:
-            return
         names = await self._home.client.queues()
         self._queues |= {n: Queue(self._settings, n) for n in names if n not in self._queues}
         self._listed = set(names)
-        took = time.monotonic() - began
-        self._next_scan = began + (min(took / _SCAN_SHARE, 60.0) if took > _QUICK_SCAN_S else 0.0)
 
     async def _read_statuses(self) -> None:
         queues = [self._queues[name] for name in self._listed | {self._home.name}]

@@ -9,12 +9,52 @@ from contextlib import contextmanager, suppress
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from denoised.gateway.errors import CannotStart
 from denoised.gateway.settings import GatewaySettings
 
 _BACKLOG = 4096
+_MAX_HEAD_BYTES = 2**16
 _IDLE_S = 75  # longer than a balancer's usual 60, or it would reuse a connection as we close it
+
+
+class _Connection(HttpToolsProtocol):
+    """uvicorn would wait for a request's head for ever, and keep one of any size."""
+
+    _head_bytes: int | None = None
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._timer = self.loop.call_later(_IDLE_S, transport.close)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._head_is_over()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        before = self._head_bytes
+        super().data_received(data)
+        # Only reads that lie wholly within a head count: another may hold the last body's end.
+        if before is not None and self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self.send_400_response(f"The headers have more than {_MAX_HEAD_BYTES} bytes.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes = 0
+        self._timer = self._timer or self.loop.call_later(_IDLE_S, self.transport.close)
+
+    def on_headers_complete(self) -> None:
+        self._head_is_over()
+        super().on_headers_complete()
+
+    def _head_is_over(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._head_bytes = self._timer = None
 
 
 class HttpListener(uvicorn.Server):
@@ -52,6 +92,7 @@ def _config(app: ASGIApp, settings: GatewaySettings) -> uvicorn.Config:
         app,
         interface="asgi3",
         lifespan="off",
+        http=_Connection,
         ws="none",
         log_config=None,
         access_log=False,

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 
-from denoised.client import AsyncClient, ModelInfo, QueueStatus
+from denoised.client import AsyncClient, ModelInfo, QueueStatus, ServerError, ServerUnavailable
 from denoised.gateway.errors import GatewayError, unsupported
 from denoised.gateway.tokenizer import ModelTokenizer
 from denoised.protocol.keys import Keys
@@ -34,9 +34,21 @@ class Queue:
         await self.patient.close()
 
     async def refresh(self) -> None:
-        self.status = await self.client.status()
+        status = await self.client.status()
+        if self.status is None:
+            await self.patient.status()  # a client waits only for a server that it has reached
+        self.status = status
         if self.status.workers:
             self.staffed_at = time.monotonic()
+
+    async def server_keys(self) -> int:
+        """How many keys its server holds, or 0 if our user may not ask."""
+        try:
+            return int(await self.client._link.call("DBSIZE"))
+        except ServerError as error:
+            if isinstance(error, ServerUnavailable):
+                raise
+            return 0
 
     @property
     def seats(self) -> int:
