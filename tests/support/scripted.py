@@ -43,6 +43,7 @@ def _card(options: EngineOptions) -> ModelCard:
         rules=Rules("draft"),
         tokenizer=TokenizerFiles(tokenizer.to_str(), None, {}),
         default_max_tokens=16,
+        max_output_tokens=options.max_output_tokens,
         operator_defaults=options.defaults,
     )
 
@@ -105,7 +106,7 @@ class ScriptedCore:
         count, ending = len(job.tokens), None
         if count >= request.plan.max_tokens:
             del self._jobs[request.key]
-            ending = Ending("max_new_tokens_reached", None, job.tokens)
+            ending = Ending(request.plan.length_reason, None, job.tokens)
         canvas = job.tokens.copy() if request.snapshots else None
         return Progress(request.key, job.tokens[-1:], count, canvas, count, ending=ending)
 
