@@ -4,6 +4,7 @@
 -- claimed jobs' fields as msgpack, their commands}.
 -- requires jobs
 -- requires presence
+-- requires commands
 local MAX_CLOSING, MAX_PASSED_OVER = 256, 16
 local MAX_JOBS, MAX_BYTES = 512, 16 * 2 ^ 20  -- so that the script is short and its reply arrives
 local SILENT_MS = 2000  -- a worker beats at least once a second
@@ -181,6 +182,12 @@ local function took_shutdown()
   return redis.call('HEXISTS', SELF, 'shutdown')
 end
 
+-- New commands, whose jobs may start in this same call. Others are woken only for what is left.
+if intake then
+  wakes.work = true
+  take_in()
+  wakes.work = nil
+end
 if args.repeated then
   -- The answer to this claim was lost on its way, so give it again.
   for _, rid in ipairs(claimed(function(claim) return claim == args.claim end)) do
@@ -196,6 +203,7 @@ if #claims == 0 and is_present() then
   take_closing()
   record_leases()
 end
+if intake and count_waiting() > 0 then wake('work') end
 
 local open = args.burst and count_waiting() + redis.call('XLEN', COMMANDS)
   + redis.call('ZCARD', key('leases')) + redis.call('ZCARD', key('lane', 'closing'))

@@ -23,6 +23,7 @@ from denoised.worker.service.signals import race
 from denoised.worker.text.transcript import Transcript
 
 _FIRST_CLAIM, _RECENT_PASSES = 4, 8
+_JUST_NOW_S = 0.05
 _LONG_OPENERS = 4
 _TURN_S = 0.005  # how long opening may keep the event loop
 
@@ -48,6 +49,7 @@ class Batch:
         self._all_sent.set()
         self._engine_full = False
         self._pass_sizes = deque([0], maxlen=_RECENT_PASSES)
+        self._ended_at: deque[float] = deque(maxlen=settings.max_batch)
 
     @property
     def load(self) -> int:
@@ -64,9 +66,13 @@ class Batch:
         """How much of the room to fill now.
 
         Only a step tells whether jobs fit. So the batch grows by doubling, and leaves most of a
-        backlog to other workers if the engine turns out to be full long before `max_batch`.
+        backlog to other workers if the engine turns out to be full long before `max_batch`. Jobs
+        that end at once never fill a pass, so those that have just ended count as one.
         """
-        return max(0, max(_FIRST_CLAIM, 2 * max(self._pass_sizes)) - self.load)
+        while self._ended_at and self._ended_at[0] < time.monotonic() - _JUST_NOW_S:
+            self._ended_at.popleft()
+        fitted = max(len(self._ended_at), *self._pass_sizes)
+        return max(0, max(_FIRST_CLAIM, 2 * fitted) - self.load)
 
     @property
     def in_engine(self) -> bool:
@@ -182,8 +188,11 @@ class Batch:
             self._emit(job, job.transcript.apply(update))
         except Exception:
             self._emit(job, [internal_error(job.claim.rid)])
-        if job.ending is not None and isinstance(update, Progress) and update.ending is None:
-            self._engine.send(DropJob(update.key))  # it was ended here, as by a stop string
+        if job.ending is not None and isinstance(update, Progress):
+            if update.ending is None:
+                self._engine.send(DropJob(update.key))  # it was ended here, as by a stop string
+            elif update.ending.reason != "aborted":
+                self._ended_at.append(time.monotonic())
 
     def _emit(self, job: Job, events: Sequence[ServingEvent]) -> None:
         if not events or not self._is_open(job):

@@ -28,6 +28,7 @@ class Claimer:
         self._link = link
         self._batch = batch
         self._tokens = (f"{link.worker_id}/{number}" for number in count())
+        self._claiming = asyncio.Lock()
         self._aborts: list[str] = []
         self._held_back_since: float | None = None
 
@@ -44,13 +45,19 @@ class Claimer:
         while True:
             self._batch.changed.clear()
             open_jobs = await self._claim()
-            # Only now: an abort can be heard of before the claim that it belongs to.
-            while self._aborts:
-                self._batch.abort(self._aborts.pop())
             done = self.draining or (self._settings.burst and not open_jobs)
             if done and not self._batch.jobs:
                 return
             await self._pause()
+
+    async def take_in(self, intake: dict[str, Any]) -> bool:
+        """Apply new commands and claim in one round trip, if this is a good moment to claim."""
+        if self._claiming.locked() or not self.room or self._settings.burst:
+            return False
+        await self._claim(intake)
+        if self._held_back_since is not None or self.draining:
+            self._batch.changed.set()
+        return True
 
     async def listen(self) -> None:
         wake, cursor = self._link.keys.wake, "0-0"
@@ -83,19 +90,25 @@ class Claimer:
         finally:
             timer.cancel()
 
-    async def _claim(self) -> int:
+    async def _claim(self, intake: dict[str, Any] | None = None) -> int:
         """With `burst`, returns how many jobs the whole queue has open."""
         token = next(self._tokens)
-        now_ms, shutdown, held_back, open_jobs, fields, commands = await self._ask(token)
+        async with self._claiming:
+            now_ms, shutdown, held_back, open_jobs, fields, commands = await self._ask(
+                token, intake
+            )
         for claim in parse_claims(token, now_ms, fields, commands):
             self._batch.add(claim)
+        # Only now: an abort can be heard of before the claim that it belongs to.
+        while self._aborts:
+            self._batch.abort(self._aborts.pop())
         if shutdown and not self.draining:
             log.info("draining", cause="shutdown command", jobs=self._batch.load)
             self.draining = True
         self._held_back_since = (self._held_back_since or time.monotonic()) if held_back else None
         return int(open_jobs or 0)
 
-    async def _ask(self, token: str) -> Any:
+    async def _ask(self, token: str, intake: dict[str, Any] | None) -> Any:
         tries, since = count(), self._held_back_since
 
         async def ask() -> Any:
@@ -105,6 +118,7 @@ class Claimer:
                 worker=self._link.worker_id,
                 name=self._name,
                 claim=token,
+                intake=intake,
                 repeated=next(tries) > 0,
                 lease_ms=to_ms(self._settings.lease_s),
                 load=self._batch.load,

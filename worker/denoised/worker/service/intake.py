@@ -15,6 +15,7 @@ from denoised.protocol.keys import INTAKE_GROUP
 from denoised.protocol.outage import ServerDown, ServerFault
 from denoised.protocol.salvage import sender_of
 from denoised.protocol.streams import Entry, entries, id_order
+from denoised.worker.service.claimer import Claimer
 from denoised.worker.service.link import Link, to_ms
 from denoised.worker.service.settings import WorkerSettings
 
@@ -30,12 +31,17 @@ _MAX_ABORT_BYTES = _MAX_TRACEPARENT = 512
 
 class Intake:
     def __init__(
-        self, settings: WorkerSettings, link: Link, rejoin: Callable[[], Awaitable[None]]
+        self,
+        settings: WorkerSettings,
+        link: Link,
+        rejoin: Callable[[], Awaitable[None]],
+        claimer: Claimer | None = None,
     ) -> None:
         self.caught_up = asyncio.Event()  # with what was there when this worker came
         self._settings = settings
         self._link = link
         self._rejoin = rejoin
+        self._claimer = claimer
         self._count = 1
         self._peeked = "0-0"
 
@@ -75,7 +81,8 @@ class Intake:
         batch = await self._link.persist(lambda: self._read(read))
         if not batch:
             return batch
-        behind = len(batch) >= max(self._count, _BEHIND_ENTRIES)
+        asked = self._count
+        behind = len(batch) >= max(asked, _BEHIND_ENTRIES)
         size = sum(len(value) for entry in batch for value in entry.fields.values())
         self._count = max(
             1, min(2 * self._count, _MAX_ENTRIES, len(batch) * _MAX_BYTES // (size + 1))
@@ -85,14 +92,19 @@ class Intake:
             if size < _INLINE_BYTES
             else await asyncio.to_thread(self._sort, batch)
         )
-        await self._link.run(
-            "intake",
-            items=items,
-            early_aborts=await self._link.persist(self._early_aborts) if behind else [],
-            group=INTAKE_GROUP,
-            max_waiting=self._settings.max_waiting,
-            max_waiting_per_user=self._settings.max_waiting_per_user,
-        )
+        intake = {
+            "items": items,
+            "early_aborts": await self._link.persist(self._early_aborts) if behind else [],
+            "group": INTAKE_GROUP,
+            "max_waiting": self._settings.max_waiting,
+            "max_waiting_per_user": self._settings.max_waiting_per_user,
+        }
+        # A burst is taken in first, so that its aborts and priorities count before any claim.
+        trickle = len(batch) < asked and self.caught_up.is_set()
+        if trickle and self._claimer and await self._claimer.take_in(intake):
+            await asyncio.sleep(0)  # its jobs go to the engine before the next read goes out
+        else:
+            await self._link.run("intake", intake=intake)
         return batch
 
     async def _early_aborts(self) -> list[dict[str, Any]]:

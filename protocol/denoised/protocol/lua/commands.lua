@@ -1,0 +1,133 @@
+-- Apply a batch of commands that a worker has read and checked, and delete them from the stream.
+-- Workers may apply entries twice or out of order, so only entry ids decide what came first.
+local MARK_TTL_MS, MAX_GARBAGE_BYTES = 600000, 4096
+local intake = args.intake
+
+local function abort(job)
+  if job.verdict then return end
+  if job.state == 'waiting' then
+    condemn(job.rid, 'aborted')
+  elseif job.state == 'running' then
+    redis.call('HSET', key('job', job.rid), 'abort', 1)
+    add_wake('kind', 'abort', 'rid', job.rid, 'claim', job.claim)
+  end
+end
+
+local function read_for_abort(rid)
+  return read_job(rid, 'state', 'first', 'claim', 'verdict')
+end
+
+local function is_taken(item)
+  local state, entry = unpack(redis.call('HMGET', key('job', item.rid), 'state', 'entry'))
+  if state ~= 'submitted' then return state end
+  return entry ~= item.entry and order_of(entry) < item.order and read_command(entry) ~= nil
+end
+
+-- Over a client's record of its submit, if there is one.
+local function record(item, ...)
+  local job = key('job', item.rid)
+  redis.call('HSET', job, 'entry', item.entry, 'first', item.order, 'encoding', item.encoding, ...)
+  if item.user then redis.call('HSET', job, 'user', item.user) end
+  if item.created then redis.call('HSET', job, 'created', item.created) end
+  if item.traceparent then redis.call('HSET', job, 'traceparent', item.traceparent) end
+  if item.notify then redis.call('HSET', job, 'notify', item.notify) end
+end
+
+local waiting = math.huge  -- at most; counted when that matters
+
+local function over_limit(item)
+  if waiting >= intake.max_waiting then waiting = count_waiting() end
+  if waiting >= intake.max_waiting then
+    return 'The queue has ' .. intake.max_waiting .. ' waiting jobs, the limit (max_waiting).'
+  end
+  local limit = item.user and intake.max_waiting_per_user
+  if limit and tonumber(redis.call('HGET', key('users'), item.user) or 0) >= limit then
+    return 'This user has ' .. limit .. ' waiting jobs, the limit (max_waiting_per_user).', 'user'
+  end
+end
+
+local function admit(item, data)
+  local refusal, param = over_limit(item)
+  if refusal then
+    record(item)
+    return condemn(item.rid, 'overloaded', refusal, param)
+  end
+  record(item, 'data', data, 'lane', item.lane, 'state', 'waiting', 'place', item.lane)
+  line_up(item, item.lane, item.order)
+  waiting = waiting + 1
+  if item.expires_ms then
+    redis.call('ZADD', key('deadlines'), time_of(item.order) + item.expires_ms, item.rid)
+    redis.call('HSET', key('job', item.rid), 'message', item.expiry_message)
+  end
+end
+
+local apply, applied = {}, {}
+
+local function delete_applied()
+  if #applied > 0 then redis.call('XDEL', COMMANDS, unpack(applied)) end
+  applied = {}
+end
+
+function apply.generate(item, data)
+  if not is_taken(item) then
+    admit(item, data)
+  elseif item.order < (read_job(item.rid, 'first').first or '') then
+    redis.call('HSET', key('job', item.rid), 'first', item.order)
+  end
+  local mark = redis.call('GET', key('abort', item.rid))
+  if mark and item.order < mark then abort(read_for_abort(item.rid)) end
+end
+
+local function abort_known(item)
+  local job = read_for_abort(item.rid)
+  local applies = job.first and job.first < item.order
+  if applies then abort(job) end
+  return applies
+end
+
+function apply.abort(item)
+  if abort_known(item) then return end
+  -- Its generate can only be an older entry that another worker has yet to apply.
+  delete_applied()
+  local mark = key('abort', item.rid)
+  local oldest = redis.call('XRANGE', COMMANDS, '-', '+', 'COUNT', 1)[1][1]
+  if oldest ~= item.entry and (redis.call('GET', mark) or '') < item.order then
+    redis.call('SET', mark, item.order, 'PX', MARK_TTL_MS)
+  end
+end
+
+function apply.shutdown(item)
+  redis.call('ZADD', key('lane', 'shutdown'), 0, item.order)
+  wake('shutdown')
+end
+
+function apply.refuse(item, data)
+  bury(item.message, string.sub(data, 1, MAX_GARBAGE_BYTES), item.rid)
+  if item.rid and not is_taken(item) then
+    record(item)
+    condemn(item.rid, 'invalid_request', item.message, item.param)
+  end
+end
+
+function apply.ignore() end
+
+local function take_in()
+  local read = {}
+  for i, item in ipairs(intake.items) do
+    local fields = read_command(item.entry)
+    if fields then
+      item.order = order_of(item.entry)
+      apply[item.action](item, data_of(fields))
+      applied[#applied + 1] = item.entry
+    end
+    read[i] = item.entry
+  end
+  delete_applied()
+  redis.call('XACK', COMMANDS, intake.group, unpack(read))
+
+  -- Aborts seen further down the stream. They stay there, for a job that is itself still unread.
+  for _, item in ipairs(intake.early_aborts) do
+    item.order = order_of(item.entry)
+    abort_known(item)
+  end
+end
