@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 from denoised.client import DenoisedError, JobFailed
 from denoised.gateway.core import Gateway
 from denoised.gateway.directory import Model
-from denoised.gateway.errors import invalid
+from denoised.gateway.errors import GatewayError, invalid
 from denoised.gateway.group import Group, Order
 from denoised.gateway.responses.items import Item, check_call_ids, messages_of
 from denoised.gateway.responses.reading import as_it_stands
@@ -63,6 +63,19 @@ class NewResponse:
         except BaseException:  # nobody has its id
             self.gateway.later(_discard(self.stored))
             raise
+
+    @asynccontextmanager
+    async def submit_and_follow(self) -> AsyncIterator[Group]:
+        """In the background: leaving does nothing to the job."""
+        await self.submit()
+        following = self.gateway.follow(self.stored.queue, self.stored.rid)
+        async with AsyncExitStack() as stack:
+            try:
+                group = await stack.enter_async_context(following)
+            except GatewayError:  # this gateway is full, and the caller will try again
+                self.gateway.later(_discard(self.stored))
+                raise
+            yield group
 
 
 async def cancel(gateway: Gateway, stored: Stored) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from denoised.gateway.responses.shapes import DeletedResponse, ResponseObject
 from denoised.gateway.responses.store import Stored, load
 from denoised.gateway.web.answers import Json, gives
 from denoised.gateway.web.body import takes
-from denoised.gateway.web.call import Call, call_of
+from denoised.gateway.web.call import call_of
 from denoised.gateway.web.sampling import read_request
 
 _After = Annotated[int, Query(ge=-1, description="A stream leaves out the events up to this one.")]
@@ -22,10 +22,6 @@ _After = Annotated[int, Query(ge=-1, description="A stream leaves out the events
 def router(gateway: Gateway) -> APIRouter:
     routes = APIRouter(prefix="/v1/responses", tags=["Responses"])
     keep_alive_s = gateway.settings.keep_alive_s
-
-    def follow(stored: Stored, call: Call, after: int = -1) -> Response:
-        following = gateway.follow(stored.queue, stored.rid)
-        return Replay(stored, call, after).stream(following, keep_alive_s, hold=False)
 
     async def find(request: Request, response_id: str) -> Stored:
         return await load(gateway.directory, call_of(request).caller, response_id)
@@ -39,14 +35,13 @@ def router(gateway: Gateway) -> APIRouter:
         body = read_request(call, ResponseRequest)
         with own_names():
             new = await NewResponse.of(gateway, call, body)
-            if body.background:
+            if body.background and not body.stream:
                 await new.submit()
-                if body.stream:
-                    return follow(new.stored, call)
                 return Json(Narrator(new.stored).response())
-            running = new.run(store=body.store)
+            running = new.submit_and_follow() if body.background else new.run(store=body.store)
             if body.stream:
-                return Replay(new.stored, call).stream(running, keep_alive_s, hold=True)
+                replay = Replay(new.stored, call)
+                return replay.stream(running, keep_alive_s, hold=not body.background)
             return Json(await to_its_end(new.stored, running, call))
 
     @routes.get("/{response_id}", responses=gives(ResponseObject, streams=True))
@@ -58,7 +53,8 @@ def router(gateway: Gateway) -> APIRouter:
         known = {"stream", "starting_after"} if stream else {"stream"}
         call.ignore(name for name in request.query_params if name not in known)
         if stream:
-            return follow(stored, call, starting_after)
+            following = gateway.follow(stored.queue, stored.rid)
+            return Replay(stored, call, starting_after).stream(following, keep_alive_s, hold=False)
         return Json((await as_it_stands(stored)).response(), headers={"cache-control": "no-store"})
 
     @routes.post("/{response_id}/cancel", responses=gives(ResponseObject))

@@ -4,7 +4,7 @@ import json
 import re
 import time
 from collections.abc import AsyncIterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from denoised.client import ServingEvent
@@ -50,7 +50,7 @@ class Stored:
 
     async def save(self) -> None:
         """Call it once the job is submitted."""
-        await self._run("save", record=json.dumps(asdict(self.record)), backstop_ms=_BACKSTOP_MS)
+        await self._run("save", record=json.dumps(vars(self.record)), backstop_ms=_BACKSTOP_MS)
 
     async def mark_cancelled(self) -> bool:
         """False if the job ended first."""

@@ -33,6 +33,8 @@ export class Film {
     const last = this.#frames.at(-1);
     const cells = Array.from({ length }, (_, position) => last?.cells[position] ?? null);
     for (const [position, text] of changes) cells[position] = text === null ? null : { text, step };
+    // A run that has masks starts from nothing else.
+    if (!last && cells.includes(null)) this.#frames.push({ step: 0, cells: cells.map(() => null) });
     if (last?.step === step) this.#frames.pop();
     this.#frames.push({ step, settled, cells });
     this.#slider.max = this.#frames.length - 1;

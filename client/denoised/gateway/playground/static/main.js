@@ -15,7 +15,7 @@ const form = byId("form");
 const film = new Film();
 const key = () => byId("key").value.trim();
 const isChat = () => form.elements.mode.value === "chat";
-const tokensByMode = { chat: "128", infill: "8" };
+const tokensByMode = { chat: "128", infill: "20" };
 let conversation = [];
 let running = null; // its AbortController
 
