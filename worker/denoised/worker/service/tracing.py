@@ -25,9 +25,10 @@ class JobTrace:
         self._span: Span | None = None
         if tracer is not None:
             arrived_ns = int(claim.arrived_s * 1e9)
-            facts = {"messaging.message.id": claim.rid, "denoised.attempt": claim.attempt}
+            facts: dict[str, str | int] = {**attributes, "messaging.message.id": claim.rid}
+            facts["denoised.attempt"] = claim.attempt
             self._span = tracer.start_span(
-                "denoised.job", caller, SpanKind.CONSUMER, attributes | facts, start_time=arrived_ns
+                "denoised.job", caller, SpanKind.CONSUMER, facts, start_time=arrived_ns
             )
             inside = set_span_in_context(self._span, caller)
             tracer.start_span("denoised.wait", inside, start_time=arrived_ns).end()
