@@ -23,7 +23,7 @@ class Item(Body):
     )
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | Items[Part] | None = None
-    summary: Items[Part] = []
+    summary: Items[Part] = Field(default=[])
     call_id: str | None = None
     name: str | None = None
     arguments: str | None = None

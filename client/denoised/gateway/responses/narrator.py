@@ -28,7 +28,7 @@ class Narrator:
         self._started = False
         self._items: list[OutputItem] = []
         self._open: OutputItem | None = None
-        self._blank = ""  # white space, which alone opens no message
+        self._held = ""  # text not yet sent: white space alone opens no message
         self._tokens: list[TokenDetail] = []  # scored, and their text is yet to come
 
     def response(self) -> dict[str, Any]:
@@ -69,32 +69,34 @@ class Narrator:
         output = parsed(delta)
         self._tokens += delta.logprobs or []
         if output.reasoning:
-            item = self._open if isinstance(self._open, Reasoning) else None
-            item = item or self._begin(Reasoning(self._stem, len(self._items)), events)
-            events.append(item.add(output.reasoning))
+            if not isinstance(self._open, Reasoning):
+                events += self._begin(Reasoning(self._stem, len(self._items)))
+            events.append(self._items[-1].add(output.reasoning))
         if output.content:
-            self._blank += output.content
-            if isinstance(self._open, Text) or not self._blank.isspace():
-                self._write(events)
+            self._held += output.content
+            if isinstance(self._open, Text) or not self._held.isspace():
+                events += self._write()
         elif output.reasoning or output.tool_calls:
             self._tokens = []
         for call in output.tool_calls:
-            item = self._begin(FunctionCall(self._stem, len(self._items), call.name), events)
-            events += [item.add(call.arguments), *self._close("completed")]
+            item = FunctionCall(self._stem, len(self._items), call.name)
+            events += [*self._begin(item), item.add(call.arguments), *self._close("completed")]
         return events
 
-    def _write(self, events: list[Event]) -> None:
+    def _write(self) -> list[Event]:
+        events: list[Event] = []
         if not isinstance(item := self._open, Text):
-            self._begin(item := Text(self._stem, len(self._items)), events)
-        if self._blank:
-            events.append(item.add(self._blank, self._tokens))
-        self._blank, self._tokens = "", []
+            events += self._begin(item := Text(self._stem, len(self._items)))
+        if self._held:
+            events.append(item.add(self._held, self._tokens))
+        self._held, self._tokens = "", []
+        return events
 
-    def _begin(self, item: OutputItem, events: list[Event]) -> OutputItem:
-        events += [*self._close("completed"), *item.open()]
+    def _begin(self, item: OutputItem) -> list[Event]:
+        events = [*self._close("completed"), *item.open()]
         self._items.append(item)
         self._open = item
-        return item
+        return events
 
     def _close(self, status: str) -> list[Event]:
         item, self._open = self._open, None
@@ -104,8 +106,8 @@ class Narrator:
         self.ended = True
         self._status, self._outcome = self._verdict(ending)
         completed, events = self._status == "completed", list[Event]()
-        if (completed or self._blank) and all(isinstance(i, Reasoning) for i in self._items):
-            self._write(events)  # an answer has a message or a call, even if it is empty
+        if (completed or self._held) and all(isinstance(i, Reasoning) for i in self._items):
+            events += self._write()  # an answer has a call or a message, if only an empty one
         events += self._close("completed" if completed else "incomplete")
         kind = "incomplete" if self._status == "cancelled" else self._status
         return [*events, (kind, {"response": self.response()})]

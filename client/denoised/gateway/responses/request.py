@@ -19,7 +19,8 @@ from denoised.protocol.fields import Items
 _SCORES = "message.output_text.logprobs"
 _OWN_NAMES = {"messages": "input", "prompt": "input", "structured_outputs": "text.format"}
 
-_Key, _Value = Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]
+_Key = Annotated[str, Field(max_length=64)]
+_Value = Annotated[str, Field(max_length=512)]
 
 
 class FlatTool(Body):
@@ -76,15 +77,15 @@ class ResponseRequest(Sampling):
     max_output_tokens: int | None = Field(default=None, ge=1)
     max_tokens: int | None = Field(default=None, ge=1)
     temperature: float | None = Field(default=None, ge=0, le=2)
-    tools: Annotated[Items[FlatTool], Field(max_length=128)] = []
+    tools: Annotated[Items[FlatTool], Field(max_length=128)] = Field(default=[])
     tool_choice: Literal["none", "auto", "required"] | FlatTool = "auto"
     parallel_tool_calls: bool | None = None
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     truncation: Literal["auto", "disabled"] = "disabled"
-    include: Items[str] = []
+    include: Items[str] = Field(default=[])
     top_logprobs: int = Field(default=0, ge=0, le=20)
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default={})
     metadata: dict[_Key, _Value] = Field(default={}, max_length=16)
     user: str | None = Field(default=None, max_length=1000)
 

@@ -31,9 +31,9 @@ class Health:
         return await self._status(request.service)
 
     async def List(self, *_: object) -> object:
-        """Older releases of the library have neither this method nor its messages."""
+        """Older releases of the library, and its type stubs, lack this method and its messages."""
         statuses = {name: await self._status(name) for name in _NAMES}
-        return health_pb2.HealthListResponse(statuses=statuses)
+        return health_pb2.HealthListResponse(statuses=statuses)  # type: ignore[attr-defined]
 
     async def Watch(
         self, request: HealthCheckRequest, _: object

@@ -35,7 +35,7 @@ async def start(gateway: Gateway) -> GrpcListener:
         "grpc.keepalive_time_ms": 60_000,  # finds the callers that have vanished
     }
     server = grpc.aio.server(handlers=[handlers(gateway)], options=list(options.items()))
-    health_pb2_grpc.add_HealthServicer_to_server(Health(gateway), server)
+    health_pb2_grpc.add_HealthServicer_to_server(Health(gateway), server)  # type: ignore[arg-type]
     names = (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server)
     port = _bind(server, gateway.settings)
