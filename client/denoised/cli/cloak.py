@@ -1,4 +1,4 @@
-"""Keep a password that was typed into a URL out of the process list."""
+"""Keep an API key, or a password that was typed into a URL, out of the process list."""
 
 import ctypes
 import re
@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _SECRET = re.compile(rb"(?:redis|valkey|unix)[a-z+]*://[^:@/]*:(.*)@|[?&][a-z_]*password=([^&]*)")
+_API_KEY = re.compile(rb"\0--api-key[=\0]([^\0]*)")
 _ARG_START = 45  # among the fields that follow the name in /proc/self/stat
 
 
@@ -14,6 +15,7 @@ def cloak_arguments() -> None:
     with suppress(OSError, IndexError):
         shown = Path("/proc/self/cmdline").read_bytes()
         cloaked = b"\0".join(_SECRET.sub(_cloak, word) for word in shown.split(b"\0"))
+        cloaked = _API_KEY.sub(_cloak, cloaked)
         if cloaked != shown:
             fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
             start, end = int(fields[_ARG_START]), int(fields[_ARG_START + 1])

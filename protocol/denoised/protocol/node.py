@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
+import hiredis
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection, ConnectionPool
 
@@ -82,5 +83,5 @@ async def _is_usable(connection: AbstractConnection) -> bool:
 
 
 async def _exchange(connection: AbstractConnection, command: Command) -> Any:
-    await connection.send_packed_command(connection.pack_command(*command))
+    await connection.send_packed_command(hiredis.pack_command(command))
     return await connection.read_response()
