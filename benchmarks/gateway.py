@@ -12,6 +12,7 @@ import argparse
 import asyncio
 import json
 import multiprocessing
+import random
 import re
 import resource
 import statistics
@@ -53,6 +54,7 @@ class Caller(asyncio.Protocol):
 def publish(url: str, streams: dict[str, str], args: Any, rate: float, offset: int) -> list[float]:
     """Publish for `args.seconds`, and give the time at which each write began."""
     keys, began = list(streams), []
+    random.Random(offset).shuffle(keys)  # a worker's jobs did not arrive together
     batches = [keys[at : at + args.batch] for at in range(0, len(keys), args.batch)]
     with redis.Redis.from_url(url) as server:
         script, start = server.register_script(_PUBLISH), time.monotonic()

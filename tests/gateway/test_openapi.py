@@ -9,7 +9,9 @@ import pytest
 
 from tests.gateway.web import CHAT, COMPLETIONS, http, post, said
 
-CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+CHECKS = "not_a_server_error," + ",".join(
+    f"{part}_conformance" for part in ("status_code", "content_type", "response_schema")
+)
 
 
 @pytest.fixture(scope="module")

@@ -145,7 +145,7 @@ def test_without_keys_only_our_own_pages_may_run_jobs(gateway):
     assert status(origin="http://stranger.example", host="stranger.example") == 403
 
 
-def test_a_request_cannot_make_us_fetch_a_url_or_read_a_file(gateway, parrot, tmp_path):
+def test_a_request_cannot_make_us_fetch_a_url_or_read_a_file(gateway, chat_model, tmp_path):
     (file := tmp_path / "schema.json").write_text('{"type": "object"}')
     with socket.create_server(("127.0.0.1", 0)) as ours:
         url = f"http://127.0.0.1:{ours.getsockname()[1]}/a"
@@ -156,7 +156,7 @@ def test_a_request_cannot_make_us_fetch_a_url_or_read_a_file(gateway, parrot, tm
             {"adapter_id": str(tmp_path)},
         ]
         for attempt in attempts:
-            answer = post(gateway, CHAT, **{"model": parrot, "messages": said("a")} | attempt)
+            answer = post(gateway, CHAT, **{"model": chat_model, "messages": said("a")} | attempt)
             assert answer.status_code in (400, 404), attempt
         ours.setblocking(False)
         with pytest.raises(BlockingIOError):

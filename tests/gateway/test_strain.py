@@ -4,6 +4,7 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from http.client import HTTPResponse
 
 import httpx2 as httpx
 import openai
@@ -72,7 +73,7 @@ def raw_request(gateway, path, body):
     connection = socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     connection.connect(("127.0.0.1", gateway.port))
-    head = f"POST {path} HTTP/1.0\r\nContent-Length: {len(data)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n"
     connection.sendall(head.encode() + data)
     return connection
 
@@ -132,6 +133,7 @@ def test_a_full_gateway_refuses_and_then_recovers(hasty):
     wait_for(lambda: post(hasty, COMPLETIONS, prompt="a").status_code == 200)
 
 
+@pytest.mark.slow
 def test_a_caller_that_does_not_read_holds_up_nothing_and_loses_nothing(
     gateway, shared_site, queue
 ):
@@ -144,8 +146,9 @@ def test_a_caller_that_does_not_read_holds_up_nothing_and_loses_nothing(
         wait_for(lambda: states(client, queue) == [])
         assert post(gateway, COMPLETIONS, prompt="a").json()["choices"][0]["text"] == letters(16)
         assert gauges(gateway)[OPEN] == 1  # it has not read the job's end from the server
-        with slow.makefile("rb") as reader:
-            body = reader.read().partition(b"\r\n\r\n")[2]
+        with HTTPResponse(slow) as reader:
+            reader.begin()
+            body = reader.read()
     whole = httpx.Response(200, content=body, headers={"content-type": "text/event-stream"})
     deltas = [chunk["choices"][0]["delta"] for chunk in frames(whole)]
     assert "".join(delta.get("content", "") for delta in deltas) == letters(4000)

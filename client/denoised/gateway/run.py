@@ -1,6 +1,7 @@
 """A gateway process: both listeners on one event loop, until a signal drains them."""
 
 import asyncio
+import gc
 import signal
 from collections.abc import Awaitable
 
@@ -33,6 +34,7 @@ async def _serve(settings: GatewaySettings) -> None:
         grpc = await tgis.start(gateway) if settings.grpc else None
         listeners: list[HttpListener | tgis.GrpcListener] = [http, grpc] if grpc else [http]
         http.start()
+        _calm_the_collector()
         if not is_loopback(http.address) and not gateway.keys.required:
             log.warning("anyone who can reach this address can run jobs: set --api-key")
         log.info("gateway ready", url=http.url, port=http.port, grpc_port=grpc and grpc.port)
@@ -46,6 +48,12 @@ async def _serve(settings: GatewaySettings) -> None:
         await asyncio.wait([stopped], timeout=_LAST_WORDS_S)
         await asyncio.gather(stopped, *(listener.cut() for listener in listeners))
     log.info("gateway stopped")
+
+
+def _calm_the_collector() -> None:
+    """A full collection stalls every stream, and by default they come every few seconds."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
 
 
 async def _first(*waits: Awaitable[object]) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 from pydantic_core import to_json
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from denoised.gateway.errors import Code, GatewayError
 
@@ -68,9 +68,7 @@ def dumps(value: object) -> bytes:
     return to_json(value, ensure_ascii=True, inf_nan_mode="null")
 
 
-class Json(Response):
-    media_type = "application/json"
-
+class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
         return dumps(content)
 

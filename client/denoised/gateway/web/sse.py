@@ -55,6 +55,10 @@ class EventStream(Response):
         self._turn = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # In a task of its own, or each event would resume every layer of the application.
+        await asyncio.create_task(self._stream(scope, send))
+
+    async def _stream(self, scope: Scope, send: Send) -> None:
         ticker, last = asyncio.create_task(self._tick(send)), b""
         try:
             async with aclosing(self._frames) as frames:
