@@ -24,7 +24,9 @@ class Record(BaseModel):
 
 def added(default: Any = None, **limits: Any) -> Any:
     """Declare a field that Diffulex lacks: it is written only when it differs from its default."""
-    return Field(default, exclude_if=lambda value: value == default, **limits)
+    # Pydantic would deep-copy an empty list or dict for every record.
+    empty = {"default_factory": type(default)} if default in ([], {}) else {"default": default}
+    return Field(exclude_if=lambda value: value == default, **empty | limits)
 
 
 def is_name(value: object) -> TypeGuard[str]:
