@@ -6,7 +6,7 @@ import pytest
 
 from denoised.protocol.events import Error, Usage
 from denoised.worker.errors import JobError
-from denoised.worker.messages import Ending, Failure, Progress
+from denoised.worker.messages import Ending, Failure, Progress, Score
 from denoised.worker.text.transcript import Checkpoint
 from tests.support.tiny_models import END, END_ID, MASK, MASK_ID, TURN_END, TURN_END_ID
 from tests.text.samples import STYLES, frontend, opened
@@ -171,3 +171,41 @@ def test_the_text_layer_loads_neither_torch_nor_transformers():
     code = "import sys, denoised.worker.text.frontend; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "transformers"} & set(loaded)
+
+
+@pytest.mark.parametrize("style", ["byte_level", "byte_fallback"])
+def test_scores_come_with_each_tokens_real_bytes(style):
+    ids = STYLES[style].encode("a € sky", add_special_tokens=False).ids
+    scores = [Score(-0.5, 2, 7, ((token, -0.5), (END_ID, float("-inf")))) for token in ids]
+    ending = Ending("eos_token_generated", TURN_END_ID, ids, Score(-0.25, 1, 8))
+    step = Progress("k", ids, 8, scores=scores, ending=ending)
+    job = {"stream": True, "stream_mode": "block_append", "params": {"logprobs": 2}}
+    _, delta, reply = play(frontend(style), "why", [step], **job)
+
+    assert delta.logprobs == reply.logprobs
+    assert b"".join(detail.bytes for detail in reply.logprobs).endswith("a € sky".encode())
+    last = reply.logprobs[-1]
+    assert (last.logprob, last.rank, last.step) == (-0.5, 2, 7)
+    assert [(t.bytes, t.logprob) for t in last.top] == [(last.bytes, -0.5), (END.encode(), -9999)]
+    assert (reply.end_token.logprob, reply.end_token.top) == (-0.25, [])
+
+
+def test_the_opening_delta_waits_for_the_grammar_and_the_prompts_scores():
+    params = {"structured_outputs": {"regex": "a"}, "prompt_logprobs": 0}
+    transcript = opened(frontend(), [A, B], params=params, stream=True)
+    assert transcript.opening() + transcript.apply(Progress("k", [], 0)) == []
+    (opening,) = transcript.apply(Progress("k", [], 0, prompt_scores=[None, Score(-1.0, 3, 0)]))
+    assert [(d.token, d.logprob) for d in opening.prompt_logprobs] == [("a", None), ("b", -1.0)]
+
+
+def test_lost_scores_fail_a_takeover_rather_than_shift_the_rest():
+    with pytest.raises(JobError, match="lost its earlier logprobs"):
+        resumed([B], params={"logprobs": 0})
+
+
+@pytest.mark.parametrize("style", ["metaspace", "byte_fallback"])
+def test_constrained_text_has_every_byte_that_the_grammar_saw(style):
+    ids = [STYLES[style].token_to_id("▁sky")]
+    step = Progress("k", ids, 1, ending=Ending("grammar_completed", None, ids))
+    job = {"source": {"suffix": "."}, "params": {"structured_outputs": {"choice": [" sky"]}}}
+    assert play(frontend(style), "the ", [step], **job)[-1].text == " sky"

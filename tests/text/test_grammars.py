@@ -246,3 +246,16 @@ def test_bad_tools_are_refused(source, param):
     with pytest.raises(JobError) as caught:
         opened(tool_front("hermes"), HELLO, source=source, params=OBJECT)
     assert (caught.value.code, caught.value.param) == ("invalid_request", param)
+
+
+def test_a_schema_cannot_make_gemmas_grammar_explode():
+    doubling = {}
+    for _ in range(60):
+        doubling = {"type": ["array", "array"], "items": doubling}
+    job = {"tools": [tool("f", record(x=doubling))], "tool_choice": "required"}
+    assert accepts("gemma", "<|tool_call>call:f{x:[[]]}<tool_call|>", **job)
+
+    parts = {f"p{n}": {"$ref": "#/$defs/d", "minLength": n} for n in range(300)}
+    job["tools"] = [tool("f", {"properties": parts, "$defs": {"d": {"title": "x" * 15_000}}})]
+    with pytest.raises(JobError, match="4,000,000 characters"):
+        opened(tool_front("gemma", context_length=10**6), HELLO, source=job)

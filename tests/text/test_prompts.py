@@ -3,12 +3,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tokenizers import Tokenizer
 
-from denoised.worker.card import TokenizerFiles
+from denoised.worker.card import Rules, TokenizerFiles
 from denoised.worker.errors import JobError
 from denoised.worker.text.frontend import Frontend
 from denoised.worker.text.transcript import error_event
 from denoised.worker.text.vocabulary import Vocabulary
-from tests.support.tiny_models import CHAT_TEMPLATE, MASK, MASK_ID, TURN_END, TURN_END_ID
+from tests.support.tiny_models import (
+    CHAT_TEMPLATE,
+    MASK,
+    MASK_ID,
+    TURN_END,
+    TURN_END_ID,
+    TURN_START_ID,
+)
 from tests.text.samples import HELLO, STYLES, card, frontend, opened
 
 INVALID, UNSUPPORTED = "invalid_request", "unsupported"
@@ -145,3 +152,39 @@ def test_threads_share_a_frontend():
     with ThreadPoolExecutor(4) as pool:
         prompts = list(pool.map(lambda text: opened(front, text).request.prompt, texts))
     assert prompts == [STYLES["byte_level"].encode(text).ids for text in texts]
+
+
+@pytest.mark.parametrize(("style", "start"), [("byte_level", []), ("metaspace", [TURN_START_ID])])
+def test_truncation_keeps_the_last_tokens_and_the_start_token(style, start):
+    text, front = "why is the sky blue? " * 20_000, frontend(style, strategy="draft")
+    job = opened(front, text, params={"truncate_prompt_tokens": 5}, stream=True, return_prompt=True)
+    assert job.request.prompt == start + STYLES[style].encode(text).ids[len(start) - 5 :]
+    (opening,) = job.opening()
+    assert opening.usage.prompt_tokens == 5
+    assert opening.prompt_text == STYLES[style].decode(job.request.prompt, False)
+
+
+@pytest.mark.parametrize(
+    ("rules", "max_tokens", "kept", "output"),
+    [
+        (Rules("full"), 10, 90, 10),
+        (Rules("full"), 70, 30, 70),
+        (Rules("full"), 500, 50, 50),
+        (Rules("full"), None, 50, 50),
+        (Rules("canvas", rounded=True), 10, 84, 10),
+        (Rules("block", rounded=True, grid_from_zero=True), 10, 86, 10),
+    ],
+)
+def test_truncation_to_fit_leaves_room_for_the_output(rules, max_tokens, kept, output):
+    front, ids = frontend(rules=rules, context_length=100), list(range(10, 210))
+    params = {"truncate_prompt_tokens": -1, "max_tokens": max_tokens}
+    request = opened(front, ids, params=params).request
+    assert (request.prompt, request.plan.max_tokens) == (ids[-kept:], output)
+    assert opened(front, ids[:9], params=params).request.prompt == ids[:9]
+
+
+def test_the_time_limit_runs_from_the_jobs_creation():
+    params = {"time_limit_ms": 1500}
+    assert opened(frontend(), params=params, created_time=40.0).request.deadline_s == 41.5
+    assert opened(frontend(), params=params).request.deadline_s == 1.5  # it arrived at 0
+    assert opened(frontend()).request.deadline_s is None

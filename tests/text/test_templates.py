@@ -6,8 +6,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from denoised.worker.card import TokenizerFiles
 from denoised.worker.errors import JobError
 from denoised.worker.text.frontend import Frontend
-from tests.support.tiny_models import CHAT_TEMPLATE, TURN_END
-from tests.text.samples import STYLES, card, frontend, opened
+from tests.support.tiny_models import CHAT_TEMPLATE, TOOL_TEMPLATES, TURN_END
+from tests.text.samples import STYLES, WITH_TOOLS, card, frontend, opened, tool, tool_front
 
 # Uses what transformers adds to jinja, and the whitespace rules that it sets.
 ELABORATE = """
@@ -116,3 +116,52 @@ def test_a_failing_template_refuses_chats_and_leaves_plain_prompts_alone(templat
 def test_a_final_message_that_the_template_drops_cannot_be_continued():
     with pytest.raises(JobError, match="cannot be continued"):
         accepted(frontend(template="{{ messages[0].content }}"), CHAT, continue_final_message=True)
+
+
+@pytest.mark.parametrize("style", TOOL_TEMPLATES)
+@pytest.mark.parametrize("thinking", [True, False])
+def test_tools_and_earlier_calls_reach_the_template_as_in_transformers(style, thinking):
+    def history(call):
+        result = {"role": "tool", "content": "sun", "tool_call_id": "1"}
+        return [*CHAT, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
+
+    tools, parsed = [tool("f", {"properties": {"é": {}}})], {"name": "f", "arguments": {"é": 1}}
+    oracle = PreTrainedTokenizerFast(
+        tokenizer_object=WITH_TOOLS[style], chat_template=TOOL_TEMPLATES[style]
+    )
+    expected = oracle.apply_chat_template(
+        history({"function": parsed}), tools, add_generation_prompt=True, enable_thinking=thinking
+    )
+    as_text = parsed | {"arguments": '{"é": 1}'}
+    for call in ({"function": parsed}, {"id": "1", "function": as_text}, as_text):
+        job = {"source": {"tools": tools}, "params": {"thinking": thinking}}
+        prompt = opened(tool_front(style), history(call), **job).request.prompt
+        assert prompt == expected["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("operator", "kwargs", "asked", "thinks"),
+    [(True, None, None, True), (True, False, None, False), (False, False, True, True)],
+)
+def test_thinking_outranks_the_kwargs_which_outrank_the_operator(operator, kwargs, asked, thinks):
+    front = Frontend(
+        card("gemma", template=TOOL_TEMPLATES["gemma"], operator_defaults={"thinking": operator}),
+        "w1",
+    )
+    source = {} if kwargs is None else {"chat_template_kwargs": {"enable_thinking": kwargs}}
+    params = {"thinking": asked, "max_thinking_tokens": 5}
+    assert opened(front, CHAT, source=source, params=params).request.reasoning.inside == thinks
+
+
+@pytest.mark.parametrize(
+    ("front", "prompt", "warnings"),
+    [
+        (tool_front("hermes"), CHAT, []),
+        (tool_front("hermes spelled"), CHAT, ["max_thinking_tokens"]),
+        (tool_front("hermes"), "why", ["thinking", "max_thinking_tokens"]),
+        (frontend(template=CHAT_TEMPLATE), CHAT, ["thinking", "max_thinking_tokens"]),
+    ],
+)
+def test_thinking_that_can_have_no_effect_is_reported(front, prompt, warnings):
+    job = opened(front, prompt, params={"thinking": True, "max_thinking_tokens": 5}, stream=True)
+    assert job.opening()[0].warnings == warnings

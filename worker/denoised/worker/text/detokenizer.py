@@ -15,11 +15,13 @@ class Detokenizer:
     and its window grows for as long as the text ends in a broken character.
     """
 
-    def __init__(self, vocabulary: Vocabulary, *, skip_special: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, *, skip_special: bool, verbatim: bool) -> None:
+        """`verbatim` keeps the space that sentencepiece drops at the start of a text."""
         self._vocabulary = vocabulary
         self._skip_special = skip_special
-        self._window: list[int] = []
-        self._given = 0  # characters of the window's text that were already returned
+        self._window = list(vocabulary.anchor) if verbatim else []
+        # The characters of the window's text that were already returned.
+        self._given = len(vocabulary.decode(self._window)) if verbatim else 0
         self._open_bytes: list[int] = []
 
     def push(self, ids: Sequence[int]) -> str:

@@ -9,7 +9,7 @@ from denoised.worker.errors import JobError
 from denoised.worker.messages import Request
 from denoised.worker.plan import Plan, resolve
 from denoised.worker.text.guide import Guidance, Guide
-from denoised.worker.text.prompt import Prompt, PromptBuilder
+from denoised.worker.text.prompt import Manner, Prompt, PromptBuilder
 from denoised.worker.text.speller import Speller
 from denoised.worker.text.transcript import Checkpoint, Host, Transcript, created_s
 from denoised.worker.text.vocabulary import Vocabulary
@@ -73,7 +73,8 @@ class Frontend:
         use = self._guide.tool_use(source) if isinstance(source, ChatInput) else None
         keep = params.truncate_prompt_tokens or defaults.get("truncate_prompt_tokens")
         thinking = self._thinking(command) if is_chat else None
-        prompt = self._prompts.build(source, thinking=thinking, any_length=keep is not None)
+        constrained = bool(params.structured_outputs or defaults.get("structured_outputs"))
+        prompt = self._prompts.build(source, Manner(thinking, keep is not None, constrained))
         text = prompt.text or ""
         if keep is not None:
             prompt = self._prompts.truncated(

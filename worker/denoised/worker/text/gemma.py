@@ -19,6 +19,7 @@ _KEYWORDS = {
     "object": {"properties", "required", "additionalProperties"},
 }
 _TYPES = ["string", "array", "object", "number", "boolean", "null"]
+_MOST_CHARS = 32_768  # of a schema to translate: its parts may each repeat its definitions
 _LONGEST = 2000  # a larger count is left to llguidance, which may refuse it
 
 
@@ -38,7 +39,8 @@ class GemmaArguments:
     def expression(self) -> str:
         # Other references would not survive the cutting of the schema into parts.
         text = json.dumps(self._root)
-        if '"$id"' in text or set(re.findall(r'"\$ref": "(.*?)"', text)) - self._targets.keys():
+        elsewhere = set(re.findall(r'"\$ref": "(.*?)"', text)) - self._targets.keys()
+        if elsewhere or '"$id"' in text or len(text) > _MOST_CHARS:
             return self._lark.json(self._root, "")
         return self._value({k: v for k, v in self._root.items() if k not in _DEFINITIONS})
 
@@ -61,8 +63,11 @@ class GemmaArguments:
             return " | ".join(map(self._value, schema["anyOf"])) or None
         if keys - {"type"} in ({"enum"}, {"const"}) and kind in (None, "string"):
             return self._strings(schema.get("enum", [schema.get("const")]))
-        if isinstance(kind, list):
-            return " | ".join(self._value(schema | {"type": one}) for one in kind) or None
+        if isinstance(kind, list) and all(isinstance(one, str) for one in kind):
+            return (
+                " | ".join(self._value(schema | {"type": one}) for one in dict.fromkeys(kind))
+                or None
+            )
         if not isinstance(kind, str) or kind not in _KEYWORDS or keys - {"type"} - _KEYWORDS[kind]:
             return None
         return {"string": self._string, "array": self._array, "object": self._object}[kind](schema)

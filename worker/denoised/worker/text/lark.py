@@ -4,9 +4,11 @@ import json
 import re
 from typing import Any
 
+from denoised.worker.errors import JobError
 from denoised.worker.text.constraints import with_options
 from denoised.worker.text.vocabulary import Vocabulary
 
+_MOST_CHARS = 4_000_000
 _ANYTHING = "/(?s:.*)/"
 
 
@@ -21,6 +23,7 @@ class Lark:
         self._vocabulary = vocabulary
         self._names: dict[str, str] = {}
         self._lines: list[str] = []
+        self._size = 0
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines, ""])
@@ -31,6 +34,10 @@ class Lark:
         return f"{prefix}{len(self._lines)}"
 
     def define(self, name: str, body: str, options: str = "") -> None:
+        self._size += len(body)
+        if self._size > _MOST_CHARS:
+            message = f"The grammar for these tools has over {_MOST_CHARS:,} characters, the limit."
+            raise JobError("invalid_request", message, "tools")
         self._lines[int(name[1:]) - 1] = f"{name}{options}: {body}"
 
     def rule(self, body: str) -> str:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 
-from denoised.worker.plan import Plan
+from denoised.worker.messages import Request
 from denoised.worker.text.chat import ChatParser, Dialect
 from denoised.worker.text.detokenizer import Detokenizer
 from denoised.worker.text.stops import StopStrings
@@ -14,12 +14,19 @@ class Output:
     """With no vocabulary, all text is empty."""
 
     def __init__(
-        self, vocabulary: Vocabulary | None, plan: Plan, dialect: Dialect | None, known_start: str
+        self,
+        vocabulary: Vocabulary | None,
+        request: Request,
+        dialect: Dialect | None,
+        known_start: str,
     ) -> None:
+        plan, verbatim = request.plan, request.grammar is not None  # a grammar counts every byte
         skip, include = plan.skip_special_tokens, plan.include_stop_str_in_output
         self.ids: list[int] = []
         self.chat = ChatParser(dialect) if dialect else None
-        self._detokenizer = Detokenizer(vocabulary, skip_special=skip) if vocabulary else None
+        self._detokenizer = (
+            Detokenizer(vocabulary, skip_special=skip, verbatim=verbatim) if vocabulary else None
+        )
         self._stops = StopStrings(plan.stop, include=include) if plan.stop else None
         self._min_tokens = plan.min_tokens
         self._known_start = known_start  # the caller's prompt has it, so the text must not

@@ -1,6 +1,7 @@
 """From a command's input to the token ids on either side of the output."""
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from denoised.protocol.commands import ChatInput, PromptInput
 from denoised.protocol.faults import RecordError
@@ -19,6 +20,14 @@ class Prompt:
     warnings: tuple[str, ...] = ()
 
 
+class Manner(NamedTuple):
+    """What the sampling parameters ask of the prompt."""
+
+    thinking: bool | None
+    any_length: bool  # it will be truncated
+    keep_space: bool  # a grammar would not let the output write it
+
+
 class PromptBuilder:
     def __init__(self, card: ModelCard, vocabulary: Vocabulary | None) -> None:
         self._card = card
@@ -29,14 +38,12 @@ class PromptBuilder:
                 card.tokenizer.chat_template, card.tokenizer.special_tokens
             )
 
-    def build(
-        self, source: PromptInput | ChatInput, *, thinking: bool | None, any_length: bool
-    ) -> Prompt:
-        """`any_length` is for a prompt that will be truncated. Raises JobError."""
+    def build(self, source: PromptInput | ChatInput, manner: Manner) -> Prompt:
+        """Raises JobError."""
         if isinstance(source, ChatInput):
-            prompt, param = self._from_chat(source, thinking, any_length), "messages"
+            prompt, param = self._from_chat(source, manner), "messages"
         else:
-            prompt, param = self._from_prompt(source, any_length), "prompt"
+            prompt, param = self._from_prompt(source, manner), "prompt"
         _refuse_empty(prompt.ids, param)
         self._check_ids(prompt.ids, param)
         self._check_ids(prompt.suffix, "suffix")
@@ -51,33 +58,34 @@ class PromptBuilder:
             head = []
         return replace(prompt, ids=head + prompt.ids[-keep:][len(head) :], text=None)
 
-    def _from_prompt(self, source: PromptInput, any_length: bool) -> Prompt:
+    def _from_prompt(self, source: PromptInput, manner: Manner) -> Prompt:
         if source.suffix and self._card.rules.strategy != "full":
             message = f"{self._card.name} cannot see text after its output, so it takes no suffix."
             raise JobError("unsupported", message, "suffix")
         if isinstance(source.prompt, str):
-            return self._from_text(source.prompt, source.suffix, "prompt", any_length)
+            return self._from_text(source.prompt, source.suffix, "prompt", manner)
         return Prompt(list(source.prompt), self._ending(source.suffix) if source.suffix else [])
 
-    def _from_chat(self, chat: ChatInput, thinking: bool | None, any_length: bool) -> Prompt:
+    def _from_chat(self, chat: ChatInput, manner: Manner) -> Prompt:
         _check_chat(chat)
         if self.template is None:
-            prompt = self._from_text(render_plain(chat), None, "messages", any_length)
+            prompt = self._from_text(render_plain(chat), None, "messages", manner)
             return replace(prompt, warnings=_needing_a_template(chat))
         try:
-            text = self.template.render(chat, thinking)
+            text = self.template.render(chat, manner.thinking)
         except RecordError as error:
             raise JobError("invalid_request", error.message, error.param) from None
         # A template writes the special tokens itself.
-        return Prompt(self._reader_of(text, "messages", any_length).encode(text), text=text)
+        return Prompt(self._reader_of(text, "messages", manner.any_length).encode(text), text=text)
 
-    def _from_text(self, text: str, suffix: str | None, param: str, any_length: bool) -> Prompt:
-        vocabulary = self._reader_of(text, param, any_length)
+    def _from_text(self, text: str, suffix: str | None, param: str, manner: Manner) -> Prompt:
+        vocabulary = self._reader_of(text, param, manner.any_length)
         sees_ahead = self._card.rules.strategy == "full"
         after = self._ending(suffix or "") if sees_ahead else []
         # A word's token starts with its space, so a lone space before a gap would rule out
         # every word that could fill it.
         space_moved = bool(after) and text.endswith(" ") and bool(text[-2:-1].strip())
+        space_moved &= not manner.keep_space
         own = vocabulary.encode(text[:-1] if space_moved else text)
         _refuse_empty(own, param)
         ids = vocabulary.head + own + ([] if sees_ahead else vocabulary.tail)

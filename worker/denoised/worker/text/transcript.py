@@ -89,7 +89,7 @@ class Transcript:
         self._prompt = prompt
         self._dialect = guidance.dialect
         self._known_start = " " if prompt.space_moved else ""
-        self._output = Output(host.vocabulary, plan, self._dialect, self._known_start)
+        self._output = Output(host.vocabulary, request, self._dialect, self._known_start)
         self._fingerprint = host.card.fingerprint_with(plan.adapter_id)
         self._warnings = [*plan.warnings, *prompt.warnings, *guidance.warnings]
         self._unopened = command.stream and resume is None

@@ -33,7 +33,7 @@ class Vocabulary:
         decoder = json.dumps(spec.get("decoder"))
         self._byte_level = '"ByteLevel"' in decoder
         self._byte_fallback = '"ByteFallback"' in decoder
-        self._anchor = self._encode("a")
+        self.anchor = self._encode("a")  # any text, to stand before what is not a start
         # A character that rarely merges with the next. Some tokenizers read a newline as a space.
         self._fence = "\n" if "\n" in self.decode(self._encode("a\na")) else "|"
         self.head, self.tail = self._wrapping()
@@ -70,7 +70,7 @@ class Vocabulary:
 
     def decode_continuation(self, ids: Sequence[int]) -> str:
         """Decode ids from mid-document, keeping the space that a decoder drops at the start."""
-        return self.decode([*self._anchor, *ids]).removeprefix(self.decode(self._anchor))
+        return self.decode([*self.anchor, *ids]).removeprefix(self.decode(self.anchor))
 
     def visible(self, ids: Sequence[int], *, skip_special: bool) -> list[int]:
         """The ids that show in text. A model may have more rows than its tokenizer has ids."""
