@@ -1,6 +1,5 @@
 """Start a worker or a supervisor, and turn whatever stops it into one message and an exit code."""
 
-import asyncio
 import os
 import socket
 from contextlib import aclosing
@@ -15,6 +14,7 @@ from denoised.worker.service.eviction import warn_of_eviction
 from denoised.worker.service.life import Life
 from denoised.worker.service.link import Link
 from denoised.worker.service.logs import configure_logging
+from denoised.worker.service.loop import run_loop
 from denoised.worker.service.probes import serving_probes
 from denoised.worker.service.settings import WorkerSettings
 from denoised.worker.service.signals import StopSignals
@@ -33,7 +33,7 @@ def run_worker(settings: WorkerSettings, *, engine_module: str = ENGINE_MODULE) 
     configure_logging(settings.log_level, settings.log_format)
     with structlog.contextvars.bound_contextvars(**{role: name}):
         try:
-            asyncio.run(_run(settings, name, engine_module))
+            run_loop(_run(settings, name, engine_module))
         except (LoadError, ServerFault, WorkerFailure) as error:
             log.error(str(error))
             return 1

@@ -14,6 +14,7 @@ from denoised.worker.service.errors import EngineFailure, WorkerFailure
 from denoised.worker.service.life import Life
 from denoised.worker.service.link import Link
 from denoised.worker.service.logs import configure_logging
+from denoised.worker.service.loop import run_loop
 from denoised.worker.service.pipe import frame
 from denoised.worker.service.signals import StopSignals, race
 from denoised.worker.service.tether import Farewell, Start, Stop, messages
@@ -71,4 +72,4 @@ async def _report(life: Life, writer: asyncio.StreamWriter) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(int(sys.argv[1])))
+    run_loop(main(int(sys.argv[1])))
