@@ -88,6 +88,7 @@ def test_default_ports_that_are_taken_give_way(serve):
         assert response.status == 200
 
 
+@pytest.mark.slow
 def test_a_chosen_port_that_is_taken_is_an_error(serve):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -122,6 +122,7 @@ def test_the_log_has_the_trace_with_no_exporter(start_worker, client, bare, queu
     assert [each["rid"] for each in warnings] == [broken.id]
 
 
+@pytest.mark.slow
 def test_a_failing_collector_harms_no_job(collector, start_worker, client, monkeypatch):
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
     collector.status = 503

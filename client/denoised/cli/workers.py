@@ -5,6 +5,8 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -63,13 +65,12 @@ def serve(settings: Annotated[ServeSettings, Flags()]) -> None:
             settings = settings.private()
             server = stack.enter_context(private_server(settings.data_dir))
             log = settings.data_dir / "server.log"
-            stack.enter_context(_stopping_with(server, "private server", lambda: last_words(log)))
+            stack.enter_context(_stopping_on(partial(_server_failure, server, log)))
             note(f"Started a private server at {settings.redis_url}")
         if has_gateway:
             gateway = stack.enter_context(sidecar(settings))
             if settings.needs_gateway:
-                cause = "the log above has the cause."
-                stack.enter_context(_stopping_with(gateway, "gateway", lambda: cause))
+                stack.enter_context(_stopping_on(partial(_gateway_failure, gateway)))
         status = _run(settings)
     raise typer.Exit(status)
 
@@ -96,14 +97,23 @@ def _run(settings: WorkerSettings) -> int:
     return run_worker(settings)
 
 
+def _server_failure(server: Process, log: Path) -> str | None:
+    return None if server.poll() is None else f"The private server stopped: {last_words(log)}"
+
+
+def _gateway_failure(gateway: Process) -> str | None:
+    # It exits with 0 when a service manager signals all processes, and the workers then drain.
+    return "The gateway stopped. The log above has the cause." if gateway.poll() else None
+
+
 @contextmanager
-def _stopping_with(part: Process, name: str, cause: Callable[[], str]) -> Iterator[None]:
-    """Nobody would restart this part, and a worker would wait for it for ever."""
+def _stopping_on(failure: Callable[[], str | None]) -> Iterator[None]:
+    """Nobody would restart a part that has failed, and the workers would wait for ever."""
     done = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.5):
-            if part.poll() is not None:
+            if failure():
                 os.kill(os.getpid(), signal.SIGTERM)
 
     watcher = threading.Thread(target=watch, daemon=True)
@@ -113,5 +123,5 @@ def _stopping_with(part: Process, name: str, cause: Callable[[], str]) -> Iterat
     finally:
         done.set()
         watcher.join()
-        if part.poll() is not None:
-            raise CommandError(f"The {name} stopped: {cause()}")
+        if message := failure():
+            raise CommandError(message)

@@ -33,6 +33,8 @@ Reports = Callable[[], list[Report]]
 @contextmanager
 def serving_probes(settings: WorkerSettings, link: Link, reports: Reports) -> Iterator[None]:
     if settings.metrics_port is None:
+        if "metrics_host" in settings.model_fields_set:
+            log.warning("--metrics-host has no effect without --metrics-port")
         yield
         return
     host, port = settings.metrics_host, settings.metrics_port

@@ -19,6 +19,7 @@ log = structlog.get_logger()
 
 _MODULE = "denoised.worker.service.supervised"
 _GRACE_S = 15.0  # after its drain, for a worker's last writes
+_IMPORTS_S = 60  # before its first report, on a busy machine
 
 
 class Ward:
@@ -27,7 +28,7 @@ class Ward:
         self._share = share
         self._start = Start(share.settings, share.name, engine_module)
         self._farewell: Farewell | None = None
-        self._silent_s = 0
+        self._silent_s = -_IMPORTS_S
 
     @property
     def has_joined(self) -> bool:
@@ -36,15 +37,11 @@ class Ward:
     async def run(self, signals: StopSignals) -> Farewell:
         """Run the process to its end, and say why it ended."""
         ours, theirs = socket.socketpair()
-        with theirs:
-            # In its own session it misses the terminal's signals, and hears of them from us.
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", _MODULE, str(theirs.fileno())),
-                pass_fds=[theirs.fileno()],
-                stdin=asyncio.subprocess.DEVNULL,
-                env=os.environ | self._share.variables,
-                start_new_session=True,
-            )
+        try:
+            process = await self._spawn(theirs)
+        except OSError as error:  # such as no memory: it must not take the other workers with it
+            ours.close()
+            return Farewell(f"Its process could not be made: {error}.")
         log.info("worker started", worker=self._share.name, pid=process.pid)
         reader, writer = await asyncio.open_connection(sock=ours)
         try:
@@ -57,6 +54,17 @@ class Ward:
                     os.killpg(process.pid, signal.SIGKILL)  # its engine too
             code = await process.wait()
         return self._farewell or Farewell(_obituary(code))
+
+    async def _spawn(self, tether: socket.socket) -> asyncio.subprocess.Process:
+        with tether:
+            # In its own session it misses the terminal's signals, and hears of them from us.
+            return await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", _MODULE, str(tether.fileno())),
+                pass_fds=[tether.fileno()],
+                stdin=asyncio.subprocess.DEVNULL,
+                env=os.environ | self._share.variables,
+                start_new_session=True,
+            )
 
     async def _listen(
         self, reader: asyncio.StreamReader, process: asyncio.subprocess.Process
@@ -83,7 +91,7 @@ class Ward:
         while self._silent_s < settings.watchdog_s + settings.lease_s:
             await asyncio.sleep(1)
             self._silent_s += 1
-        self._farewell = self._farewell or Farewell(f"It was silent for {self._silent_s} s.")
+        self._farewell = self._farewell or Farewell("It was silent past its watchdog_s.")
 
 
 def _obituary(code: int) -> str:
