@@ -10,8 +10,9 @@ from urllib.parse import unquote, urlsplit
 from denoised.cli.errors import CommandError
 
 _TEXT = ("tokenizers", "jinja2", "prometheus_client")
+_SERVICE = ("opentelemetry", "uvloop")
 _MODULES = {
-    "worker": (*_TEXT, "torch", "transformers", "safetensors", "psutil", "llguidance"),
+    "worker": (*_TEXT, "torch", "transformers", "safetensors", "psutil", "llguidance", *_SERVICE),
     "gateway": (*_TEXT, "fastapi", "uvicorn", "grpc", "grpc_health", "grpc_reflection"),
 }
 
