@@ -1,5 +1,6 @@
 """What a client does by itself."""
 
+import asyncio
 import gc
 import inspect
 import json
@@ -22,6 +23,7 @@ from denoised.client import (
     Job,
     JobFailed,
     JobLost,
+    Overloaded,
     ServerError,
     ServerUnavailable,
     SubmitOptions,
@@ -29,7 +31,7 @@ from denoised.client import (
 )
 from denoised.protocol.commands import ChatInput, Generate, PromptInput
 from denoised.protocol.sampling import SamplingParams
-from tests.support.bare import add, generate, key
+from tests.support.bare import add, add_all, generate, key
 from tests.support.server import RedisServer
 from tests.support.waiting import wait_for
 
@@ -113,6 +115,8 @@ def test_bad_arguments_are_named(client):
         "name": lambda: next(client.endings("a b")),
         "after": lambda: next(client.job("a").events(after="$")),
         "timeout": lambda: client.job("a").result(float("nan")),
+        "older_than_s": lambda: next(client.jobs(older_than_s=-1)),
+        "user": lambda: next(client.jobs(user=7)),
         "queue": lambda: Client("unix:///nowhere", "a}b"),
     }
     for param, call in calls.items():
@@ -149,11 +153,36 @@ def test_only_jobs_count_as_waiting(bare, client, queue):
     client.submit("a").abort()
     add(bare, queue, json.dumps(generate("spelled"), indent=1))
     assert client.status().waiting == 2
-    with bare.pipeline() as pipe:
-        for number in range(1500):
-            add(pipe, queue, generate(f"n{number}"))
-        pipe.execute()
-    assert client.status().waiting == 1502
+    mixed = [(generate(f"n{n}"), {"type": "abort", "rid": "other"}) for n in range(1500)]
+    add_all(bare, queue, [command for pair in mixed for command in pair])
+    add(bare, queue, generate("huge", "x" * 2_000_000))
+    add(bare, queue, {"type": "shutdown"})
+    assert client.status().waiting == 1503
+
+    bare.xtrim(key(queue, "commands"), 1002, approximate=False)  # as if a worker had come and gone
+    assert client.status().waiting == 501
+
+
+async def test_submits_that_share_a_call_keep_their_order_and_their_own_answers(
+    bare, async_client, queue
+):
+    bare.hset(key(queue, "meta"), mapping={"max_waiting": 300, "max_command_bytes": 1000})
+    prompts = {f"n{number}": "x" * (2000 if number == 7 else 1) for number in range(303)}
+    submits = [async_client.submit(prompt, rid=rid) for rid, prompt in prompts.items()]
+    answers = await asyncio.gather(*submits, return_exceptions=True)
+
+    refused = {n: type(answer) for n, answer in enumerate(answers) if isinstance(answer, Exception)}
+    assert refused == {7: InvalidRequest, 301: Overloaded, 302: Overloaded}
+    queued = [msgpack.unpackb(fields[b"data"]) for _, fields in bare.xrange(key(queue, "commands"))]
+    assert [command["rid"] for command in queued] == [f"n{n}" for n in range(301) if n != 7]
+
+
+async def test_a_cancelled_submit_harms_none_that_share_its_call(async_client):
+    tasks = [asyncio.create_task(async_client.submit("a", rid=rid)) for rid in "abc"]
+    await asyncio.sleep(0)
+    tasks[0].cancel()
+    assert [(await task).id for task in tasks[1:]] == ["b", "c"]
+    assert [job.id async for job in async_client.jobs()] == ["b", "c"]
 
 
 def test_an_unknown_job_is_not_waited_for(client):

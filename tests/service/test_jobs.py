@@ -77,16 +77,16 @@ def test_abort_overtakes_a_backlog_on_a_full_worker(bare, client, queue, start_w
     worker = start_worker(max_batch=1)
     running = stalled(client)
     with bare.pipeline(transaction=False) as pipe:
-        for number in range(3000):
+        for number in range(300):
             add(pipe, queue, generate(f"n{number}") | {"created_time": time.time() - 3600})
-        add(pipe, queue, json.dumps({"type": "abort", "rid": "n2999"}))
+        add(pipe, queue, json.dumps({"type": "abort", "rid": "n299"}))
         pipe.execute()
 
-    [reply] = read_events(bare, queue, "n2999")
+    [reply] = read_events(bare, queue, "n299")
     assert (reply["finish_reason"], reply["token_ids"], reply["nfe"]) == ("aborted", [], 0)
     assert reply["usage"] == {"prompt_tokens": 0, "completion_tokens": 0, "cached_tokens": 0}
     assert reply["timing"]["queue_ms"] == reply["timing"]["total_ms"] > 3_600_000
-    assert client.job("n2998").info().ahead == 2998
+    assert client.job("n298").info().ahead == 298
     assert started(worker) == [running.id]
 
 

@@ -27,6 +27,14 @@ def add(connection: redis.Redis, queue: str, command: dict[str, Any] | str | byt
     return connection.xadd(key(queue, "commands"), {"data": data})
 
 
+def add_all(connection: redis.Redis, queue: str, commands: list[Any]) -> None:
+    """In one transaction, so that a worker finds them all at once."""
+    with connection.pipeline() as pipe:
+        for command in commands:
+            add(pipe, queue, command)
+        pipe.execute()
+
+
 def read_events(connection: redis.Redis, queue: str, rid: str) -> list[dict[str, Any]]:
     """All of a job's events, once it has ended."""
 

@@ -2,6 +2,7 @@
 
 A job spells the alphabet, a letter a step. The prompt `wait` stalls after three letters for as
 long as the worker's `revision` is not `go`, which lets a test act in mid-stream with no race.
+With the revision `sluggish`, a step takes 0.3 s.
 """
 
 import os
@@ -17,6 +18,7 @@ from denoised.worker.messages import Ending, Failure, Progress, Request, StepRep
 from denoised.worker.options import EngineOptions
 
 STALL_AFTER = 3
+SLOW_TO_OPEN = "slow to open"  # as a job's user: the service never finishes opening it
 
 _SPELLINGS = [*ascii_lowercase, " ", "?"]
 
@@ -60,6 +62,7 @@ class ScriptedCore:
     def __init__(self, options: EngineOptions) -> None:
         self.card = _card(options)
         self._stalls = options.revision != "go"
+        self._sluggish = options.revision == "sluggish"
         self._seats = options.max_step_tokens  # a job is one row
         self._jobs: dict[str, _Job] = {}
 
@@ -84,6 +87,8 @@ class ScriptedCore:
         updates = [update for job in seated if (update := self._advance(job))]
         if not updates or any(job.word == "slow" for job in self._jobs.values()):
             time.sleep(0.01)
+        if self._sluggish:
+            time.sleep(0.3)
         return StepReport(updates, jobs=len(seated), waiting=len(jobs) - len(seated))
 
     def _advance(self, job: _Job) -> Progress | Failure | None:

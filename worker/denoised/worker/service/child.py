@@ -27,18 +27,25 @@ class EngineChild:
         self._process = process
         self._reader = reader
         self._writer = writer
-        self._unsent: list[bytes] = []
+        self._unsent: list[bytes] | None = None
 
     def send(self, message: Load | Request | AbortJob | DropJob) -> None:
-        """Messages of one turn of the event loop go in one write, and so wake the engine once."""
-        if not self._unsent:
+        """The first message of an event loop turn goes at once, and the rest in one write."""
+        if self._unsent is None:
+            self._write(frame(message))
+            self._unsent = []
             asyncio.get_running_loop().call_soon(self._flush)
-        self._unsent.append(frame(message))
+        else:
+            self._unsent.append(frame(message))
 
     def _flush(self) -> None:
-        frames, self._unsent = self._unsent, []
+        frames, self._unsent = self._unsent, None
+        if frames:
+            self._write(b"".join(frames))
+
+    def _write(self, data: bytes) -> None:
         if not self._writer.is_closing():
-            self._writer.write(b"".join(frames))
+            self._writer.write(data)
 
     async def load(self, order: Load) -> ModelCard:
         self.send(order)
