@@ -41,3 +41,17 @@ def config(llama, mask_id):
         "weight_tying": llama.tie_word_embeddings,
         "mask_token_id": mask_id,
     }
+
+
+def moe_config(qwen3_moe):
+    """LLaDA-MoE is Qwen3-MoE's network, under the same tensor names."""
+    same = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    same += ("num_experts", "num_experts_per_tok", "vocab_size", "max_position_embeddings")
+    return {key: getattr(qwen3_moe, key) for key in (*same, "rms_norm_eps")} | {
+        "architectures": ["LLaDAMoEModel"],
+        "expert_intermediate_size": qwen3_moe.moe_intermediate_size,
+        "moe_layer_freq": [1] * qwen3_moe.num_hidden_layers,
+        "qk_layernorm": True,
+        "rope_theta": qwen3_moe.rope_parameters["rope_theta"],
+        "tie_word_embeddings": False,
+    }

@@ -21,7 +21,7 @@ from denoised.worker.errors import JobError, LoadError
 from denoised.worker.kernels import cpu
 from denoised.worker.kernels.backend import Backend
 from denoised.worker.kernels.batch import PAGE
-from denoised.worker.kernels.choose import choose_backend
+from denoised.worker.kernels.choose import choose_backend, use_int8
 from denoised.worker.log import logger
 from denoised.worker.models.load import Model, load_model
 from denoised.worker.models.shards import Source
@@ -37,6 +37,8 @@ def load_core(options: EngineOptions, source: Source | None = None) -> Core:
     # torch's own choice is the host's physical cores, or OMP_NUM_THREADS.
     torch.set_num_threads(options.threads or min(torch.get_num_threads(), usable_cpus()))
     backend = choose_backend(options.device, options.dtype)
+    if options.quantize == "int8":
+        use_int8(backend)
     max_rows = options.max_step_tokens or _STEP_ROWS[backend.device.type]
     if backend.device.type == "cpu":
         cpu.return_freed_memory()
@@ -77,8 +79,9 @@ def load_core(options: EngineOptions, source: Source | None = None) -> Core:
 def _runner(model: Model, card: ModelCard, backend: Backend) -> Runner:
     end_ids = torch.tensor(card.end_ids, dtype=torch.long, device=backend.device)
     decider = Decider(backend.kernels, Draws(), card.mask_id, end_ids, model.logit_cap)
-    # The plain forms of these two depend on the batch on the host, so they cannot be replayed.
-    if isinstance(model, Transformer) and backend.tuned("attend", "experts"):
+    # Any other form of these two depends on the batch on the host, so it cannot be replayed.
+    forms = (backend.checks[operation].form for operation in ("attend", "experts"))
+    if isinstance(model, Transformer) and all(form.startswith("triton") for form in forms):
         return GraphRunner(model, decider, backend.device)
     return Runner(model, decider, backend.device)
 

@@ -1,5 +1,6 @@
 """Picking the device, the number type and the kernels."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -38,7 +39,9 @@ def choose_backend(device_name: str, dtype_name: str) -> Backend:
     device = choose_device(device_name)
     dtype = choose_dtype(dtype_name, device)
     if device.type == "cpu":
-        return _checked(cpu.forms(), device, dtype)
+        # Our matmul widens bfloat16, so oneDNN's is faster where the CPU need not.
+        native = dtype == torch.bfloat16 and cpu.has_bfloat16()
+        return _checked(cpu.forms() | (cpu.onednn_forms() if native else {}), device, dtype)
     torch.cuda.set_device(device)
     if torch.cuda.get_device_capability(device) < (8, 0) or not find_spec("triton"):
         logger().warning(
@@ -50,6 +53,23 @@ def choose_backend(device_name: str, dtype_name: str) -> Backend:
     # FP8 matmuls came with Ada and Hopper, and PyTorch's give bfloat16.
     fp8 = dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 9)
     return _checked(cuda.forms(fp8), device, dtype)
+
+
+def use_int8(backend: Backend) -> None:
+    """Make every layer that is built from here on an int8 one, the head included."""
+    checks, kernels = backend.checks, backend.kernels
+    if not backend.tuned("int8_linear", "int8_experts"):  # the plain forms are no way to serve
+        failure = checks["int8_linear"].failure or checks["int8_experts"].failure
+        raise LoadError(
+            f"--quantize int8 cannot be used, as a kernel failed its check: {failure}."
+            if failure
+            else "--quantize int8 needs --device cpu, on x86 with AVX2."
+        )
+    for operation in ("linear", "tied_linear", "experts"):
+        rounded = f"int8_{operation.removeprefix('tied_')}"
+        kernels = replace(kernels, **{operation: getattr(kernels, rounded)})
+        checks[operation] = replace(checks[rounded], form=f"int8, {checks[rounded].form}")
+    backend.kernels = kernels
 
 
 def _checked(

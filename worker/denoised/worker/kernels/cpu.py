@@ -1,21 +1,38 @@
-"""Tuned forms for CPUs: oneDNN with weights packed once, at load."""
+"""Tuned forms for CPUs: our compiled ones, or else oneDNN with weights packed once, at load."""
 
 import ctypes
 import platform
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from denoised.worker.kernels.experts import experts
-from denoised.worker.kernels.plain import Linear
+from denoised.worker.kernels import compiled, instructions, int8
+from denoised.worker.kernels.compiled.build import Unavailable
+from denoised.worker.kernels.experts import Experts, experts, grouped
+from denoised.worker.kernels.plain import Activation, Linear
+from denoised.worker.log import logger
 
 _TYPICAL_ROWS = 256  # oneDNN picks the packed layout for this many
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's mallopt parameters
 
 
 def forms() -> dict[str, tuple[str, Any]]:
+    if (found := instructions.detect()) is None:
+        return onednn_forms()
+    try:
+        return onednn_forms() | compiled.forms(found)
+    except Unavailable as error:
+        logger().warning("using slower kernels, as ours cannot be compiled", reason=str(error))
+    return onednn_forms() | {
+        "int8_linear": ("onednn-prepacked", int8_linear),
+        "int8_experts": ("onednn-prepacked", int8_experts),
+    }
+
+
+def onednn_forms() -> dict[str, tuple[str, Any]]:
     return {
         "linear": ("onednn-prepacked", linear),
         "tied_linear": ("onednn", tied_linear),
@@ -53,5 +70,33 @@ def tied_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     def run(x: Tensor) -> Tensor:
         output: Tensor = multiply(x, weight, bias, "none", [], "")
         return output
+
+    return run
+
+
+def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    return _pack_int8(int8.quantize(weight), bias)
+
+
+def int8_experts(gate_up: Tensor, down: Tensor, activation: Activation) -> Experts:
+    def each(stack: Tensor) -> list[Linear]:
+        return [_pack_int8(part, None) for part in int8.quantize(stack).split(len(stack))]
+
+    return grouped(each(gate_up), each(down), activation)
+
+
+def _pack_int8(weight: int8.Rounded, bias: Tensor | None) -> Linear:
+    packed = torch.ops.onednn.qlinear_prepack(weight.values, None)
+    zeros = torch.zeros(len(weight.scales), dtype=torch.long)
+    weight = replace(weight, values=torch.empty(0))  # only the packed copy stays
+
+    def run(x: Tensor) -> Tensor:
+        rounded, scales = int8.round_input(x, weight)
+        product = torch.ops.onednn.qlinear_pointwise(
+            *(rounded.add_(weight.levels).to(torch.uint8), 1.0, weight.levels),
+            *(packed, weight.scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""),
+        )
+        output = int8.restore(product, x, scales, weight)
+        return (output if bias is None else output.add_(bias)).to(x.dtype)
 
     return run

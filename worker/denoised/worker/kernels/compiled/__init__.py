@@ -1,0 +1,25 @@
+"""Tuned forms for x86 CPUs, in C. They run on torch's threads, and allocate only their outputs."""
+
+from functools import partial
+from typing import Any
+
+from denoised.worker.kernels.compiled import build, matmul, passes
+from denoised.worker.kernels.instructions import Instructions
+
+
+def forms(instructions: Instructions) -> dict[str, tuple[str, Any]]:
+    """Raises `build.Unavailable`."""
+    library = build.load(instructions)
+    bound = {
+        "linear": partial(matmul.Linear, library, False),
+        "experts": partial(matmul.experts, library, False),
+        "int8_linear": partial(matmul.Linear, library, True),
+        "int8_experts": partial(matmul.experts, library, True),
+        "norm": partial(passes.norm, library),
+        "add_norm": partial(passes.add_norm, library),
+        "gate": partial(passes.gate, library),
+        "attend": partial(passes.attend, library),
+        "summarise": partial(passes.summarise, library),
+        "floor": partial(passes.floor, library),
+    }
+    return {operation: (f"c-{instructions.name}", form) for operation, form in bound.items()}

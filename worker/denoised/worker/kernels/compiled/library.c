@@ -1,0 +1,11 @@
+// One translation unit, so that the intrinsics' header is parsed once. Each part uses those above.
+
+#include "vectors.h"
+
+#include "rowwise.c"
+#include "inputs.c"
+#include "tile.c"
+#include "matmul.c"
+#include "experts.c"
+#include "attention.c"
+#include "scores.c"

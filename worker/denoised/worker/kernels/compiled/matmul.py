@@ -1,0 +1,134 @@
+"""Weights packed for the compiled matmul, and the layers that use them."""
+
+import ctypes
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from denoised.worker.kernels import int8
+from denoised.worker.kernels.compiled import passes
+from denoised.worker.kernels.compiled.build import Library
+from denoised.worker.kernels.compiled.passes import ACTIVATIONS, address, is_half
+from denoised.worker.kernels.experts import Experts
+from denoised.worker.kernels.int8 import Rounded
+from denoised.worker.kernels.plain import Activation, GatingLinear
+
+_KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.int8: 2}
+_CHUNK_WORDS = 16
+_PIECE = 1 << 20  # values that are tested at once
+
+
+class _Matrix(ctypes.Structure):
+    """See inputs.c."""
+
+    _fields_ = (
+        *((name, ctypes.c_long) for name in ("kind", "inputs", "outputs", "words", "strips")),
+        *((name, ctypes.c_void_p) for name in ("weights", "bias")),
+        *((name, ctypes.c_long) for name in ("block", "levels")),
+        *((name, ctypes.c_void_p) for name in ("mean", "balance", "scales", "offsets")),
+    )
+
+
+class _Packed:
+    """One weight or a stack of them. With `halves`, each half is padded by itself."""
+
+    def __init__(
+        self, lanes: int, weight: Tensor, rounds: bool, bias: Tensor | None, halves: bool = False
+    ) -> None:
+        self.outputs, self.inputs = weight.shape[-2:]
+        part, multiple = self.outputs // (1 + halves), _panel(lanes) // (1 + halves)
+
+        def strips(rows: Tensor) -> Tensor:
+            parts = rows.reshape(len(rows) // part, part, -1)
+            return _pad(parts, 1, multiple).view(-1, lanes, parts.shape[2])
+
+        rounded = int8.quantize(weight) if rounds else None
+        values = rounded.values if rounded else _pad(_narrow(weight.flatten(0, -2)), 1, _CHUNK_WORDS)
+        arrays = {"weights": strips(values).view(torch.int32).transpose(1, 2)}
+        if bias is not None:
+            arrays["bias"] = strips(bias.float())
+        if rounded:
+            arrays |= _int8_arrays(rounded, strips)
+        # Fresh copies are aligned for vector loads.
+        self._arrays = {name: x.new_empty(x.shape).copy_(x) for name, x in arrays.items()}
+        self._matrix = _Matrix(
+            *(_KINDS[values.dtype], self.inputs, self.outputs),
+            words=values.shape[1] // (4 if rounded else 1),
+            strips=(part + -part % multiple) * (1 + halves) // lanes,
+            block=rounded.block if rounded else 0,
+            levels=rounded.levels if rounded else 0,
+            **{name: array.data_ptr() for name, array in self._arrays.items()},
+        )
+        self.address = ctypes.addressof(self._matrix)
+
+
+def _panel(lanes: int) -> int:
+    """The outputs that are computed together."""
+    return lanes * lanes // 4
+
+
+def _int8_arrays(weight: Rounded, strips: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+    pieces = weight.values.split(max(1, _PIECE // weight.values.shape[1]))
+    sums = torch.cat([piece.sum(1, dtype=torch.int32) for piece in pieces])
+    return {
+        "mean": _pad(weight.mean, 0, weight.values.shape[1]),
+        "balance": _pad(weight.balance, 0, weight.values.shape[1]),
+        "scales": strips(weight.scales),
+        "offsets": strips(sums * weight.levels),
+    }
+
+
+def _narrow(weight: Tensor) -> Tensor:
+    """In bfloat16, if that loses nothing. Most checkpoints are stored so, and it halves reads."""
+    pieces = weight.split(max(1, _PIECE // weight.shape[1]))
+    exact = weight.dtype == torch.float32 and all(p.bfloat16().float().equal(p) for p in pieces)
+    return weight.bfloat16() if exact else weight
+
+
+def _pad(x: Tensor, dimension: int, multiple: int) -> Tensor:
+    spare = -x.shape[dimension] % multiple
+    return (F.pad(x, (0, 0) * (x.dim() - 1 - dimension) + (0, spare)) if spare else x).contiguous()
+
+
+class Linear(GatingLinear):
+    def __init__(self, library: Library, rounds: bool, weight: Tensor, bias: Tensor | None) -> None:
+        self._library, self._lanes = library, library.instructions.lanes
+        self._weight = _Packed(self._lanes, weight, rounds, bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._multiply(x, 0, self._weight.outputs)
+
+    def gated(self, x: Tensor, activation: Activation) -> Tensor:
+        if self._weight.outputs % _panel(self._lanes):  # padding has moved the second half
+            return passes.gate(self._library, self(x), activation)
+        return self._multiply(x, ACTIVATIONS[activation], self._weight.outputs // 2)
+
+    def _multiply(self, x: Tensor, activation: int, outputs: int) -> Tensor:
+        *leading, inputs = x.shape
+        assert inputs == self._weight.inputs
+        x, out = x.contiguous(), x.new_empty((*leading, outputs))
+        arguments = self._weight.address, x.numel() // inputs, address(x), activation, address(out)
+        self._library.call("linear", is_half(x), *arguments)
+        return out
+
+
+def experts(
+    library: Library, rounds: bool, gate_up: Tensor, down: Tensor, activation: Activation
+) -> Experts:
+    lanes, count = library.instructions.lanes, len(down)
+    first = _Packed(lanes, gate_up, rounds, None, halves=True)
+    second = _Packed(lanes, down, rounds, None)
+
+    def run(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        assert x.shape == (len(chosen), first.inputs) and shares.shape == chosen.shape
+        given = x.contiguous(), chosen.long().contiguous(), shares.float().contiguous()
+        out = x.new_empty(x.shape)
+        library.call(
+            *("experts", is_half(x), first.address, second.address, count),
+            *(ACTIVATIONS[activation], *chosen.shape, *map(address, given), address(out)),
+        )
+        return out
+
+    return run

@@ -1,0 +1,52 @@
+// Norms and the gate, each in one pass over memory.
+
+INLINE Floats gated(Floats gates, Floats ups, int activation) {
+  // The tanh form of GELU is x * sigmoid(this), as SiLU is x * sigmoid(x).
+  Floats z = activation == SILU ? gates : gates * (1.59576912f + 0.0713548163f * gates * gates);
+  return gates * ups / (1 + exponential(-larger(splat(-80), z)));
+}
+
+// `weight` may be NULL.
+INLINE void normalise(const void *x, int half_x, const void *weight, int half_weight, long size,
+                      float eps, void *out, int half_out) {
+  Floats squares = {0};
+  for (long i = 0; i < size; i += LANES) {
+    Floats v = load(x, i, size, half_x);
+    squares += v * v;
+  }
+  float scale = 1 / sqrtf(sum_of(squares) / size + eps);
+  for (long i = 0; i < size; i += LANES) {
+    Floats v = load(x, i, size, half_x) * scale;
+    store(out, i, size, half_out, weight ? v * load(weight, i, size, half_weight) : v);
+  }
+}
+
+// The norm of x or, given a delta, of their sum.
+int norm(long threads, long half, long rows, long size, const void *x, const void *delta,
+         const void *weight, double eps, void *sum, void *out) {
+#pragma omp parallel for num_threads(threads) if (rows * size >= WORTH_THREADS)
+  for (long row = 0; row < rows; row++) {
+    const void *input = element(x, row * size, half);
+    if (delta) {
+      void *added = element(delta, row * size, half), *total = element(sum, row * size, half);
+      for (long i = 0; i < size; i += LANES)
+        store(total, i, size, half, load(input, i, size, half) + load(added, i, size, half));
+      input = total;
+    }
+    normalise(input, half, weight, half, size, eps, element(out, row * size, half), half);
+  }
+  return DONE;
+}
+
+int gate(long threads, long half, long rows, long size, const void *gate_up, long activation,
+         void *out) {
+#pragma omp parallel for num_threads(threads) if (rows * size >= WORTH_THREADS)
+  for (long row = 0; row < rows; row++) {
+    void *gates = element(gate_up, 2 * row * size, half), *ups = element(gates, size, half);
+    for (long i = 0; i < size; i += LANES) {
+      Floats v = gated(load(gates, i, size, half), load(ups, i, size, half), activation);
+      store(element(out, row * size, half), i, size, half, v);
+    }
+  }
+  return DONE;
+}

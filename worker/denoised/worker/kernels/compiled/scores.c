@@ -1,0 +1,121 @@
+// The passes over the logits. See scores.py for what they return.
+
+enum { CHUNK = 512 };
+#define NEVER -1e30f
+
+// `floors` and `moments` may be NULL.
+int summarise(long threads, long half, long rows, long size, const void *logits,
+              const float *scales, const float *floors, long banned, float *peaks, float *masses,
+              float *moments) {
+  const long chunks = pieces(size, CHUNK);
+#pragma omp parallel for num_threads(threads) if (rows * size >= WORTH_THREADS)
+  for (long n = 0; n < rows * chunks; n++) {
+    const long row = n / chunks, first = n % chunks * CHUNK;
+    const int count = least(CHUNK, size - first), ban = banned < first ? -1 : banned - first;
+    const void *chunk = element(logits, row * size + first, half);
+    const float scale = scales[row], floor = floors ? floors[row] : -INFINITY;
+    ALIGNED Floats values[CHUNK / LANES];
+    Floats best = splat(-INFINITY), mass = {0}, moment = {0};
+    for (int i = 0; i < CHUNK; i += LANES) {
+      Floats given = load(chunk, i, count, half);
+      Ints out = (given < floor) | (LANE + i == ban) | (LANE + i >= count);
+      best = larger(best, values[i / LANES] = where(out, splat(NEVER), given * scale));
+    }
+    peaks[n] = largest_of(best);
+    for (int i = 0; i < CHUNK / LANES; i++) {
+      Floats gaps = values[i] - peaks[n], weights = exponential(gaps);
+      mass += weights, moment += gaps * weights;
+    }
+    masses[n] = sum_of(mass);
+    if (moments) moments[n] = sum_of(moment);
+  }
+  return DONE;
+}
+
+// As unsigned integers, these have the order of the floats.
+INLINE uint32_t key_of(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, 4);
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+// The highest value at and above which the weights reach `goal`, or else the lowest that has any.
+// It is found 11 bits at a time, from a histogram. Without `weights`, each value weighs 1.
+static float cut(const float *values, const float *weights, long count, double goal) {
+  uint64_t prefix = 0;
+  float found = -INFINITY;
+  for (int shift = 22; shift >= 0; shift -= 11) {
+    double bins[2048] = {0}, before = 0;
+    for (long i = 0; i < count; i++) {
+      uint64_t key = key_of(values[i]) >> shift;
+      if (key >> 11 == prefix) bins[key & 2047] += weights ? weights[i] : 1;
+    }
+    int chosen = -1;
+    for (int bin = 2047; bin >= 0 && (chosen < 0 || before + bins[chosen] < goal); bin--)
+      if (bins[bin] > 0) before += chosen < 0 ? 0 : bins[chosen], chosen = bin;
+    if (chosen < 0) return found;
+    prefix = prefix << 11 | chosen, goal -= before;
+  }
+  uint32_t bits = prefix >> 31 ? prefix ^ 1u << 31 : ~prefix;
+  memcpy(&found, &bits, 4);
+  return found;
+}
+
+// A logit that at least `count` reach: the least of the maxima of that many parts.
+static float reached_by(const void *logits, int half, long size, long count) {
+  const long part = size / count / LANES * LANES;
+  float bound = part ? INFINITY : -INFINITY;
+  for (long n = 0; part && n < count; n++) {
+    Floats best = splat(-INFINITY);
+    for (long i = n * part; i < (n + 1) * part; i += LANES)
+      best = larger(best, load(logits, i, size, half));
+    bound = fminf(bound, largest_of(best));
+  }
+  return bound;
+}
+
+static long shortlist(const void *logits, int half, long size, long banned, float bound, float *to) {
+  long count = 0;
+  for (long i = 0; i < size; i += LANES) {
+    Floats given = load(logits, i, size, half);
+    if (largest_of(given) < bound) continue;
+    for (long lane = 0; lane < least(LANES, size - i); lane++)
+      to[count] = given[lane], count += given[lane] >= bound && i + lane != banned;
+  }
+  return count;
+}
+
+static float floor_of(const void *logits, int half, long size, long banned, float scale,
+                      float log_total, long top_k, float top_p, float *values, float *weights) {
+  const int has_k = top_k < size;
+  if (!has_k && top_p >= 1) return -INFINITY;
+  // All the tokens under this probability together hold less than 1 - top_p.
+  double rare = log((1.0 - top_p) / size) - 0.1 - 1e-6 * fabsf(log_total);
+  float bound = has_k ? reached_by(logits, half, size, top_k + 1) : (log_total + rare) / scale;
+  long count = shortlist(logits, half, size, banned, bound, values);
+  float lowest = has_k ? cut(values, NULL, count, top_k) : bound;
+  if (top_p >= 1) return lowest;
+  for (long i = 0; i < count; i += LANES)
+    store(weights, i, count, 0, exponential(load(values, i, count, 0) * scale - log_total));
+  double total = !has_k;
+  for (long i = 0, spaces = top_k; has_k && i < 2 * count; i++) {  // first those above, then ties
+    long at = i % count;
+    if (i < count ? values[at] > lowest : values[at] == lowest && spaces > 0)
+      total += weights[at], spaces--;
+  }
+  return fmaxf(lowest, cut(values, weights, count, top_p * total));
+}
+
+int floors(long threads, long half, long rows, long size, const void *logits, const float *scales,
+           long banned, const float *log_totals, const float *top_k, const float *top_p,
+           float *out) {
+  Workspace *space = borrow(threads * 2 * size * sizeof(float));
+  if (!space) return OUT_OF_MEMORY;
+#pragma omp parallel for num_threads(threads) schedule(dynamic) if (rows > 1)
+  for (long row = 0; row < rows; row++) {
+    float *values = (float *)space->bytes + omp_get_thread_num() * 2 * size;
+    out[row] = floor_of(element(logits, row * size, half), half, size, banned, scales[row],
+                        log_totals[row], top_k[row], top_p[row], values, values + size);
+  }
+  return give_back(space);
+}

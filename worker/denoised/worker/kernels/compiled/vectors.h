@@ -1,0 +1,148 @@
+// Vectors of the CPU's width. Arithmetic is in float32; `half` says that an array is bfloat16.
+
+#include <immintrin.h>
+#include <math.h>
+#include <omp.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if LANES == 16
+#define SIMD(name) _mm512_##name
+#define LANE_NUMBERS {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
+typedef __m512i Register;
+#else
+#define SIMD(name) _mm256_##name
+#define LANE_NUMBERS {0, 1, 2, 3, 4, 5, 6, 7}
+typedef __m256i Register;
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define APART static __attribute__((noinline))
+#define ALIGNED __attribute__((aligned(64)))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define VECTOR(bytes) __attribute__((vector_size(bytes)))
+
+typedef float Floats VECTOR(4 * LANES);
+typedef int32_t Ints VECTOR(4 * LANES);
+typedef uint32_t Words VECTOR(4 * LANES);
+typedef uint16_t Halves VECTOR(2 * LANES);
+
+enum { NO_GATE, SILU, GELU };
+enum { DONE, OUT_OF_MEMORY };
+enum { LINE = 64, WORTH_THREADS = 16384 };  // bytes; values
+
+static const Ints LANE = LANE_NUMBERS;
+
+INLINE long least(long a, long b) { return a < b ? a : b; }
+INLINE long most(long a, long b) { return a > b ? a : b; }
+INLINE long pieces(long count, long size) { return (count + size - 1) / size; }
+INLINE long padded(long count, long size) { return pieces(count, size) * size; }
+INLINE Floats splat(float value) { return SIMD(set1_ps)(value); }
+INLINE Floats larger(Floats a, Floats b) { return SIMD(max_ps)(a, b); }
+INLINE Floats where(Ints mask, Floats a, Floats b) {
+  return (Floats)((mask & (Ints)a) | (~mask & (Ints)b));
+}
+
+INLINE float sum_of(Floats v) {
+  UNROLLED for (int step = 1; step < LANES; step *= 2) v += __builtin_shuffle(v, LANE ^ step);
+  return v[0];
+}
+
+INLINE float largest_of(Floats v) {
+  UNROLLED for (int step = 1; step < LANES; step *= 2)
+    v = larger(v, __builtin_shuffle(v, LANE ^ step));
+  return v[0];
+}
+
+INLINE void *element(const void *array, long index, int half) {
+  return (char *)array + index * (half ? 2 : 4);
+}
+
+INLINE Floats load_whole(const void *from, int half) {
+  if (!half) return SIMD(loadu_ps)(from);
+#if LANES == 16
+  return (Floats)((Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
+#else
+  return (Floats)((Words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
+#endif
+}
+
+INLINE void store_whole(void *to, int half, Floats v) {
+  if (!half) {
+    SIMD(storeu_ps)(to, v);
+    return;
+  }
+  Words bits = (Words)v, nearest_even = bits + 0x7fff + (bits >> 16 & 1);
+  Words kept = (Words)where(v == v, (Floats)nearest_even, v) >> 16;  // NaN must not carry over
+  Halves halves = __builtin_convertvector(kept, Halves);
+  memcpy(to, &halves, sizeof halves);
+}
+
+APART Floats load_part(const void *from, long count, int half) {
+  Floats whole = {0};
+  if (count > 0) memcpy(&whole, from, count * (half ? 2 : 4));
+  return load_whole(&whole, half);
+}
+
+APART void store_part(void *to, long count, int half, Floats v) {
+  Floats whole;
+  store_whole(&whole, half, v);
+  if (count > 0) memcpy(to, &whole, count * (half ? 2 : 4));
+}
+
+// The vector at `index` of an array of `size` values. Lanes past its end are zero.
+INLINE Floats load(const void *array, long index, long size, int half) {
+  const void *from = element(array, index, half);
+  if (__builtin_expect(index + LANES <= size, 1)) return load_whole(from, half);
+  return load_part(from, size - index, half);
+}
+
+INLINE void store(void *array, long index, long size, int half, Floats v) {
+  void *to = element(array, index, half);
+  if (__builtin_expect(index + LANES <= size, 1)) store_whole(to, half, v);
+  else store_part(to, size - index, half, v);
+}
+
+// For x up to 80. Below -80 it gives zero, since denormal numbers are slow. NaN stays NaN.
+INLINE Floats exponential(Floats x) {
+  const float whole = 0x1.8p23f;  // adding this leaves a rounded integer in the low bits
+  Floats shifted = x * 1.44269504f + whole, n = shifted - whole;
+  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f, series = splat(1.f / 720);
+  series = (((((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1) * r + 1;
+  Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return (Floats)((Ints)(series * power) & ~(x < -80));
+}
+
+INLINE void transpose(Floats square[LANES]) {
+  const Ints low = LANE / 2 + LANE % 2 * LANES, high = low + LANES / 2;
+  UNROLLED for (int round = 1; round < LANES; round *= 2) {
+    Floats zipped[LANES];
+    UNROLLED for (int i = 0; i < LANES / 2; i++) {
+      zipped[2 * i] = __builtin_shuffle(square[i], square[i + LANES / 2], low);
+      zipped[2 * i + 1] = __builtin_shuffle(square[i], square[i + LANES / 2], high);
+    }
+    UNROLLED for (int i = 0; i < LANES; i++) square[i] = zipped[i];
+  }
+}
+
+// A call's working memory. It is kept for the next call, which then meets no page faults.
+typedef struct {
+  long size;
+  ALIGNED char bytes[];
+} Workspace;
+
+static Workspace *spare;
+
+static Workspace *borrow(long size) {
+  Workspace *space = __atomic_exchange_n(&spare, NULL, __ATOMIC_ACQ_REL);
+  if (space && space->size >= size) return space;
+  free(space);
+  if ((space = aligned_alloc(LINE, sizeof(Workspace) + padded(size, LINE)))) space->size = size;
+  return space;
+}
+
+static int give_back(Workspace *space) {
+  free(__atomic_exchange_n(&spare, space, __ATOMIC_ACQ_REL));
+  return DONE;
+}
