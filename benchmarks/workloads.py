@@ -53,7 +53,7 @@ class Workload:
         return [draw.choices(ids, k=length) for length in lengths]
 
     def step_flops(self, rows, decided):
-        """What we compute in a pass with no cache: the last layer's end and the head see few rows."""
+        """Of our pass with no cache, in which the last layer's end and the head see few rows."""
         c = self.config
         hidden, size = c.hidden_size, c.hidden_size // c.num_attention_heads
         width = c.intermediate_size * getattr(c, "num_experts_per_tok", 1)
@@ -87,7 +87,9 @@ def _build(name):
     shared = {"vocab_size": 32000, "num_hidden_layers": 16, "max_position_embeddings": 4096}
     if name == "dense-1b":
         return _random(
-            hf.LlamaConfig(hidden_size=2048, intermediate_size=5632, num_attention_heads=16, **shared)
+            hf.LlamaConfig(
+                hidden_size=2048, intermediate_size=5632, num_attention_heads=16, **shared
+            )
         )
     if name == "moe-1b":
         heads = {"num_attention_heads": 8, "num_key_value_heads": 8}

@@ -15,7 +15,6 @@ from pathlib import Path
 import torch
 
 from denoised.worker.kernels.instructions import Instructions
-from denoised.worker.log import logger
 
 _SOURCES = Path(__file__).parent
 _LIMIT_S = 300
@@ -92,7 +91,6 @@ def _compile(flags: list[str], target: Path) -> None:
     compiler = shlex.split(os.environ.get("CC", "")) or ["gcc"]
     if not shutil.which(compiler[0]):
         raise Unavailable(f"{compiler[0]} is not installed")
-    logger().info("compiling the CPU kernels", folder=str(target.parent))
     command = [*compiler, *flags, str(_SOURCES / "library.c"), "-o", str(target), "-lm"]
     try:
         done = subprocess.run(

@@ -45,7 +45,9 @@ class _Packed:
             return _pad(parts, 1, multiple).view(-1, lanes, parts.shape[2])
 
         rounded = int8.quantize(weight) if rounds else None
-        values = rounded.values if rounded else _pad(_narrow(weight.flatten(0, -2)), 1, _CHUNK_WORDS)
+        values = (
+            rounded.values if rounded else _pad(_narrow(weight.flatten(0, -2)), 1, _CHUNK_WORDS)
+        )
         arrays = {"weights": strips(values).view(torch.int32).transpose(1, 2)}
         if bias is not None:
             arrays["bias"] = strips(bias.float())

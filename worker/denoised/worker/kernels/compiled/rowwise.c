@@ -3,7 +3,8 @@
 INLINE Floats gated(Floats gates, Floats ups, int activation) {
   // The tanh form of GELU is x * sigmoid(this), as SiLU is x * sigmoid(x).
   Floats z = activation == SILU ? gates : gates * (1.59576912f + 0.0713548163f * gates * gates);
-  return gates * ups / (1 + exponential(-larger(splat(-80), z)));
+  Floats small = exponential((Floats)((Ints)z | INT32_MIN));  // of -|z|, which cannot overflow
+  return where(z > 0, gates, gates * small) * ups / (1 + small);
 }
 
 // `weight` may be NULL.

@@ -1,0 +1,96 @@
+"""What bfloat16 and int8 cost in quality, against our float32, on real weights.
+
+    python -m benchmarks.quality
+
+The text is the Python language reference that ships with the interpreter. A causal model predicts
+each next token, and a masked LM a random quarter of the tokens.
+"""
+
+import argparse
+import math
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+
+import torch
+from transformers import AutoTokenizer
+
+from benchmarks.workloads import SMOLLM2
+from denoised.worker.engine.load import load_core
+from denoised.worker.kernels import instructions
+from denoised.worker.options import EngineOptions
+from tests.support import cores
+
+MODELS = (SMOLLM2, "answerdotai/ModernBERT-base")
+FORMS = {
+    "float32": {"dtype": "float32"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "int8": {"dtype": "float32", "quantize": "int8"},
+    "int8 with bfloat16": {"dtype": "bfloat16", "quantize": "int8"},
+}
+LENGTH = 256
+
+
+@dataclass(frozen=True)
+class Figures:
+    agreement: float  # of the most likely token
+    kl: float  # nats a token
+    perplexity: float  # over float32's
+    tokens: int
+
+
+def read_passages(tokenizer, count):
+    """Evenly spread over the text, whose topics repeat some paragraphs."""
+    paragraphs = dict.fromkeys(p for text in topics.values() for p in text.split("\n\n"))
+    words = " ".join(paragraphs).split()
+    starts = range(0, len(words) - LENGTH, len(words) // count)[:count]
+    texts = [" ".join(words[start : start + LENGTH]) for start in starts]
+    return [
+        torch.tensor(ids) for ids in tokenizer(texts, truncation=True, max_length=LENGTH).input_ids
+    ]
+
+
+def predict(core, ids, seed):
+    """Log probabilities at the positions that are scored, and the true tokens there."""
+    if core.card.mask_id is None:
+        logits = cores.logits(core, ids.tolist(), range(1, len(ids) + 1))
+        return logits[:-1].log_softmax(1), ids[1:]
+    hidden = torch.rand(len(ids), generator=torch.Generator().manual_seed(seed)) < 0.25
+    hidden[[0, -1]] = False
+    given = ids.masked_fill(hidden, core.card.mask_id).tolist()
+    return cores.logits(core, given, [len(ids)] * len(ids))[hidden].log_softmax(1), ids[hidden]
+
+
+def measure(model, forms, passages):
+    def load(form):
+        return load_core(EngineOptions(model=model, device="cpu", kv_tokens=1024, **FORMS[form]))
+
+    reference, others = load("float32"), {form: load(form) for form in forms}
+    sums, count = {form: torch.zeros(3, dtype=torch.float64) for form in forms}, 0
+    for seed, ids in enumerate(read_passages(AutoTokenizer.from_pretrained(model), passages)):
+        exact, truth = predict(reference, ids, seed)
+        count += len(truth)
+        for form, core in others.items():
+            gaps = exact - (found := predict(core, ids, seed)[0])
+            same = (exact.argmax(1) == found.argmax(1)).sum()
+            loss = gaps.gather(1, truth[:, None]).sum()
+            sums[form] += torch.stack([same, (exact.exp() * gaps).sum(), loss])
+    means = {form: (total / count).tolist() for form, total in sums.items()}
+    return {f: Figures(same, kl, math.exp(loss), count) for f, (same, kl, loss) in means.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--forms", nargs="+", default=list(FORMS)[1:], choices=list(FORMS)[1:])
+    parser.add_argument("--passages", type=int, default=32, help=f"of {LENGTH} tokens")
+    args = parser.parse_args()
+    for model in args.models:
+        for form, found in measure(model, args.forms, args.passages).items():
+            print(
+                f"{model}, {instructions.detect().name}, {form}, {found.tokens} tokens: top-1 "
+                f"{found.agreement:.1%}, KL {found.kl:.4f}, perplexity {found.perplexity - 1:+.2%}"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+import shutil
+
+import pytest
+import torch
+
+from denoised.worker.kernels import compiled, instructions
+from denoised.worker.kernels.instructions import Instructions
+from denoised.worker.kernels.set import Kernels
+
+torch.set_num_threads(1)
+OWN = instructions.detect()
+KINDS = [Instructions(lanes, vnni) for lanes in (8, 16) for vnni in (False, True)]
+
+
+@pytest.fixture(params=KINDS, ids=lambda kind: kind.name)
+def kind(request, monkeypatch):
+    """Each set of instructions that this CPU can run, as if it had no more."""
+    kind = request.param
+    if OWN is None or kind.lanes > OWN.lanes or (kind.vnni and kind != OWN):
+        pytest.skip(f"this CPU lacks {kind.name}")
+    if not shutil.which("gcc"):
+        pytest.skip("needs gcc")
+    monkeypatch.setattr(instructions, "detect", lambda: kind)
+    return kind
+
+
+@pytest.fixture
+def kernels(kind):
+    return Kernels(**{operation: form for operation, (_, form) in compiled.forms(kind).items()})
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(1)

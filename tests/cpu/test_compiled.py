@@ -1,0 +1,128 @@
+"""The compiled kernels at awkward sizes, against float64 and the plain forms."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from denoised.worker.kernels import int8, plain, probes
+from denoised.worker.kernels.choose import choose_backend
+from denoised.worker.kernels.experts import experts
+from denoised.worker.kernels.probes import HeadSizes, Sizes, relative_error
+from denoised.worker.kernels.scores import Scores, summarise
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_form_passes_its_check(kind, dtype):
+    checks = choose_backend("cpu", dtype).checks
+    assert [check for check in checks.values() if check.failure] == []
+    assert checks["attend"].form == checks["int8_experts"].form == f"c-{kind.name}"
+
+
+def shapes():
+    """Rows, inputs, outputs and threads, on each side of the sizes of tiles, blocks and bands."""
+    draw = random.Random(0)
+    yield from [(0, 8, 2, 1), (1, 1, 2, 3), (600, 150, 320, 2), (300, 1200, 128, 3)]
+    for _ in range(16):
+        yield (
+            draw.randint(1, 40),
+            draw.randint(1, 700),
+            2 * draw.randint(1, 200),
+            draw.randint(1, 5),
+        )
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_linear_loses_nothing_of_float32(kernels, stored):
+    for rows, inputs, outputs, threads in shapes():
+        x, bias = torch.randn(inputs, rows).T, torch.randn(outputs)
+        weight = (torch.randn(outputs, inputs) * inputs**-0.5).to(stored).float()
+        layer, exact = kernels.linear(weight, bias), x.double() @ weight.double().T + bias
+        torch.set_num_threads(threads)
+        got = layer(x), layer.gated(x, "gelu")
+        torch.set_num_threads(1)
+        gates, ups = exact.chunk(2, 1)
+        wanted = exact, F.gelu(gates, approximate="tanh") * ups
+        torch.testing.assert_close(got, wanted, atol=3e-5, rtol=1e-5, check_dtype=False)
+
+
+def test_int8_rounds_as_the_plain_form_does(kernels):
+    for rows, inputs, outputs, _ in list(shapes())[1:]:
+        x, weight, bias = (
+            torch.randn(rows, inputs),
+            torch.randn(outputs, inputs),
+            torch.randn(outputs),
+        )
+        got = kernels.int8_linear(weight, bias)(x)
+        assert relative_error(got, int8.linear(weight, bias)(x)) < 1e-3  # a tie may fall either way
+
+
+@pytest.mark.parametrize("operation", ["linear", "int8_linear"])
+def test_a_row_is_untouched_by_its_batch_even_by_nan(kernels, operation):
+    layer = getattr(kernels, operation)(torch.randn(100, 700).bfloat16().float(), None)
+    x = torch.randn(50, 700)
+    x[3, 699], x[4, 0], x[5] = torch.nan, torch.inf, 0
+    together = layer(x)
+    assert not together[3:5].isfinite().any() and not together[5].any()
+    assert together[6:].equal(torch.cat([layer(row[None]) for row in x[6:]]))
+
+
+@pytest.mark.parametrize(("rows", "threads"), [(1, 4), (700, 3)])
+def test_experts_with_very_uneven_loads(kernels, rows, threads):
+    gate_up, down, x = torch.randn(9, 2 * 21, 70) / 8, torch.randn(9, 70, 21), torch.randn(rows, 70)
+    shares, chosen = (torch.randn(rows, 9) + torch.arange(9)).softmax(1).topk(3)
+    wanted = experts(gate_up.double(), down.double(), "silu")(x.double(), chosen, shares)
+    layer = kernels.experts(gate_up, down, "silu")
+    torch.set_num_threads(threads)
+    assert relative_error(layer(x, chosen, shares), wanted) < 1e-6
+
+
+def test_attention_at_other_sizes_of_head_and_prompt(kernels):
+    heads = (
+        HeadSizes(7, 1, 20, 10),
+        HeadSizes(4, 2, 128, 32, True),
+        HeadSizes(2, 2, 6, 1, slides=True),
+    )
+    sizes = Sizes(heads=heads, prompts=(1, 17, 64, 65, 200))
+    assert probes.measure_error("attend", kernels.attend, CPU, torch.float32, sizes) < 2e-6
+
+
+def test_the_gate_at_extreme_values(kernels):
+    gates = torch.tensor([-1e30, -200, -80, -1e-30, 0, 1e-30, 80, 200, 1e10, torch.nan])
+    x = torch.cat([gates, torch.ones(10)])[None]
+    for activation in ("silu", "gelu"):
+        got = kernels.gate(x, activation)
+        torch.testing.assert_close(got, plain.gate(x, activation), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_summaries_of_a_large_vocabulary(kernels, dtype):
+    logits = (torch.randn(4, 150_001) * 4).to(dtype)
+    logits[3, 777] = torch.nan
+    scores = Scores(logits, torch.tensor([1, 1e6, 0.01, 1]), banned=150_000)
+    got, wanted = kernels.summarise(scores, True), summarise(scores, True)
+    assert got[0][:3].equal(wanted[0][:3])
+    torch.testing.assert_close(got[1:], wanted[1:], equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])  # the second has many ties
+@pytest.mark.parametrize("spread", [0.05, 5])
+def test_filters_keep_what_a_full_sort_keeps(kernels, dtype, spread):
+    size, banned = 20_011, 7
+    cases = [(k, p) for k in (1, 40, 5000, size - 1, size) for p in (0, 0.3, 0.95, 1)]
+    logits = (torch.randn(len(cases), size) * spread).to(dtype)
+    logits[:, banned] = 50
+    scores = Scores(logits, torch.full([len(cases)], 1.25), banned)
+    top_k, top_p = torch.tensor(cases).T
+    floors = kernels.floor(scores, scores.values().logsumexp(1), top_k, top_p)
+    for row, floor, (k, p) in zip(logits.double(), floors, cases, strict=True):
+        ranked = row[torch.arange(size) != banned].sort(descending=True).values
+        mass = (ranked[:k] * 1.25).softmax(0)
+        before = mass.cumsum(0) - mass
+        # float32 may put the boundary a hair to either side.
+        edges = [max(1, int((before < p + e).sum())) if p < 1 else len(mass) for e in (-1e-5, 1e-5)]
+        fewest, most = ((ranked >= ranked[edge - 1]).sum() for edge in edges)
+        assert fewest <= (ranked >= floor).sum() <= most, (k, p)
