@@ -1,8 +1,11 @@
 """URLs, logins and TLS, and that no password shows."""
 
+import json
 import os
 import subprocess
 import sys
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 from urllib.parse import quote
 
 import psutil
@@ -16,6 +19,7 @@ from denoised.protocol.place import Place
 from denoised.protocol.server import Server
 from denoised.protocol.url import read_url
 from tests.support.checks import check_stream
+from tests.support.gateways import GatewayProcess
 from tests.support.server import RedisServer, free_port
 from tests.support.waiting import wait_for
 
@@ -101,19 +105,20 @@ def pems(tmp_path_factory):
     return {name: str(folder / name) for name in blobs}
 
 
+def tls_only(pems, port, **more):
+    """The options of a server that wants a client certificate."""
+    files = {"tls_cert_file": "server", "tls_key_file": "server", "tls_ca_cert_file": "ca"}
+    options = {name: pems[pem] for name, pem in files.items()} | {"tls_port": port} | more
+    pairs = [(f"--{name.replace('_', '-')}", str(value)) for name, value in options.items()]
+    return [word for pair in pairs for word in pair]
+
+
 @pytest.fixture(scope="module")
 def tls_port(pems):
-    """Of a server that wants a client certificate and a user, and that can evict jobs."""
-    options = {
-        "tls-port": (port := free_port()),
-        "tls-cert-file": pems["server"],
-        "tls-key-file": pems["server"],
-        "tls-ca-cert-file": pems["ca"],
-        "maxmemory-policy": "volatile-lru",
-        "requirepass": "other",
-    }
-    words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
-    with RedisServer(*words) as server:
+    """Of a server that also wants a user, and that can evict jobs."""
+    port = free_port()
+    options = tls_only(pems, port, maxmemory_policy="volatile-lru", requirepass="other")
+    with RedisServer(*options) as server:
         server.call("ACL", "SETUSER", "ann", "on", f">{AWKWARD}", "~*", "+@all", "-config")
         yield port
 
@@ -137,6 +142,48 @@ def test_a_job_runs_over_tls_by_settings_and_by_url(pems, tls_port, queue, start
     assert subprocess.run(command, env=variables, capture_output=True).stdout == b"abc\n"
     [warning] = worker.logged("server can evict jobs")
     assert "volatile-lru" in warning["reason"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("topology", ["sentinel", "cluster"])
+def test_every_program_finds_the_queue_over_tls(pems, topology, start_worker, tmp_path):
+    port, watch = free_port(), free_port()
+    with ExitStack() as stack:
+        if topology == "cluster":
+            mode = {"cluster_enabled": "yes", "tls_cluster": "yes", "cluster_port": free_port()}
+            server = stack.enter_context(RedisServer(*tls_only(pems, port, **mode)))
+            server.call("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+            wait_for(lambda: b"cluster_state:ok" in server.call("CLUSTER", "INFO"))
+            url = f"rediss+cluster://127.0.0.1:{port}"
+        else:
+            server = stack.enter_context(RedisServer(*tls_only(pems, port)))
+            lines = f"""
+                sentinel monitor jobs 127.0.0.1 {port} 1
+                user default off
+                user bob on >hunter3 +sentinel|master +sentinel|get-master-addr-by-name
+            """
+            options = tls_only(pems, watch, tls_replication="yes")
+            stack.enter_context(RedisServer(*options, sentinel=lines))
+            login = "sentinel_username=bob&sentinel_password=hunter3"
+            url = f"rediss+sentinel://127.0.0.1:{watch}/jobs/2?{login}"
+        place = {f"redis_tls_{name}": pems[name] for name in ("ca", "cert", "key")}
+        place |= {"redis_url": url, "queue": "default"}
+        start_worker(**place)
+        gateway = stack.enter_context(GatewayProcess(tmp_path, **place))
+        with closing(HTTPConnection("127.0.0.1", gateway.port, timeout=60)) as connection:
+            body = json.dumps({"model": "scripted", "prompt": "go", "max_tokens": 3})
+            connection.request(
+                "POST", "/v1/completions", body, {"Content-Type": "application/json"}
+            )
+            assert json.load(connection.getresponse())["choices"][0]["text"] == "abc"
+        variables = {f"DENOISED_{name.upper()}": value for name, value in place.items()}
+        command = [*DENOISED, "status", "--all", "--json"]
+        done = subprocess.run(command, env=os.environ | variables, capture_output=True)
+        assert ([len(queue["workers"]) for queue in json.loads(done.stdout)], done.stderr) == (
+            [1],
+            b"",
+        )
+        assert "hunter" not in gateway.output
 
 
 @pytest.mark.parametrize(

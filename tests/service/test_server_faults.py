@@ -5,12 +5,13 @@ import signal
 import pytest
 import redis
 
-from denoised.client import Client, JobLost, Overloaded
+from denoised.client import Client, JobLost, Overloaded, ServerUnavailable
 from tests.support.bare import key, read_events
 from tests.support.checks import Traffic, check_stream, stalled
 from tests.support.proxy import LossyProxy
 from tests.support.scripted import STALL_AFTER, letters
 from tests.support.server import RedisServer
+from tests.support.topologies import replicated
 from tests.support.waiting import wait_for
 
 
@@ -82,6 +83,31 @@ def test_a_job_goes_on_from_what_a_failover_kept(bare, client, queue, start_work
         pipe.execute()
 
     assert (check_stream(job).text, job.info().attempt) == (letters(100), 1)
+
+
+def test_a_name_that_moves_to_a_new_primary_is_followed(queue, start_worker):
+    """A link to a socket stands in for a managed service's host name."""
+    at_once = ("--repl-diskless-sync-delay", "0")
+    with RedisServer(*at_once, tcp=True) as old, RedisServer(*at_once, tcp=True) as new:
+        new.call("REPLICAOF", "127.0.0.1", old.port)
+        (name := old.folder / "primary.sock").symlink_to(old.socket)
+        with Client(f"unix://{name}", queue) as client:
+            start_worker(redis_url=f"unix://{name}")
+            traffic = Traffic(client, tokens=50)
+            replicated(old)
+            old.call("FAILOVER")
+            wait_for(lambda: new.call("ROLE")[0] == b"master")
+            (old.folder / "next.sock").symlink_to(new.socket)
+            (old.folder / "next.sock").replace(name)
+            traffic.check()
+
+
+def test_a_primary_that_wants_a_replica_is_an_outage(server, queue):
+    server.call("CONFIG", "SET", "min-replicas-to-write", 1)
+    with Client(server.url, queue, reconnect_s=0) as client:
+        with pytest.raises(ServerUnavailable, match="not taking calls: NOREPLICAS"):
+            client.submit("go")
+        assert client.status().waiting == 0
 
 
 def test_a_full_server_refuses_new_jobs_and_lets_the_rest_end(bare, client, start_worker):

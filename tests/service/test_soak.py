@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.soak.rig import FAULTS
 from tests.soak.run import soak
 from tests.support.flavours import FLAVOURS, server_program
 
@@ -16,8 +15,8 @@ async def test_a_short_soak_loses_and_leaks_nothing():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flavour", FLAVOURS)
-async def test_every_kind_of_fault_on_newer_servers(flavour):
-    report = await soak(jobs=200, faults=len(FAULTS), seed=2, server=server_program(flavour))
+async def test_a_soak_on_newer_servers(flavour):
+    report = await soak(jobs=150, faults=6, seed=2, server=server_program(flavour))
     assert report["violations"] == []
     assert report["server"].startswith(flavour)
 

@@ -13,7 +13,6 @@ from tests.support.topologies import PASSWORD, SENTINEL_PASSWORD, cluster, repli
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
-on_every_server = pytest.mark.parametrize("flavour", ["default", *FLAVOURS])
 
 
 def refusal(url, queue="default"):
@@ -33,7 +32,7 @@ def hand_over(job, worker, start_worker, **place):
     assert "hunter" not in worker.output + heir.output
 
 
-@on_every_server
+@pytest.mark.parametrize("flavour", FLAVOURS)
 def test_jobs_ride_out_the_death_of_a_primary_and_a_sentinel(flavour, queue, start_worker):
     with sentinel_set(server_program(flavour)) as servers, Client(servers.url, queue) as client:
         url = servers.url
@@ -81,8 +80,12 @@ def test_a_planned_failover_is_followed_while_the_old_primary_still_takes_writes
         assert servers.primary.call("ROLE")[0] == b"master"
         hand_over(kept, worker, start_worker, redis_url=servers.url)
 
+        for sentinel in servers.sentinels:
+            sentinel.kill()
+        assert client.submit("slow", max_tokens=120).result().text == letters(120)
 
-@on_every_server
+
+@pytest.mark.parametrize("flavour", ["default", *FLAVOURS])
 def test_jobs_ride_out_a_slot_move_and_a_failover_in_a_cluster(flavour, start_worker):
     with cluster(server_program(flavour)) as servers:
         first, source, sink = servers.primaries

@@ -42,6 +42,10 @@ class Node:
                     await self._connect(connection)
                 async with asyncio.timeout(self._timeout_s):
                     return await _exchange(connection, command)
+            except exceptions.ReadOnlyError:
+                # It has been demoted, and its name may lead to the new primary by now.
+                await connection.disconnect(nowait=True)
+                raise
             finally:
                 self._idle.append(connection)
 

@@ -8,14 +8,9 @@ from denoised.protocol.outage import ServerDown, ServerFault
 from denoised.protocol.url import Target
 
 # Error wording differs between servers, so where there is a code word, only that is matched.
-_PASSING_CODES = ("UNBLOCKED", "BUSY", "MISCONF", "NOREPLICAS")
-_PASSING = (
-    OSError,
-    exceptions.ConnectionError,
-    exceptions.TimeoutError,
-    exceptions.ReadOnlyError,
-    exceptions.ClusterDownError,
-)
+_NOT_READY_CODES = ("UNBLOCKED", "BUSY", "MISCONF", "NOREPLICAS")
+_NOT_READY = (exceptions.BusyLoadingError, exceptions.ReadOnlyError, exceptions.ClusterDownError)
+_UNREACHABLE = (OSError, exceptions.ConnectionError, exceptions.TimeoutError)
 _CHECK_URL = "check the URL (--redis-url, DENOISED_REDIS_URL)"
 _MISTAKEN = {
     "cluster support disabled": "is not in a cluster. Use a redis:// URL.",
@@ -42,7 +37,9 @@ def translate(error: Exception, target: Target, address: str, role: str = "serve
         return ServerFault(f"{server} is part of a cluster. Use a redis+cluster:// URL.", "MOVED")
     if isinstance(error, exceptions.AskError | exceptions.TryAgainError):
         return ServerDown(f"{server} is moving the queue's slot. The queue waits until it has.")
-    if isinstance(error, _PASSING) or code in _PASSING_CODES:
+    if isinstance(error, _NOT_READY) or code in _NOT_READY_CODES:
+        return ServerDown(f"{server} is not taking calls: {answer}.")
+    if isinstance(error, _UNREACHABLE):
         cause, advice = _cause(error, answer, target)
         return ServerDown(f"Cannot reach the {role} at {address} ({cause}). {advice}.")
     if isinstance(error, exceptions.InvalidResponse):
