@@ -1,14 +1,12 @@
 """The playground: its routes, and the page itself in Chromium."""
 
-import os
 import re
-import shutil
-import subprocess
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.gateway.web import frames, http, post, said
+from tests.support.browser import browser as browser  # a fixture
 from tests.support.parrot import PAUSE
 from tests.support.scripted import letters
 from tests.support.waiting import wait_for
@@ -32,23 +30,6 @@ def test_frames_never_split_a_character(gateway, parrot):
     cells = dict(change for frame in run for change in frame["changes"])
     assert "".join(cells[n] for n in range(run[-1]["length"])) == run[-1]["ending"]["text"] == text
     assert run[-1]["length"] == run[-1]["ending"]["tokens"] > len(text)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    def find():
-        names = (os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome")
-        return next(filter(None, map(shutil.which, names)), None)
-
-    if not find() and shutil.which("apt-get"):
-        apt = [*(["sudo", "-n"] if os.geteuid() else []), "apt-get", "-qq"]
-        subprocess.run([*apt, "update"], check=True)
-        subprocess.run([*apt, "install", "-y", "--no-install-recommends", "chromium"], check=True)
-    if not find():
-        pytest.skip("Put chromium on PATH, or name it in the variable CHROMIUM.")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=find())
 
 
 @pytest.fixture

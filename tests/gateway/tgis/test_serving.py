@@ -1,9 +1,11 @@
 """Keys, TLS, limits, health, and callers or workers that go away."""
 
+import json
 import signal
 import socket
 
 import grpc
+import numpy as np
 import pytest
 import trustme
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse, HealthListRequest
@@ -11,10 +13,12 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
+from safetensors.numpy import save_file
 
 from denoised.gateway.tgis import generation_pb2 as pb
 from tests.gateway.tgis.stub import Stub, joined, refusal
 from tests.support.scripted import STALL_AFTER, letters
+from tests.support.tiny_models import build_chat_model
 from tests.support.waiting import wait_for
 
 
@@ -114,6 +118,10 @@ def test_health_follows_the_workers_and_a_death_is_only_a_pause(site):
         first.kill()
         assert joined([*seen, *stream]).text == letters(30)
 
+        assert tgis.generate("hi", "new").text == letters(20)
+        site.worker(queue="other", served_name="new", max_output_tokens=2)
+        assert tgis.generate("hi", "new").text == letters(2)  # at once, and not from the default
+
         # A drain finishes the open calls, and is not held up by the watch.
         stream = tgis.stream("slow", stopping={"max_new_tokens": 100})
         seen = [next(stream)]
@@ -144,3 +152,23 @@ def test_a_port_that_is_taken_is_not_shared(site):
         gateway = site.gateway(grpc_port=taken.getsockname()[1])
         assert gateway.process.wait(60) != 0
     assert "--grpc-port" in gateway.output and "Traceback" not in gateway.output
+
+
+@pytest.mark.slow
+def test_an_adapter_by_any_of_its_three_fields(site, tmp_path):
+    (folder := tmp_path / "lora").mkdir()
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    at, draw = "base_model.model.model.layers.0.self_attn.o_proj", np.random.default_rng(0).random
+    weights = {f"{at}.lora_A.weight": draw((2, 48), "f"), f"{at}.lora_B.weight": draw((48, 2), "f")}
+    save_file(weights, folder / "adapter_model.safetensors")
+    gateway = site.gateway()
+    site.worker(build_chat_model(tmp_path / "base"), lora=[f"team/a={folder}"])
+
+    options = {"temperature": 0, "max_tokens": 20, "skip_special_tokens": True}
+    expected = site.client().submit("The sky", adapter_id="team/a", **options).result(60).text
+    with Stub(gateway) as tgis:
+        assert tgis.generate("The sky").text != expected
+        for field in ("adapter_id", "prefix_id", "model_id"):
+            answer = tgis.call("Generate", requests=[{"text": "The sky"}], **{field: "team/a"})
+            assert answer.responses[0].text == expected

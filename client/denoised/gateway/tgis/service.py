@@ -75,21 +75,14 @@ class Service:
     async def _model(self, name: str) -> Model:
         """TGIS ignores `model_id`, so its clients send anything. That works with one model."""
         directory = self._gateway.directory
-        if self._is_stray(name):
-            return await directory.find(None)
         try:
+            # A miss reads the queues again, so a model that has just joined is never passed over.
             return await directory.find(name)
         except GatewayError as error:
-            if error.code == "model_not_found" and self._is_stray(name):  # the list was stale
-                return await directory.find(None)
-            raise
-
-    def _is_stray(self, name: str) -> bool:
-        directory = self._gateway.directory
-        models = directory.models()
-        known = {status.model.name for status in directory.statuses() if status.model}
-        known |= {model.name for model in models}
-        return name not in known and len({model.info.name for model in models}) == 1
+            served = {model.info.name for model in directory.models()}
+            if error.code != "model_not_found" or len(served) != 1:
+                raise
+        return await directory.find(None)
 
     @asynccontextmanager
     async def _run(
