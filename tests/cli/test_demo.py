@@ -28,8 +28,9 @@ def test_the_tour_runs_to_its_end_and_leaves_nothing(shell, masked_model, chat_m
     children = children_of(running)
     assert running.wait() == 0
     assert "▨" in running.output
-    assert len(re.findall(r"chat-[12] · ", running.output)) == 5
+    assert len(re.findall(r"chat-[12] · ", running.output)) == 6
     assert "· aborted" in running.output
+    assert re.search(r"In Python: Person\(name=.*, age=\d+, city=", running.output)
     assert (alive(children), list(shell.folder.glob("denoised-*"))) == ([], [])
 
 
@@ -61,5 +62,6 @@ def test_the_real_demo_gives_sensible_answers(shell):
     assert running.wait() == 0
     for expected in ("Tuesday, Wednesday", "William Shakespeare", "hydrogen", "Paris", "· aborted"):
         assert expected in running.output
+    assert "Person(name='Ada', age=36, city='London')" in running.output
     assert set(re.findall(r"(chat-\d) · ", running.output)) == {"chat-1", "chat-2"}
     assert alive(children) == []

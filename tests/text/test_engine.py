@@ -1,5 +1,7 @@
 """The in-process `Engine`, with transformers as the oracle."""
 
+import json
+import re
 import subprocess
 import sys
 
@@ -10,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from denoised.worker import Engine, JobError, LoadError
 from denoised.worker.messages import Failure, StepReport
 from tests.support.tiny_models import MASK_ID, build_chat_model, build_masked_model
+from tests.text.samples import tool
 
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
 GREEDY = {"temperature": 0, "max_tokens": 12}
@@ -112,3 +115,25 @@ def test_an_unknown_option_is_refused(folder):
 def test_importing_the_package_loads_no_torch():
     code = "import sys, denoised.worker; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_a_stop_string_ends_the_job_and_frees_the_engine(engine):
+    endless = {"temperature": 0, "max_tokens": 4000, "ignore_eos": True}
+    (free,) = engine.generate(["The queue"], **endless | {"max_tokens": 40})
+    stop = next(found for found in re.findall(r"[ -~]{2}", free.text[5:]))
+    (reply,) = engine.generate(["The queue"], stop=[stop], **endless)
+    assert (reply.text, reply.stop_sequence) == (free.text.partition(stop)[0], stop)
+    assert not engine._core.busy
+
+
+@pytest.mark.parametrize("style", ["hermes", "gemma"])
+def test_a_masked_model_reasons_within_its_budget_and_then_calls(tmp_path, style):
+    engine = Engine(build_masked_model(tmp_path, tools=style), dtype="float32", device="cpu")
+    schema = {"properties": {"to": {"enum": ["a", "b"]}}, "required": ["to"]}
+    tools = [tool("go", schema | {"additionalProperties": False})]
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    options |= {"thinking": True, "max_thinking_tokens": 5, "max_tokens": 192, "seed": 1}
+    (reply,) = engine.generate([CHAT], **options)
+    (call,) = reply.chat.tool_calls
+    assert (call.name, json.loads(call.arguments)["to"] in "ab") == ("go", True)
+    assert reply.usage.reasoning_tokens <= 5 + 3  # a character is finished

@@ -257,5 +257,5 @@ def test_a_schema_cannot_make_gemmas_grammar_explode():
 
     parts = {f"p{n}": {"$ref": "#/$defs/d", "minLength": n} for n in range(300)}
     job["tools"] = [tool("f", {"properties": parts, "$defs": {"d": {"title": "x" * 15_000}}})]
-    with pytest.raises(JobError, match="4,000,000 characters"):
+    with pytest.raises(JobError, match="1,048,576 characters"):
         opened(tool_front("gemma", context_length=10**6), HELLO, source=job)

@@ -1,16 +1,17 @@
 """Held-back text, scores and half-parsed chats, when a real worker is killed in mid-stream."""
 
 import json
+import re
 
 import pytest
 
 from denoised.client import Client
 from denoised.protocol.events import ChatOutput, ToolCall
 from tests.support.parrot import PAUSE, score_at
-from tests.support.tiny_models import byte_level_tokenizer
+from tests.support.tiny_models import build_chat_model, byte_level_tokenizer
 from tests.support.waiting import wait_for
 from tests.support.workers import PARROT, Fleet
-from tests.text.samples import check_sums, tool
+from tests.text.samples import HELLO, check_sums, tool
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"x": "é"}}\n</tool_call>'
 TURN = f"<think>\nhm, so\n</think>\n\nHere:\n{CALL}\n{CALL}"
@@ -79,3 +80,28 @@ def test_every_token_keeps_its_score(streams, name):
 def test_a_job_aborted_between_workers_keeps_the_calls_that_were_sent(streams):
     reply = streams["aborted"][-1]
     assert (reply.finish_reason, len(reply.chat.tool_calls)) == ("aborted", 1)
+
+
+@pytest.mark.slow
+def test_a_real_model_goes_on_with_the_same_seeded_call(client, start_worker, tmp_path):
+    model = build_chat_model(tmp_path, tools="hermes")
+    schema = {
+        "properties": {"x": {"type": "string", "pattern": "^[xyz]{1500}$"}},
+        "required": ["x"],
+    }
+    options = {"tools": [tool("f", schema | {"additionalProperties": False})], "seed": 5}
+    options |= {"tool_choice": "required", "parallel_tool_calls": False, "stop": ["xyq"]}
+    options |= {"max_tokens": 4000, "max_thinking_tokens": 9, "logprobs": 1}
+    first = start_worker(model, dtype="float32", lease_s=2)
+    job = client.submit(HELLO, **options)
+    wait_for(lambda: job.info().final_tokens > 100)
+    first.kill()
+    second = start_worker(model, dtype="float32")
+
+    check_sums(list(job.events(timeout=120)))
+    reply, undisturbed = job.result(), client.submit(HELLO, **options).result()
+    assert second.logged("job started")[0]["resumed_after"] > 100
+    assert re.fullmatch("[xyz]{1500}", json.loads(reply.chat.tool_calls[0].arguments)["x"])
+    assert (reply.token_ids, reply.chat) == (undisturbed.token_ids, undisturbed.chat)
+    scores = [detail.logprob for detail in undisturbed.logprobs]
+    assert [detail.logprob for detail in reply.logprobs] == pytest.approx(scores, abs=1e-3)

@@ -18,6 +18,7 @@ from denoised.cli.screen import err, note
 from denoised.cli.server import private_server
 from denoised.cli.session import connect, run_with
 from denoised.client import AsyncClient
+from denoised.protocol.cpus import usable_cpus
 from denoised.protocol.place import private_url
 from denoised.protocol.settings import QueueSettings
 
@@ -33,7 +34,7 @@ class _Worker:
 
 
 def demo(settings: Annotated[QueueSettings, Flags()]) -> None:
-    """Take a tour with two small models. It shows infill, shared chats and an abort."""
+    """Take a tour with two small models. It shows infill, chats, an abort and a JSON schema."""
     require_extra("worker")
     unwind_on_signals()
     with ExitStack() as stack:
@@ -62,7 +63,7 @@ def _start(
         "name": name,
         "model": model,
         "max_batch": max_batch,
-        "threads": max(1, min(8, (os.cpu_count() or 2) // 2)),
+        "threads": max(1, min(8, usable_cpus() // 2)),
         "kv_tokens": 16_384,  # by default each would size its pool as if it were alone
         "drain_s": 0,
         "log_format": "console",
@@ -96,6 +97,7 @@ async def _tour(gaps: AsyncClient, chat_settings: QueueSettings) -> None:
         await tour.fill_gaps(gaps)
         await tour.share_chats(chat)
         await tour.abort_a_job(chat)
+        await tour.follow_a_schema(chat)
 
 
 async def _until_joined(client: AsyncClient, workers: int) -> None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
+from pydantic import BaseModel, Field
 from rich.console import Group
 from rich.live import Live
 from rich.padding import Padding
@@ -26,6 +27,13 @@ QUESTIONS = (
     "Say hello to a new colleague.",
 )
 LONG_JOB, LONG_TOKENS, ABORT_AFTER = "Tell a very long story about a lighthouse.", 2000, 30
+RECORD_JOB = "Ada is 36 years old and lives in London. Give her name, age and city as JSON."
+
+
+class Person(BaseModel):
+    name: str = Field(max_length=20)
+    age: int = Field(ge=0, le=150)
+    city: str = Field(max_length=20)
 
 
 async def fill_gaps(client: AsyncClient) -> None:
@@ -77,6 +85,20 @@ async def abort_a_job(client: AsyncClient) -> None:
         f"and the job ended {1000 * (ended_s - sent_s):,.0f} ms later.",
         soft_wrap=True,
     )
+
+
+async def follow_a_schema(client: AsyncClient) -> None:
+    out.line()
+    await _heading(client, "4. Output that fits a schema", "The schema is a pydantic model.")
+    job = await client.submit(
+        _chat(RECORD_JOB), response_model=Person, max_tokens=600, temperature=0
+    )
+    view = JobView()
+    with _showing({RECORD_JOB: view}):
+        async for event in job.events():
+            view.feed(event)
+    out.print(plain(f"In Python: {(await job.result()).parsed!r}"), soft_wrap=True)
+    await job.forget()
 
 
 async def _watch(job: AsyncJob, view: JobView) -> AsyncIterator[ServingEvent]:

@@ -8,7 +8,7 @@ from denoised.worker.errors import JobError
 from denoised.worker.text.constraints import with_options
 from denoised.worker.text.vocabulary import Vocabulary
 
-_MOST_CHARS = 4_000_000
+_MOST_CHARS = 2**20  # as in the engine, but met before the memory is spent
 _ANYTHING = "/(?s:.*)/"
 
 
