@@ -3,8 +3,8 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
 from itertools import accumulate
 from typing import Any, Self
 
@@ -65,10 +65,9 @@ class Gateway:
         """
         orders = [_completed(order, model, caller) for order in orders]
         self._check_size(orders)
-        with self._admit(model.queue, _ids(orders)) as group:
+        async with self._admit(model.queue, _ids(orders)) as group:
             await self._send(model.queue, orders)
             try:
-                group.start()
                 yield group
             finally:
                 self.later(self._tidy(group, forget=not (keep or self.settings.keep_replies)))
@@ -82,8 +81,7 @@ class Gateway:
     @asynccontextmanager
     async def follow(self, queue: Queue, rid: str) -> AsyncIterator[Group]:
         """Follow a job from its start. Leaving does nothing to it."""
-        with self._admit(queue, [rid]) as group:
-            group.start()
+        async with self._admit(queue, [rid]) as group:
             yield group
 
     def later(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -106,8 +104,8 @@ class Gateway:
             message = f"The request's {len(orders)} jobs take over {limit} bytes, the limit"
             raise invalid(f"{message} ({_MAX_GROWTH} times max_body_bytes). Split it.")
 
-    @contextmanager
-    def _admit(self, queue: Queue, ids: list[str]) -> Iterator[Group]:
+    @asynccontextmanager
+    async def _admit(self, queue: Queue, ids: list[str]) -> AsyncIterator[Group]:
         if len(self._groups) >= (limit := self.settings.max_requests):
             message = f"This gateway has {limit} open requests, the limit (max_requests)."
             raise TooManyRequests("overloaded", message)
@@ -117,7 +115,7 @@ class Gateway:
             yield group
         finally:
             self._groups.discard(group)
-            group.stop()
+            await group.close()
 
     async def _send(self, queue: Queue, orders: Sequence[Order]) -> None:
         """Submit all of the jobs, or abort those that may have arrived."""

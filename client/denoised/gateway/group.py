@@ -1,17 +1,18 @@
 """The jobs of one request, followed as one."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Self
 
-from denoised.client import Delta, Error, Reply, Snapshot, SubmitOptions
+from denoised.client import Delta, Error, Reply, ServingEvent, Snapshot, SubmitOptions
 from denoised.client._options import Prompt
 from denoised.gateway.errors import GatewayError, from_event, invalid, translate
 from denoised.gateway.queue import Queue
 
 Output = Delta | Snapshot | Reply
+_Events = AsyncGenerator[ServingEvent, None]
 
 _READ_AHEAD = 8  # events. The rest wait on the server, so a slow caller costs no memory
 
@@ -35,6 +36,7 @@ class Group:
     """Iterate it for `(index, event)` until every job has its reply.
 
     A job's `error`, the request's deadline and the gateway's stop all raise GatewayError.
+    After that, or a cancelled wait, it gives no more.
     """
 
     def __init__(self, queue: Queue, ids: Sequence[str], deadline: float) -> None:
@@ -42,48 +44,65 @@ class Group:
         self.ids = list(ids)
         self.deadline = deadline
         self.ended: dict[str, Reply | Error] = {}
-        self._open = len(ids)
+        jobs = [queue.patient.job(rid).events(timeout=None) for rid in ids]
+        self._places = {rid: index for index, rid in enumerate(ids)}
+        # A lone job needs no task and no queue, which saves every event a turn of the loop.
+        self._events = jobs[0] if len(jobs) == 1 else _merged(jobs)
         self._fault: GatewayError | None = None
-        self._events: asyncio.Queue[tuple[int, Output] | GatewayError] = asyncio.Queue(_READ_AHEAD)
-        self._readers: list[asyncio.Task[None]] = []
+        self._wait: asyncio.Timeout | None = None
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> tuple[int, Output]:
-        if not self._open:
+        if len(self.ended) == len(self.ids):
             raise StopAsyncIteration
-        item = self._fault or await self._events.get()
-        if isinstance(item, GatewayError):
-            raise item
-        self._open -= isinstance(item[1], Reply)
-        return item
+        if self._fault:
+            raise self._fault
+        try:
+            async with asyncio.timeout(None) as self._wait:
+                event = await anext(self._events)
+        except Exception as error:
+            raise self._fault or translate(error) from None
+        finally:
+            self._wait = None
+        if isinstance(event, Reply | Error):
+            self.ended[event.rid] = event
+        if isinstance(event, Error):
+            raise from_event(event)
+        return self._places[event.rid], event
 
     async def replies(self) -> list[Reply]:
         """Wait for all replies, and give them in the order of the jobs."""
         found = {index: event async for index, event in self if isinstance(event, Reply)}
         return [found[index] for index in sorted(found)]
 
-    def start(self) -> None:
-        self._readers = [asyncio.create_task(self._read(*job)) for job in enumerate(self.ids)]
-
-    def stop(self) -> None:
-        for reader in self._readers:
-            reader.cancel()
-
     def fail(self, fault: GatewayError) -> None:
         """End the iteration with this error, ahead of any events."""
         self._fault = fault
-        if not self._events.full():
-            self._events.put_nowait(fault)
+        if self._wait and not self._wait.expired():
+            self._wait.reschedule(0)
 
-    async def _read(self, index: int, rid: str) -> None:
+    async def close(self) -> None:
+        await self._events.aclose()
+
+
+async def _merged(jobs: Sequence[_Events]) -> _Events:
+    ready: asyncio.Queue[ServingEvent | Exception] = asyncio.Queue(_READ_AHEAD)
+
+    async def read(events: _Events) -> None:
         try:
-            async with aclosing(self.queue.patient.job(rid).events(timeout=None)) as events:
+            async with aclosing(events):
                 async for event in events:
-                    if isinstance(event, Reply | Error):
-                        self.ended[rid] = event
-                    item = from_event(event) if isinstance(event, Error) else (index, event)
-                    await self._events.put(item)
+                    await ready.put(event)
         except Exception as error:
-            await self._events.put(translate(error))
+            await ready.put(error)
+
+    readers = [asyncio.create_task(read(events)) for events in jobs]
+    try:
+        while not isinstance(item := await ready.get(), Exception):
+            yield item
+        raise item
+    finally:
+        for reader in readers:
+            reader.cancel()
