@@ -1,13 +1,11 @@
 """Check the CUDA path on this machine's GPU, then time it. Needs no network and no server."""
 
 import argparse
-import gc
 import json
 import math
 import random
 import statistics
 import sys
-import tempfile
 import time
 import traceback
 from functools import partial
@@ -15,12 +13,13 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
+from structlog.testing import capture_logs
 
-from benchmarks import plain_loop, shapes
-from denoised.worker.kernels.choose import choose_backend
+from benchmarks import gpu_cases, plain_loop, shapes
+from benchmarks.gpu_cases import release_then
 from denoised.worker.kernels.probes import relative_error
 from denoised.worker.messages import Failure
-from tests.support import cores, golden, oracles
+from tests.support import cores
 
 PROMPT = 128
 LOGITS_TOLERANCE = 0.3  # between two bfloat16 passes through 32 random layers; a wrong one gives 1
@@ -53,58 +52,6 @@ def measure_card():
     }
 
 
-def check_kernels():
-    backends = {dtype: choose_backend("cuda", dtype) for dtype in ("float32", "bfloat16")}
-    return {dtype: [vars(check) for check in b.checks.values()] for dtype, b in backends.items()}
-
-
-def load_tiny(**options):
-    return release_then(partial(cores.load, **options, device="cuda", max_step_tokens=64))
-
-
-def check_golden():
-    """Float32 through the tuned kernels and the graphs: each case alone, then all together."""
-    report = {"cases": 0, "failed": [], "without_graphs": []}
-    for family in golden.FAMILIES:
-        core, cases = load_tiny(**golden.options(family)), golden.cases(family)
-        jobs = [(case.prompt, case.params) for case in cases]
-        for case, job, mixed in zip(cases, jobs, cores.run(core, jobs), strict=True):
-            (alone,) = cores.run(core, [job])
-            if not (alone.tokens == mixed.tokens == case.tokens and alone.nfe <= case.passes):
-                report["failed"].append(f"{family}/{case.name}")
-        report["cases"] += len(cases)
-        if core.card.kernels.get("step") != "cuda-graph":
-            report["without_graphs"].append(family)
-        del core
-    return report
-
-
-def golden_part():
-    yield (report := check_golden())
-    assert not report["failed"], f"wrong tokens in {report['failed']}"
-    assert not report["without_graphs"], f"no graphs for {report['without_graphs']}"
-
-
-def kernels_part():
-    yield (report := check_kernels())
-    failures = [c["failure"] for checks in report.values() for c in checks if c["failure"]]
-    assert not failures, failures
-
-
-def sampling_part():
-    """The golden cases are greedy and lack DiffusionGemma, so there the CPU is the reference."""
-    params = {"max_tokens": 16, "max_denoising_steps": 4, "ignore_eos": True}
-    filters = ({}, {"top_k": 5}, {"top_p": 0.8})
-    jobs = [([5 + n] * (3 + 9 * n), params | own | {"seed": n}) for n, own in enumerate(filters)]
-    with tempfile.TemporaryDirectory() as gemma:
-        oracles.gemma(gemma)
-        models = {"sdar": golden.options("sdar"), "diffusion_gemma": {"model": gemma}}
-        for name, options in models.items():
-            got, wanted = (cores.run(load(**options), jobs) for load in (load_tiny, cores.load))
-            yield {name: (same := got == wanted)}
-            assert same, f"{name} samples other tokens than on the CPU"
-
-
 def run_steps(core, jobs, **params):
     """The report of every step of these jobs. Its time covers the host's work too."""
     for job in range(jobs):
@@ -119,6 +66,18 @@ def run_steps(core, jobs, **params):
 
 def median_ms(reports, rows):
     return 1000 * statistics.median(report.seconds for report in reports if report.rows == rows)
+
+
+def rows_when_short_of_memory(core, params):
+    """A real out-of-memory: 64 jobs must all finish in smaller passes."""
+    free = release_then(torch.cuda.mem_get_info)[0]
+    ballast = torch.empty(free - (400 << 20), dtype=torch.uint8, device="cuda")
+    with capture_logs() as logs:
+        run_steps(core, 64, **params | {"max_tokens": 32, "max_denoising_steps": 2})
+    del ballast
+    halved = [log["rows"] // 2 for log in logs if log["event"].startswith("out of memory")]
+    assert halved, "memory never ran out"
+    return min(halved)
 
 
 def llada_part(card):
@@ -145,6 +104,7 @@ def llada_part(card):
         "full_batch_step_ms": batch_ms,
         "full_batch_share_of_matmul": flop / batch_ms / 1e9 / card["tflop_per_s"],
     }
+    yield {"rows_when_short_of_memory": rows_when_short_of_memory(core, params)}
     logits = cores.logits(core, prompt(0), [PROMPT] * PROMPT)
     del core
     peer = release_then(shape.peer)
@@ -198,12 +158,6 @@ def gemma_peer_part():
     }
 
 
-def release_then(work):
-    gc.collect()
-    torch.cuda.empty_cache()
-    return work()
-
-
 def run_part(part, gigabytes):
     """Its figures. A part that fails keeps those that it had got, and the next one still runs."""
     figures = {}
@@ -227,15 +181,16 @@ def main():
     started, card = time.perf_counter(), measure_card()
     report = {"card": card, "faults": []}
     parts = [
-        ("kernels", kernels_part, 0),
-        ("golden", golden_part, 0),
-        ("sampling", sampling_part, 0),
+        ("kernels", gpu_cases.kernels_part, 0),
+        ("golden", gpu_cases.golden_part, 0),
+        ("sampling", gpu_cases.sampling_part, 0),
+        ("lora", gpu_cases.lora_part, 0),
         ("llada_8b", partial(llada_part, card), 36),
         ("diffusion_gemma", partial(gemma_part, "none"), 70),
         ("diffusion_gemma", gemma_peer_part, 70),
     ]
     if torch.cuda.get_device_capability() >= (8, 9):
-        parts.insert(4, ("diffusion_gemma", partial(gemma_part, "fp8"), 45))
+        parts.insert(5, ("diffusion_gemma", partial(gemma_part, "fp8"), 45))
     for name, part, gigabytes in parts:
         figures, fault = run_part(part, gigabytes)
         report[name] = report.get(name, {}) | figures
