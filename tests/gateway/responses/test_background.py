@@ -8,6 +8,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from denoised.protocol.keys import Keys
 from tests.gateway.responses.sdk import WEATHER, call_text, connect, kinds, plain, polled, replay
 from tests.support.gateways import Site
 from tests.support.parrot import PAUSE
@@ -156,7 +157,7 @@ def test_resuming_through_another_gateway_after_a_gateway_and_a_worker_died(site
 
 
 @pytest.mark.slow
-def test_a_cancel_with_no_worker_stands_whatever_the_job_then_does(site):
+def test_a_cancel_with_no_worker_stands_whatever_the_job_then_does(site, bare):
     gateway, worker = site.gateway(worker_wait_s=0.5), site.worker(PARROT, lease_s=1)
     with connect(gateway) as sdk:
         running = stalled(sdk, PARROT)
@@ -165,8 +166,11 @@ def test_a_cancel_with_no_worker_stands_whatever_the_job_then_does(site):
         assert (cancelled.status, cancelled.usage) == ("cancelled", None)
         with pytest.raises(openai.APIError, match="No worker has run"):
             replay(sdk, running.id)
-        site.worker(PARROT, revision="go", lease_s=1)
-        assert polled(sdk, running).status == "cancelled"
+        assert bare.xtrim(Keys(site.key_prefix, "default").commands, 0, approximate=False) == 1
+        site.worker(PARROT, revision="go", lease_s=1)  # it finishes before any abort reaches it
+        ended = polled(sdk, running)
+        assert (ended.status, ended.output_text) == ("cancelled", "So far so good")
+        assert replay(sdk, running.id)[-1]["response"] == ended.to_dict()
 
 
 @pytest.mark.slow

@@ -3,11 +3,13 @@
 import json
 from typing import Literal
 
+import jsonschema
 import openai
 import pytest
 from pydantic import BaseModel
 
 from tests.gateway.responses.sdk import WEATHER, call_text, connect, kinds, plain, replay
+from tests.gateway.web import http, post
 from tests.support.parrot import score_at
 from tests.support.scripted import letters
 from tests.support.tiny_models import CONTEXT, byte_level_tokenizer
@@ -72,6 +74,16 @@ def test_the_stream_of_a_turn_with_everything(responses, responses_sdk, parrot):
         assert "".join(event.get("delta", "") for event in own) == text
     assert replay(responses_sdk, whole["id"]) == events
     assert responses.retrieve(whole["id"]).to_dict() == whole
+
+
+def test_answers_fit_the_openapi_document(gateway, parrot):
+    document = http.get(f"{gateway.url}/openapi.json").json()
+    made = post(gateway, "/v1/responses", model=parrot, input=TURN, tools=[WEATHER]).json()
+    for method in ("get", "delete"):
+        answer = http.request(method, f"{gateway.url}/v1/responses/{made['id']}").json()
+        described = document["paths"]["/v1/responses/{response_id}"][method]["responses"]["200"]
+        schema = described["content"]["application/json"]["schema"]
+        jsonschema.validate(answer, schema | {"components": document["components"]})
 
 
 def test_the_stream_accumulator(responses, parrot):
