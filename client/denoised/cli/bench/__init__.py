@@ -1,0 +1,1 @@
+"""`denoised bench`: load on a running queue, and what it did with it."""
