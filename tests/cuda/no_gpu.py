@@ -8,8 +8,10 @@ prints JSON.
 import json
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 import triton
 from torch._subclasses import FakeTensorMode
@@ -21,6 +23,7 @@ from benchmarks import shapes
 from denoised.worker.decoding.ballot import Ballot
 from denoised.worker.decoding.decide import Decider
 from denoised.worker.decoding.draws import Draws
+from denoised.worker.decoding.grammar.guide import under_masks
 from denoised.worker.engine.core import Core
 from denoised.worker.engine.graphs import GraphRunner
 from denoised.worker.engine.layout import lay_out
@@ -43,6 +46,7 @@ EVERY_RULE = [
     {"temperature": 0, "unmask_order": "margin", "accept_factor": 1, "cfg_scale": 1},
     {"top_k": 5, "top_p": 0.9, "unmask_order": "entropy", "end_tokens_last": True},
 ]
+EVERY_CONTROL = {"repetition_penalty": 1.1, "min_p": 0.1, "typical_p": 0.9, "logprobs": 5}
 SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10}
 
 
@@ -163,18 +167,26 @@ def trace_step(config, source, quantized, jobs):
         model, card = load_model(options, backend, source)
     model.allocate(4096)
     if model.conditioning:
-        model.conditioning.allocate(jobs * 256)
+        model.conditioning.allocate(2 * jobs * 256)
     decider = Decider(
         backend.kernels, Draws(), mask, torch.ones(2, device=GPU).long(), model.logit_cap
     )
-    core = Core(card, Scheduler(PagePool(255), jobs, 8192), Runner(model, decider, GPU))
+    core = Core(card, Scheduler(PagePool(255), 2 * jobs, 8192), Runner(model, decider, GPU))
     for job in range(jobs):
         core.add(cores.request(core, job, [job] * 9, max_tokens=32, **EVERY_RULE[job % 2]))
-    layout = lay_out(core.scheduler.schedule())
+    if not model.conditioning:  # whose 256 rows a job would fill more than one slab of controls
+        for job in range(jobs, 2 * jobs):
+            core.add(cores.request(core, job, [job] * 9, max_tokens=32, **EVERY_CONTROL))
+    scheduled = core.scheduler.schedule()
+    for job in scheduled[-2:]:  # as a grammar does it, and as a canvas pins its tokens
+        first, anything = job.feed.choices[0], np.full(-(-card.vocab_size // 64), -1)
+        first = under_masks(first, {first.positions[1]: anything})
+        job.feed.choices[0] = replace(first, controls=replace(first.controls, pinned=[7]))
+    layout = lay_out(scheduled)
     ballot = Ballot(layout.entries, card.vocab_size)
     with Recorder() as recorder:
-        verdicts = core.runner.launch(layout, ballot)
-    return {"calls": recorder.calls, "reads": recorder.reads, "verdicts": list(verdicts.shape)}
+        core.runner.launch(layout, ballot)
+    return {"calls": recorder.calls, "reads": recorder.reads, "choices": len(layout.entries)}
 
 
 if __name__ == "__main__":

@@ -65,4 +65,4 @@ def test_a_step_at_real_widths_traces_without_a_read_and_in_calls_that_do_not_gr
         few, many = step["2"], step["12"]
         assert few["reads"] == many["reads"] == 0
         assert few["calls"] == many["calls"]
-        assert (few["verdicts"][1], many["verdicts"][1]) == (2, 12)
+        assert many["choices"] == 6 * few["choices"] > 0
