@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import typer
 
-from denoised.cli.app import app
+from denoised.cli.app import build_app
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "cli.md").read_text()
 MANUAL = "\n".join(page.read_text() for page in sorted(DOCS.glob("*.md")))
-COMMANDS = typer.main.get_command(app).commands
+COMMANDS = typer.main.get_command(build_app()).commands
 
 
 def real_flags(command):

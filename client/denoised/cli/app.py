@@ -3,63 +3,76 @@
 import io
 import os
 import sys
+from collections.abc import Collection
+from importlib import import_module
 
 import typer
 
-from denoised.cli import backlog, jobs, workers
-from denoised.cli.batch.command import batch
-from denoised.cli.dead import dead
-from denoised.cli.demo import demo
-from denoised.cli.doctor import doctor
 from denoised.cli.errors import CommandError, UsageError
-from denoised.cli.flags import with_flags
-from denoised.cli.gateway import gateway
-from denoised.cli.screen import note
-from denoised.cli.status import status
-from denoised.client import DenoisedError, InvalidRequest
 
-app = typer.Typer(
-    help="Serve diffusion language models from a Redis job queue.",
-    epilog="Each setting is also a variable or a line of .env: --redis-url is DENOISED_REDIS_URL.",
-    add_completion=False,
-    no_args_is_help=True,
-    rich_markup_mode=None,  # the boxed form cuts long flags short, and is slower
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
+# Each command's module, and its line in the help. Only the one that is called gets imported.
+COMMANDS = {
+    "serve": ("workers", "Run a server, workers and the gateway together."),
+    "worker": ("workers", "Run a worker, or one for each GPU."),
+    "gateway": ("gateway", "Serve the OpenAI, Diffulex and TGIS APIs."),
+    "generate": ("jobs", "Submit a job and show its text as it denoises."),
+    "submit": ("jobs", "Queue a job and print its id."),
+    "result": ("jobs", "Wait for a job and show its text."),
+    "abort": ("jobs", "Stop a job, whether it is waiting or running."),
+    "batch": ("batch.command", "Run a file of jobs."),
+    "status": ("status", "Show a queue's backlog, workers and speed."),
+    "jobs": ("backlog", "List the queued and running jobs, or abort them by user or age."),
+    "dead": ("dead", "List the dead letters, or retry them under new job ids."),
+    "bench": ("bench.command", "Load a running queue, and report its throughput and latency."),
+    "doctor": ("doctor", "Check this machine's device and kernels, and the server."),
+    "demo": ("demo", "Take a tour with two small models."),
+}
 
-for command in (
-    workers.serve,
-    workers.worker,
-    gateway,
-    jobs.generate,
-    jobs.submit,
-    jobs.result,
-    jobs.abort,
-    batch,
-    status,
-    backlog.jobs,
-    dead,
-    doctor,
-    demo,
-):
-    app.command()(with_flags(command))
+
+def build_app(wanted: Collection[str] = COMMANDS) -> typer.Typer:
+    """The commands that are not wanted are only listed."""
+    app = typer.Typer(
+        help="Serve diffusion language models from a Redis job queue.",
+        epilog="Each setting is also a variable or a line of .env: "
+        "--redis-url is DENOISED_REDIS_URL.",
+        add_completion=False,
+        no_args_is_help=True,
+        rich_markup_mode=None,  # the boxed form cuts long flags short, and is slower
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    for name, (module, summary) in COMMANDS.items():
+        add = app.command(name, short_help=summary)
+        if name in wanted:
+            from denoised.cli.flags import with_flags
+
+            add(with_flags(getattr(import_module(f"denoised.cli.{module}"), name)))
+        else:
+            add(lambda: None)
+    return app
 
 
 def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may not be UTF-8
+    called = [word for word in sys.argv[1:] if word in COMMANDS][:1]
     try:
-        app(prog_name="denoised")
-    except (CommandError, DenoisedError) as error:
-        note(f"Error: {error}", "red")
-        sys.exit(_exit_status(error))
-    except OSError as error:  # such as a full disk
-        note(f"Error: {error}", "red")
-        os._exit(1)  # a normal exit would try the failed write again, and complain
+        build_app(called)(prog_name="denoised")
+    except Exception as error:
+        _explain(error)
+        raise
 
 
-def _exit_status(error: CommandError | DenoisedError) -> int:
+def _explain(error: Exception) -> None:
+    """Exit with a message, if this is a failure that we expect."""
+    from denoised.cli.screen import note
+    from denoised.client import DenoisedError, InvalidRequest
+
+    if not isinstance(error, CommandError | DenoisedError | OSError):
+        return
+    note(f"Error: {error}", "red")
     if isinstance(error, InvalidRequest) and error.param:  # an argument that only the client checks
-        return UsageError.status
-    return error.status if isinstance(error, CommandError) else 1
+        sys.exit(UsageError.status)
+    if isinstance(error, CommandError | DenoisedError):
+        sys.exit(error.status if isinstance(error, CommandError) else 1)
+    os._exit(1)  # as on a full disk: a normal exit would try the write again, and complain
