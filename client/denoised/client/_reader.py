@@ -1,6 +1,7 @@
 """Wait on any number of streams over a few connections."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 _CONNECTIONS = 8
 _GROUP_KEYS = 64  # past this a group grows only if no connection is free
 _COUNT = 256
+_GATHER_S = 0.01
 
 
 class _Wait(NamedTuple):
@@ -80,6 +82,8 @@ class Reader:
     def __init__(self, server: "Server") -> None:
         self._server = server
         self._groups: list[_Group] = []
+        self._gathering = _Group()
+        self._gather_until = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def read(self, key: str, cursor: str, wait_s: float) -> list[Entry]:
@@ -108,6 +112,10 @@ class Reader:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _choose(self) -> _Group:
+        if time.monotonic() < self._gather_until and self._gathering in self._groups:
+            fair = sum(map(len, self._groups)) // _CONNECTIONS
+            if len(self._gathering) < max(_GROUP_KEYS, 2 * fair):
+                return self._gathering
         between_reads = [group for group in self._groups if not group.blocked]
         if between_reads and len(group := min(between_reads, key=len)) < _GROUP_KEYS:
             return group
@@ -136,6 +144,9 @@ class Reader:
                 group.blocked = False
                 if nudges in found:
                     nudge_cursor = found.pop(nudges)[-1].id
+                # A worker's jobs get their events together. In one group they cost one read.
+                if found and (now := time.monotonic()) >= self._gather_until:
+                    self._gathering, self._gather_until = group, now + _GATHER_S
                 for key, fresh in found.items():
                     group.deliver(key, cursors[key], fresh)
                 await asyncio.sleep(0)  # its readers come back for more meanwhile

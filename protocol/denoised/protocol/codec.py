@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, Literal, TypeVar, get_args
 
 import msgpack
@@ -140,11 +141,14 @@ def _model(record: dict[str, Any], models: Mapping[str, type[_R]]) -> type[_R]:
 def _refuse_unknown(parent: object, field: str, model: type[Record]) -> None:
     """Stop at the first unknown key, where pydantic would list a million."""
     given = parent.get(field) if isinstance(parent, dict) else None
-    if isinstance(given, dict):
-        known = model.model_fields
-        for name in given:
-            if name not in known:
-                raise unknown_name([field, name], known)
+    for name in given if isinstance(given, dict) else ():
+        if name not in _field_names(model):
+            raise unknown_name([field, name], model.model_fields)
+
+
+@cache
+def _field_names(model: type[Record]) -> frozenset[str]:
+    return frozenset(model.model_fields)
 
 
 def _validate(model: type[_R], record: dict[str, Any], encoding: Encoding) -> _R:

@@ -35,7 +35,7 @@ class Intake:
         settings: WorkerSettings,
         link: Link,
         rejoin: Callable[[], Awaitable[None]],
-        claimer: Claimer | None = None,
+        claimer: Claimer,
     ) -> None:
         self.caught_up = asyncio.Event()  # with what was there when this worker came
         self._settings = settings
@@ -101,7 +101,7 @@ class Intake:
         }
         # A burst is taken in first, so that its aborts and priorities count before any claim.
         trickle = len(batch) < asked and self.caught_up.is_set()
-        if trickle and self._claimer and await self._claimer.take_in(intake):
+        if trickle and await self._claimer.take_in(intake):
             await asyncio.sleep(0)  # its jobs go to the engine before the next read goes out
         else:
             await self._link.run("intake", intake=intake)

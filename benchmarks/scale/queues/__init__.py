@@ -1,0 +1,1 @@
+"""One file for each job queue. `trial.py` says what each provides."""
