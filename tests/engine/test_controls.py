@@ -1,4 +1,4 @@
-"""Bias, penalties, filters and limits, against transformers' processors and under every strategy."""
+"""Bias, penalties, filters and limits, against transformers' processors, under every strategy."""
 
 import time
 from dataclasses import replace

@@ -28,8 +28,8 @@ def beside_a_plain_job(core, **params):
         ("start: /a(?=b)/", "look-around"),
         ("start: missing", "missing"),
         ('start: %json {"type": "array", "uniqueItems": true}', "uniqueItems"),
-        ("start: <[99999]>", "out of range"),
-        ('start: "\ud800"', "surrogate"),
+        ("start: <[99999]>", "too large"),
+        ('start: "\ud800"', r"\ud800"),
         ("{", "EOF"),
         ('start: "a"' + " " * compiler.MOST_CHARS, "the limit is 1,048,576"),
     ],
@@ -89,10 +89,10 @@ def test_other_jobs_end_while_a_grammar_is_stuck_and_it_can_be_aborted(stage, mo
     def stuck_compile(grammar, lexicon):
         if grammar == slow and stage == "compile":
             assert gate.wait(120)
-        return replace(compile_(grammar, lexicon), first_mask_s=float(grammar == slow))
+        return replace(compile_(grammar, lexicon), heavy=grammar == slow)
 
     def stuck_mask(self):
-        assert not self._compiled.first_mask_s or gate.wait(120)
+        assert not self._compiled.heavy or gate.wait(120)
         return compute(self)
 
     monkeypatch.setattr(compiler, "_compile", stuck_compile)
@@ -107,3 +107,12 @@ def test_other_jobs_end_while_a_grammar_is_stuck_and_it_can_be_aborted(stage, mo
     gate.set()
     cores.finish(core, outcomes)
     assert [outcomes[key].reason for key in "012"] == ["aborted", *["grammar_completed"] * 2]
+
+
+def test_a_grammar_that_never_compiles_is_refused(monkeypatch):
+    gate = threading.Event()
+    monkeypatch.setattr(compiler, "_MOST_S", 0)
+    monkeypatch.setattr(compiler, "_compile", lambda *_: gate.wait(120))
+    outcome = beside_a_plain_job(kinds.core_of("sdar"), grammar='start: "never"')
+    gate.set()
+    assert outcome.code == "invalid_request" and "did not compile within" in outcome.failure

@@ -159,12 +159,12 @@ def test_a_model_whose_choices_fit_takes_no_more_passes_and_few_calls(kind, step
         matcher.Matcher, "consume", lambda m, run: calls.append(run) or consume(m, run)
     )
     schema = {"properties": {"ok": {}, "list": {}, "id": {}}, "required": ["ok", "list", "id"]}
-    for asked in ({"json": schema}, {"regex": ".*"}, {"json_object": True}):
+    for asked in ({"json": schema}, {"json_object": True}, {"regex": ".*"}):
         calls.clear()
         guided = cores.run_one(core, PROMPT, grammar=grammar_of(**asked), **params)
         assert kinds.decode(core, guided.tokens) == text
         assert guided.nfe <= free.nfe
-    if kind != "draft":  # which needs a mask for every token
+    if kind != "draft":  # which also takes each guess on a copy of the matcher
         assert len([run for run in calls if run]) <= guided.nfe < len(ids)
 
 
@@ -209,7 +209,9 @@ def test_a_grammars_temperature_overrides_the_requests(kind, monkeypatch):
     recite(core, kinds.encode(core, "q" * 40), monkeypatch)
 
     def parts(first, second, temperature):
-        lark = f'start: /[a-z]{{4}}/ "q" a "q" b\na[temperature={first}]: /[c-z]{{8}}/\nb[temperature={second}]: /[c-z]{{8}}/'
+        lark = f"""start: /[a-z]{{4}}/ "q" a "q" b
+            a[temperature={first}]: /[c-z]{{8}}/
+            b[temperature={second}]: /[c-z]{{8}}/"""
         outcome = cores.run_one(core, PROMPT, grammar=lark, temperature=temperature, seed=1, **own)
         text = kinds.decode(core, outcome.tokens)
         return [set(text[a:b]) == {"q"} for a, b in pairwise((0, 5, 14, 22))]

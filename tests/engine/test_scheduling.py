@@ -182,3 +182,14 @@ def test_running_out_of_memory_shrinks_the_batch_and_fails_only_what_can_never_f
     huge, *rest = cores.run(core, [(STEM, {}), *((case.prompt, case.params) for case in cases)])
     assert "out of memory" in huge.failure
     assert [outcome.tokens for outcome in rest] == [case.tokens for case in cases]
+
+
+def test_the_batch_grows_again_while_busy_once_memory_is_back(monkeypatch):
+    core = cores.load(**golden.options("sdar"))
+    for key in range(4):
+        core.add(cores.request(core, key, [7 + key], max_tokens=400, ignore_eos=True))
+    with monkeypatch.context() as patch:
+        patch.setattr(core.runner.model, "logits", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        core.step()
+    jobs = [core.step().jobs for _ in range(300)]
+    assert max(jobs[:60]) == 2 and max(jobs[-60:]) == 4

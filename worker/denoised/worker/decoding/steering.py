@@ -1,6 +1,7 @@
 """What a job's sampling controls ask of each pass. Host state only: no tensors."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from enum import IntEnum
 
@@ -45,13 +46,10 @@ class Steering:
         self._unseen = {card.mask_id, *card.end_ids, *plan.stop_token_ids}  # models pad with them
         self._columns: dict[int, int] = {}
         self._table = np.zeros((len(Fact), 64), np.float32)
-        for key, bias in plan.logit_bias.items():
-            self._add(Fact.BIAS, int(key), bias)
-        for token in plan.end_ids(card):
-            self._add(Fact.IS_END, token, 1)
+        self._add(Fact.BIAS, map(int, plan.logit_bias), list(plan.logit_bias.values()))
+        self._add(Fact.IS_END, plan.end_ids(card))
         if plan.repetition_penalty != 1:
-            for token in {*request.prompt, *request.suffix} - self._unseen:
-                self._add(Fact.IN_PROMPT, token, 1)
+            self._add(Fact.IN_PROMPT, {*request.prompt, *request.suffix} - self._unseen)
 
     def attach(self, feed: Feed, strategy: Strategy) -> Feed:
         if not feed.choices:
@@ -79,9 +77,7 @@ class Steering:
     ) -> tuple[NDArray[np.float32], dict[int, list[tuple[int, int]]]]:
         """The table with every decided token, and how single positions' counts differ from it."""
         tokens, settled = strategy.tokens, strategy.settled
-        for token in tokens[self._counted : settled]:
-            if token not in self._unseen:
-                self._add(Fact.COUNT, token, 1)
+        self._add(Fact.COUNT, (t for t in tokens[self._counted : settled] if t not in self._unseen))
         self._counted = settled
         decided = {
             at: self._column(token)
@@ -100,9 +96,9 @@ class Steering:
         np.add.at(table[Fact.COUNT], list(decided.values()), 1)
         return table, recounts
 
-    def _add(self, fact: Fact, token: int, amount: float) -> None:
-        column = self._column(token)  # first: it may replace the table
-        self._table[fact, column] += amount
+    def _add(self, fact: Fact, tokens: Iterable[int], amounts: list[float] | int = 1) -> None:
+        columns = list(map(self._column, tokens))  # first: it may replace the table
+        np.add.at(self._table[fact], columns, amounts)
 
     def _column(self, token: int) -> int:
         if token not in self._columns:

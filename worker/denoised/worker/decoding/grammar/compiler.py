@@ -5,7 +5,8 @@ import re
 import threading
 import time
 from collections import OrderedDict
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 from llguidance import LLInterpreter, LLMatcher, LLParserLimits
@@ -17,13 +18,15 @@ from denoised.worker.errors import JobError
 from denoised.worker.log import logger
 
 MOST_CHARS = 2**20
+_MOST_S = 30
 _KEPT, _KEPT_CHARS = 256, 4 * MOST_CHARS
+_HEAVY_S = 0.005
 _SLOW_JOBS = 64  # whose masks can be computed at once
 _LIMITS = LLParserLimits(verbose_errors=False)
 # llguidance recurses once for each rule of a chain, and a stack that overflows ends the process.
 # Only the part of a stack that is used takes memory.
 _STACK_BYTES, _STACK_BYTES_A_CHAR = 8 << 20, 1024
-_TEMPERATURE = re.compile(r"([\[,]\s*temperature\s*=\s*)([0-9.]+(?:[eE][-+]?[0-9]+)?)")
+_TEMPERATURE = re.compile(r"([\[,]\s*temperature\s*=\s*)([0-9]+\.?[0-9]*(?:[eE][-+]?[0-9]+)?)")
 COLDEST = 1e-7  # stands for a grammar's temperature of 0, which llguidance reads as none
 
 
@@ -33,7 +36,7 @@ class Compiled:
 
     matcher: LLMatcher
     interpreter: LLInterpreter | None  # only it can tell a grammar's own temperatures
-    first_mask_s: float
+    heavy: bool  # it was slow to compile, so its masks may be slow too
 
 
 class Compiler:
@@ -87,11 +90,19 @@ def _start(grammar: str, lexicon: Lexicon) -> Future[Compiled | str]:
     """On a thread of its own, so that a quick grammar never queues behind a slow one."""
     future: Future[Compiled | str] = Future()
 
+    def answer(outcome: Compiled | str) -> None:
+        with suppress(InvalidStateError):  # the other thread was first
+            future.set_result(outcome)
+
     def run() -> None:
+        # The library cannot be interrupted, but its jobs need not wait for ever.
+        timer = threading.Timer(_MOST_S, answer, [f"it did not compile within {_MOST_S} s"])
         try:
-            future.set_result(_compile(grammar, lexicon))
+            timer.start()
+            answer(_compile(grammar, lexicon))
         except BaseException as error:  # a panic in Rust is no Exception
-            future.set_result(reason(str(error)))
+            answer(reason(str(error)))
+        timer.cancel()
 
     usual = threading.stack_size(_STACK_BYTES + _STACK_BYTES_A_CHAR * len(grammar))
     try:
@@ -104,15 +115,15 @@ def _start(grammar: str, lexicon: Lexicon) -> Future[Compiled | str]:
 
 
 def _compile(grammar: str, lexicon: Lexicon) -> Compiled | str:
-    matcher = LLMatcher(lexicon.tokenizer, grammar, log_level=0, limits=_LIMITS)
     started = time.thread_time()
+    matcher = LLMatcher(lexicon.tokenizer, grammar, log_level=0, limits=_LIMITS)
     matcher.compute_bitmask()  # some faults show only now, and every copy gains what it builds
-    first_mask_s = time.thread_time() - started
+    heavy = time.thread_time() - started > _HEAVY_S
     if matcher.is_error():
         return reason(matcher.get_error())
     for warning in matcher.get_grammar_warnings()[:5]:
         logger().info("grammar warning", reason=reason(warning))
-    return Compiled(matcher, _interpreter(grammar, lexicon), first_mask_s)
+    return Compiled(matcher, _interpreter(grammar, lexicon), heavy)
 
 
 def _interpreter(grammar: str, lexicon: Lexicon) -> LLInterpreter | None:

@@ -37,8 +37,8 @@ class Allowed:
 class _Pace:
     """Shared by a job's matcher and its copies."""
 
-    last_s: float
-    wary: bool = False  # a mask has been slow, so the next may be: compute it on a thread
+    wary: bool  # the grammar has been slow, so its masks are computed on a thread
+    last_s: float = 0.0
     spent_s: float = 0.0
 
 
@@ -54,7 +54,7 @@ class Matcher:
         self._barred |= set() if card.mask_id is None else {card.mask_id}
         self._usable = lexicon.all_but(self._barred)
         self._ends = lexicon.mask_of(self.end_ids)
-        self._pace = _Pace(compiled.first_mask_s)
+        self._pace = _Pace(compiled.heavy)
         self._reset()
 
     @property
