@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from tests.gateway.web import COMPLETIONS, http, post, refusal
 from tests.support.gateways import Site
 from tests.support.server import RedisServer
@@ -41,7 +43,8 @@ def test_requests_go_to_the_queues_that_serve_their_model(site, bare):
     assert refusal(post(gateway, COMPLETIONS, prompt="a"))[:2] == (503, "unavailable")
 
 
-def test_a_server_with_many_keys_is_not_scanned_for_each_miss(tmp_path):
+@pytest.mark.slow
+def test_a_new_queue_is_found_among_many_keys(tmp_path):
     with RedisServer() as server, Site(server.url, tmp_path) as site, server.connect() as bare:
         bare.eval("for i = 1, 100000 do redis.call('SET', i, '') end", 0)
         gateway = site.gateway()

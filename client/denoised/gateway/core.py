@@ -5,21 +5,19 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
-from itertools import accumulate
 from typing import Any, Self
 
 import structlog
-from pydantic_core import to_json
 
 from denoised.client import DenoisedError, Reply
 from denoised.gateway.access import ApiKeys, Caller
+from denoised.gateway.bounds import check_bounds
 from denoised.gateway.directory import Directory, Model
-from denoised.gateway.errors import GatewayError, TooManyRequests, invalid, translate
+from denoised.gateway.errors import GatewayError, TooManyRequests, translate
 from denoised.gateway.group import Group, Order
 from denoised.gateway.queue import Queue
 from denoised.gateway.settings import GatewaySettings
 
-_MAX_GROWTH = 4
 _SUBMIT_S = 5.0
 _PATROL_S = 0.25
 _TIDY_S = 5.0
@@ -64,7 +62,7 @@ class Gateway:
         Replies that arrived are then erased from the server, unless `keep`.
         """
         orders = [_completed(order, model, caller) for order in orders]
-        self._check_size(orders)
+        check_bounds(orders, model.info, self.settings.max_body_bytes)
         async with self._admit(model.queue, _ids(orders)) as group:
             await self._send(model.queue, orders)
             try:
@@ -95,14 +93,6 @@ class Gateway:
         """Fail the requests that the drain has not finished, so that each gets a proper ending."""
         for group in self._groups:
             group.fail(GatewayError("unavailable", "The gateway is stopping. Try again."))
-
-    def _check_size(self, orders: Sequence[Order]) -> None:
-        """Each job repeats what the request said once, so a small body could fill the server."""
-        limit = _MAX_GROWTH * self.settings.max_body_bytes
-        sizes = (len(to_json([order.prompt, order.options])) for order in orders)
-        if len(orders) > 1 and any(size > limit for size in accumulate(sizes)):
-            message = f"The request's {len(orders)} jobs take over {limit} bytes, the limit"
-            raise invalid(f"{message} ({_MAX_GROWTH} times max_body_bytes). Split it.")
 
     @asynccontextmanager
     async def _admit(self, queue: Queue, ids: list[str]) -> AsyncIterator[Group]:

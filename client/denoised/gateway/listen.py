@@ -1,12 +1,14 @@
 """The HTTP listener."""
 
 import asyncio
+import logging
 import resource
 import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import structlog
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -17,6 +19,8 @@ from denoised.gateway.settings import GatewaySettings
 _BACKLOG = 4096
 _MAX_HEAD_BYTES = 2**16
 _IDLE_S = 75  # longer than a balancer's usual 60, or it would reuse a connection as we close it
+
+log = structlog.get_logger()
 
 
 class _Connection(HttpToolsProtocol):
@@ -57,11 +61,19 @@ class _Connection(HttpToolsProtocol):
         self._head_bytes = self._timer = None
 
 
+class _Relay(logging.Handler):
+    """uvicorn's warnings, in the form of our own log."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        log.warning("http server", message=record.getMessage().strip(), exc_info=record.exc_info)
+
+
 class HttpListener(uvicorn.Server):
     """It has its port once it is built. Raises CannotStart."""
 
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
         super().__init__(_config(app, settings))
+        logging.getLogger("uvicorn").handlers = [_Relay(logging.WARNING)]
         _allow_many_files()
         self._socket = _bind(settings)
         self.address, self.port = self._socket.getsockname()[:2]

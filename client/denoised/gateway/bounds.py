@@ -1,0 +1,42 @@
+"""Limits on a request of several jobs, which multiplies what its body said once."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from pydantic_core import to_json
+
+from denoised.client import ModelInfo
+from denoised.gateway.errors import invalid
+from denoised.gateway.group import Order
+
+_MAX_GROWTH = 4
+_MAX_SCORES = 2**20  # the gateway holds each as an object until the answer is sent
+
+
+def check_bounds(orders: Sequence[Order], model: ModelInfo, max_body_bytes: int) -> None:
+    """Raises GatewayError."""
+    if len(orders) < 2:
+        return
+    jobs, limit = f"The request's {len(orders)} jobs", _MAX_GROWTH * max_body_bytes
+    sizes = (len(to_json([order.prompt, order.options])) for order in orders)
+    if any(size > limit for size in accumulate(sizes)):
+        rule = f"{_MAX_GROWTH} times max_body_bytes"
+        raise invalid(f"{jobs} take over {limit} bytes, the limit ({rule}). Split it.")
+    if (count := sum(_most_scores(order, model) for order in orders)) > _MAX_SCORES:
+        raise invalid(
+            f"{jobs} could give {count} token scores; the limit is {_MAX_SCORES}. "
+            "Split it, or ask for fewer tokens or alternatives.",
+            "logprobs",
+        )
+
+
+def _most_scores(order: Order, model: ModelInfo) -> int:
+    options, prompt, context = order.options, order.prompt, model.context_length
+    wanted = options.get("max_tokens")
+    output = min(model.default_max_tokens if wanted is None else wanted, context)
+    is_chat = bool(prompt) and isinstance(prompt[0], dict)
+    parts = (
+        (min(output, model.max_output_tokens or context), options.get("logprobs")),
+        (context if is_chat else min(len(prompt), context), options.get("prompt_logprobs")),
+    )
+    return sum(tokens * (1 + top) for tokens, top in parts if top is not None)
