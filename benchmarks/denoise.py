@@ -1,86 +1,118 @@
-"""Time Denoised beside a plain transformers loop: same weights, steps and threads, interleaved.
+"""Time Denoised beside a transformers loop and llama.cpp: same weights, steps and threads.
 
-    python -m benchmarks.denoise
+    python -m benchmarks.denoise --llama-cpp path/to/llama-diffusion-cli
 
-The weights are a causal model's under LLaDA's config. The text is junk, but the arithmetic is real.
+The text is junk, but the arithmetic is real. docs/performance.md has the method.
 """
 
 import argparse
-import json
-import random
+import shlex
 import statistics
-import tempfile
-import time
-from pathlib import Path
+from functools import cache, partial
 
 import torch
-from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
 
-from benchmarks import as_llada, plain_loop
-from denoised.worker import Engine
+from benchmarks import matmul_rate, plain_loop, workloads
+from benchmarks.turns import machine, ratio, seconds_of, take_turns
+from benchmarks.workloads import BLOCK, BLOCK_STEPS, DECODING, MASK, OUTPUT, PER_STEP, TYPES
 
-BLOCK, PER_STEP, MASK = 32, 2, 5
+DUAL, LLAMA = "int8, dual cache", "llama.cpp Q8_0"
+COMPARISONS = (
+    ("float32", "loop float32"),
+    ("bfloat16", "loop bfloat16"),
+    ("float32", LLAMA),
+    ("int8", LLAMA),
+    (DUAL, "loop float32"),
+    (DUAL, LLAMA),
+)
 
 
-def load_both(name, dtype, folder):
-    peer = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)).eval()
-    peer.config.is_causal = False
-    tensors = {as_llada.tensor_name(key): tensor.data for key, tensor in peer.named_parameters()}
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(as_llada.config(peer.config, MASK)))
-    return peer, Engine(str(folder), device="cpu", dtype=dtype)
+class Run:
+    """Each method is a side: it returns the seconds that one step of every job takes."""
+
+    def __init__(self, workload, jobs, steps):
+        self.prompts, self.steps, self.tokens = workload.prompts(jobs), steps, {}
+        self._peer = cache(lambda kind: workload.peer(getattr(torch, kind)))
+        self._engine = cache(lambda kind: workload.engine(**TYPES[kind]))
+
+    def warm_up(self, kind):
+        self._engine(kind).generate(self.prompts[:1], **DECODING, max_nfe=1)
+        if kind != "int8":
+            self._denoise(kind, self.prompts[0], 1)
+
+    def loop(self, kind):
+        def each():  # in turn, so that none is padded
+            self.tokens[f"loop {kind}"] = [self._denoise(kind, p, self.steps) for p in self.prompts]
+
+        return seconds_of(each) / self.steps
+
+    def ours(self, kind, cache_mode="none"):
+        # A block's first step fills the cache, so only whole blocks give a fair mean.
+        steps = self.steps + (-self.steps % BLOCK_STEPS if cache_mode == "dual" else 0)
+        params = DECODING | {"max_nfe": steps, "cache_mode": cache_mode}
+
+        def together():
+            replies = self._engine(kind).generate(self.prompts, **params)
+            assert {reply.nfe for reply in replies} == {steps}
+            self.tokens[kind] = [reply.token_ids for reply in replies]
+
+        return seconds_of(together) / steps
+
+    def _denoise(self, kind, prompt, steps):
+        return plain_loop.denoise(self._peer(kind), prompt, MASK, OUTPUT, BLOCK, PER_STEP, steps)
+
+
+def measure(workload, args):
+    run, sides = Run(workload, args.jobs, args.steps), {}
+    for kind in args.types:
+        run.warm_up(kind)
+        if kind != "int8":
+            sides[f"loop {kind}"] = partial(run.loop, kind)
+        sides |= {kind: partial(run.ours, kind), f"matmul {kind}": matmul_rate.meter(kind)}
+    if "int8" in args.types:
+        sides[DUAL] = partial(run.ours, "int8", "dual")
+    if args.llama_cpp:
+        from benchmarks import llama_cpp
+
+        given = shlex.split(args.llama_cpp), llama_cpp.convert(workload), run.prompts, args.steps
+        sides[LLAMA] = partial(llama_cpp.step_seconds, *given)
+    return run, take_turns(sides, args.rounds)
+
+
+def report(workload, run, figures):
+    for name, values in figures.items():
+        middle = statistics.median(values)
+        figure = f"{middle / 1e9:9.0f} GFLOP/s" if "matmul" in name else f"{1e3 * middle:9.1f} ms"
+        print(f"{name:18}{figure}")
+    for ours, peer in COMPARISONS:
+        if ours in figures and peer in figures:
+            print(f"{ours} against {peer}: {ratio(figures[peer], figures[ours])}")
+    masks = statistics.mean(BLOCK - step % BLOCK_STEPS * PER_STEP for step in range(run.steps))
+    flops = sum(workload.step_flops(len(prompt) + OUTPUT, masks) for prompt in run.prompts)
+    for kind in (kind for kind in TYPES if kind in figures):
+        rates = [flops / seconds for seconds in figures[kind]]
+        print(f"{kind}, share of the matmul rate: {ratio(rates, figures[f'matmul {kind}'])}")
+    if "float32" in figures:
+        jobs = zip(run.tokens["float32"], run.tokens["loop float32"], strict=True)
+        same = [a == b for ours, theirs in jobs for a, b in zip(ours, theirs, strict=False)]
+        print(f"float32: {sum(same)} of {len(same)} final tokens are the loop's")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--prompt", type=int, default=128, help="tokens")
-    parser.add_argument("--blocks", type=int, default=4, help=f"of output, {BLOCK} tokens each")
-    parser.add_argument("--rounds", type=int, default=3)
+    workloads.add_arguments(parser)
+    add = parser.add_argument
+    add("--jobs", type=int, default=1, help="several have prompts of mixed lengths")
+    add("--types", nargs="+", choices=TYPES, default=["float32", "int8"])
+    add("--llama-cpp", metavar="COMMAND", help="llama-diffusion-cli's path, and any more flags")
+    add("--steps", type=int, default=BLOCK_STEPS, help="how many of a job's 64 to time")
     args = parser.parse_args()
-    torch.set_num_threads(args.threads)
-    with tempfile.TemporaryDirectory() as folder:
-        peer, engine = load_both(args.model, args.dtype, Path(folder))
-    prompt = random.Random(0).choices(range(100, peer.config.vocab_size), k=args.prompt)
-
-    def loop(length):
-        return plain_loop.denoise(peer, prompt, MASK, length, BLOCK, PER_STEP)
-
-    def ours(length):
-        (reply,) = engine.generate(
-            [prompt],
-            temperature=0,
-            max_tokens=length,
-            ignore_eos=True,
-            block_size=BLOCK,
-            max_denoising_steps=BLOCK // PER_STEP,
-            preset="reference",
-        )
-        assert reply.nfe == length // PER_STEP
-        return reply.token_ids
-
-    length, seconds, tokens = args.blocks * BLOCK, {loop: [], ours: []}, {}
-    for run in seconds:
-        run(BLOCK)  # warm up
-    for turn in range(args.rounds):
-        for run in (loop, ours) if turn % 2 else (ours, loop):
-            started = time.perf_counter()
-            tokens[run] = run(length)
-            seconds[run].append(time.perf_counter() - started)
-
-    steps = length // PER_STEP
-    print(f"{torch.backends.cpu.get_cpu_capability()}, {args.threads} threads, {args.dtype}")
-    print(f"{steps} steps of {args.prompt + length} tokens, no cache")
-    for label, run in (("transformers loop", loop), ("Denoised", ours)):
-        print(f"{label:18}{1000 * statistics.median(seconds[run]) / steps:7.0f} ms a step")
-    ratios = [theirs / own for theirs, own in zip(seconds[loop], seconds[ours], strict=True)]
-    each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-    print(f"speed-up {statistics.median(ratios):.2f}x (rounds: {each})")
-    same = sum(a == b for a, b in zip(tokens[loop], tokens[ours], strict=True))
-    print(f"{same} of {length} tokens are the same")
+    if not 0 < args.steps <= OUTPUT // PER_STEP:
+        parser.error(f"--steps should be from 1 to {OUTPUT // PER_STEP}")
+    with workloads.chosen(args) as workload:
+        run, figures = measure(workload, args)
+        print(f"{args.model}, {args.jobs} at once, {args.steps} steps; {machine()}")
+        report(workload, run, figures)
 
 
 if __name__ == "__main__":

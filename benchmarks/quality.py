@@ -14,19 +14,14 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.workloads import SMOLLM2
+from benchmarks.workloads import SMOLLM2, TYPES
 from denoised.worker.engine.load import load_core
 from denoised.worker.kernels import instructions
 from denoised.worker.options import EngineOptions
 from tests.support import cores
 
 MODELS = (SMOLLM2, "answerdotai/ModernBERT-base")
-FORMS = {
-    "float32": {"dtype": "float32"},
-    "bfloat16": {"dtype": "bfloat16"},
-    "int8": {"dtype": "float32", "quantize": "int8"},
-    "int8 with bfloat16": {"dtype": "bfloat16", "quantize": "int8"},
-}
+FORMS = TYPES | {"int8 with bfloat16": {"dtype": "bfloat16", "quantize": "int8"}}
 LENGTH = 256
 
 

@@ -3,6 +3,8 @@
 import json
 import random
 import shutil
+import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,19 +13,26 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from benchmarks import as_llada
+from denoised.protocol.cpus import usable_cpus
 from denoised.worker import Engine
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = ("135m", "dense-1b", "moe-1b")
 PROMPT, OUTPUT, BLOCK, PER_STEP, MASK = 128, 128, 32, 2, 5
+BLOCK_STEPS = BLOCK // PER_STEP
 # Whole blocks, as llama.cpp needs. Their mean is PROMPT.
 MIXED_PROMPTS = (32, 224, 64, 192, 96, 160, 128, 128)
+TYPES = {
+    "float32": {"dtype": "float32"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "int8": {"dtype": "float32", "quantize": "int8"},
+}
 DECODING = {
     "temperature": 0,
     "max_tokens": OUTPUT,
     "ignore_eos": True,
     "block_size": BLOCK,
-    "max_denoising_steps": BLOCK // PER_STEP,
+    "max_denoising_steps": BLOCK_STEPS,
     "preset": "reference",
 }
 
@@ -63,6 +72,21 @@ class Workload:
         return 2 * (layers + decided * (end + hidden * c.vocab_size))
 
 
+def add_arguments(parser):
+    add = parser.add_argument
+    add("--model", default="135m", help=f"{', '.join(MODELS)}, or a Llama checkpoint")
+    add("--folder", help="keep the converted models here, for the next run")
+    add("--threads", type=int, default=min(torch.get_num_threads(), usable_cpus()))
+    add("--rounds", type=int, default=3)
+
+
+@contextmanager
+def chosen(args):
+    torch.set_num_threads(args.threads)
+    with tempfile.TemporaryDirectory() as passing:
+        yield prepare(args.model, args.folder or passing)
+
+
 def prepare(name, root):
     """`name` is one of MODELS, or a Llama checkpoint. What `root` already holds is reused."""
     workload = Workload(Path(root) / name.strip("/").replace("/", "--"))
@@ -71,6 +95,8 @@ def prepare(name, root):
         return workload
     _build(name).save_pretrained(workload.folder / "peer")
     ours.mkdir(exist_ok=True)
+    if name not in MODELS[1:]:
+        hf.AutoTokenizer.from_pretrained(_source(name)).save_pretrained(ours)
     config = workload.config
     if config.model_type == "llama":
         renamed = {as_llada.tensor_name(key): x for key, x in workload.tensors().items()}
@@ -97,7 +123,11 @@ def _build(name):
         return _random(
             hf.Qwen3MoeConfig(hidden_size=1024, intermediate_size=512, **heads, **experts, **shared)
         )
-    return hf.AutoModelForCausalLM.from_pretrained(SMOLLM2 if name == "135m" else name)
+    return hf.AutoModelForCausalLM.from_pretrained(_source(name))
+
+
+def _source(name):
+    return SMOLLM2 if name == "135m" else name
 
 
 def _random(config):

@@ -1,0 +1,110 @@
+"""The other peer: llama.cpp's `llama-diffusion-cli`, on a workload's weights in Q8_0."""
+
+import re
+import subprocess
+from collections import Counter
+
+import gguf
+import torch
+from gguf.quants import quantize
+
+from benchmarks.workloads import BLOCK, MASK, OUTPUT, PER_STEP
+
+_Q8 = gguf.GGMLQuantizationType.Q8_0
+_STEP = re.compile(r"(\d+)\.(\d+)\.(\d+)\.(\d+) I\s+diffusion step:")
+
+
+def convert(workload):
+    path = workload.folder / "q8_0.gguf"
+    if path.exists():
+        return path
+    config = workload.config
+    mixture = config.model_type != "llama"
+    kind = gguf.MODEL_ARCH.LLADA_MOE if mixture else gguf.MODEL_ARCH.LLADA
+    writer = gguf.GGUFWriter(path.with_suffix(".part"), gguf.MODEL_ARCH_NAMES[kind])
+    _describe(writer, config, mixture)
+    names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
+    for name, tensor in _stack_experts(workload.tensors()):
+        if not mixture and re.search(r"[qk]_proj", name):  # its rotation pairs neighbours
+            halves = tensor.unflatten(0, (-1, 2, config.head_dim // 2))
+            tensor = halves.transpose(1, 2).flatten(0, 2)
+        theirs, values = names.get_name(name, try_suffixes=[".weight"]), tensor.float().numpy()
+        if values.ndim == 1 or name.endswith("mlp.gate.weight"):
+            writer.add_tensor(theirs, values)
+        else:
+            writer.add_tensor(theirs, quantize(values, _Q8), raw_dtype=_Q8)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path.with_suffix(".part").replace(path)
+
+
+def _describe(writer, config, mixture):
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_diffusion_shift_logits(False)
+    if mixture:
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    # It takes only text. So each id is spelt as itself, and the template adds nothing.
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([_spell([token]) for token in range(config.vocab_size)])
+    writer.add_token_types([gguf.TokenType.USER_DEFINED] * config.vocab_size)
+    writer.add_add_bos_token(False)
+    writer.add_add_space_prefix(False)
+    writer.add_mask_token_id(MASK)
+    writer.add_chat_template("{{ messages[0].content }}")
+
+
+def _stack_experts(tensors):
+    stacks = {}
+    for name, tensor in tensors.items():
+        if found := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
+            stacks.setdefault(found[1] + found[3], {})[int(found[2])] = tensor
+        else:
+            yield name, tensor
+    for name, stack in stacks.items():
+        yield name, torch.stack([stack[expert] for expert in sorted(stack)])
+
+
+def _spell(ids):
+    return "".join(f"<{token}>" for token in ids)
+
+
+def command(program, model, prompt, per_step=PER_STEP):
+    length, threads = len(prompt) + OUTPUT, torch.get_num_threads()
+    settings = {"-m": model, "-p": _spell(prompt), "-t": threads, "-tb": threads, "--temp": 0}
+    settings |= dict.fromkeys(("-ub", "-b", "-c"), length)
+    # It shares its steps among as many blocks as the prompt and the output would fill together.
+    settings |= {"--diffusion-block-length": BLOCK, "--diffusion-steps": length // per_step}
+    words = [str(word) for pair in settings.items() for word in pair]
+    return [*program, *words, "--log-prefix", "--log-timestamps", "--log-colors", "off"]
+
+
+def step_seconds(program, model, prompts, steps):
+    """For one step of every job. It has no batches, and jobs of one length cost the same."""
+    lengths = Counter(map(len, prompts))
+    distinct = {len(prompt): prompt for prompt in prompts}
+    return sum(lengths[n] * _time(command(program, model, p), steps) for n, p in distinct.items())
+
+
+def _time(words, steps):
+    """By its own log's clock. Loading and the first step, which warms it up, do not count."""
+    log, times = "", []
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        while len(times) < steps + 2 and (more := process.stdout.read1()):
+            log += more.decode(errors="replace")
+            times = _STEP.findall(log)
+        process.kill()
+    if len(times) < 3:
+        raise RuntimeError(f"llama.cpp stopped early:\n{log[-2000:]}")
+    starts = [60 * int(m) + int(s) + int(ms) / 1e3 + int(us) / 1e6 for m, s, ms, us in times]
+    return (starts[-1] - starts[1]) / (len(starts) - 2)
