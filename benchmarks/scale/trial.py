@@ -35,10 +35,14 @@ async def in_parallel(call, items, width):
     return answers
 
 
-async def last_first(result, handles):
-    """For queues that poll: once the last job has ended, the others need one look each."""
-    last = await result(handles[-1])
-    return [*await in_parallel(result, handles[:-1], 32), last]
+async def last_first(result, handles, width=32):
+    """Once the last of 256 jobs has ended, the others need one look each and no waiting."""
+    texts = []
+    for start in range(0, len(handles), 256):
+        *others, last = handles[start : start + 256]
+        text = await result(last)
+        texts += [*await in_parallel(result, others, width), text]
+    return texts
 
 
 async def collect(producer, handles):

@@ -3,7 +3,7 @@
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
-from benchmarks.scale.trial import PROMPT, in_parallel
+from benchmarks.scale.trial import PROMPT, in_parallel, last_first
 from denoised.client import AsyncClient
 
 
@@ -26,5 +26,5 @@ async def producer(url, stream=False, **_):
     async with AsyncClient(url, "scale") as client:
         yield SimpleNamespace(
             submit=lambda count: in_parallel(submit, range(count), 256),
-            results=lambda jobs: in_parallel(result, jobs, 256),
+            results=lambda jobs: last_first(result, jobs, 256),
         )

@@ -142,12 +142,13 @@ def _refuse_unknown(parent: object, field: str, model: type[Record]) -> None:
     """Stop at the first unknown key, where pydantic would list a million."""
     given = parent.get(field) if isinstance(parent, dict) else None
     for name in given if isinstance(given, dict) else ():
-        if name not in _field_names(model):
+        if name not in field_names(model):
             raise unknown_name([field, name], model.model_fields)
 
 
 @cache
-def _field_names(model: type[Record]) -> frozenset[str]:
+def field_names(model: type[Record]) -> frozenset[str]:
+    """Far quicker to ask than `model_fields`."""
     return frozenset(model.model_fields)
 
 
