@@ -9,8 +9,9 @@ SERVICE = pb.DESCRIPTOR.services_by_name["GenerationService"]
 
 
 class Stub:
-    def __init__(self, gateway, credentials=None):
-        address, options = f"127.0.0.1:{gateway.grpc_port}", [("grpc.enable_http_proxy", 0)]
+    def __init__(self, gateway, credentials=None, options=()):
+        address = f"127.0.0.1:{gateway.grpc_port}"
+        options = [("grpc.enable_http_proxy", 0), *options]
         self.channel = (
             grpc.secure_channel(address, credentials, options)
             if credentials

@@ -172,3 +172,17 @@ def test_an_adapter_by_any_of_its_three_fields(site, tmp_path):
         for field in ("adapter_id", "prefix_id", "model_id"):
             answer = tgis.call("Generate", requests=[{"text": "The sky"}], **{field: "team/a"})
             assert answer.responses[0].text == expected
+
+
+@pytest.mark.slow
+def test_a_caller_that_does_not_read_holds_up_nobody_and_is_cut_off(site):
+    gateway, client = site.gateway(max_request_s=3), site.client()
+    site.worker()
+    narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 100)]
+    with Stub(gateway, options=narrow) as deaf, Stub(gateway) as other:
+        stream = deaf.stream("slow", stopping={"max_new_tokens": 4000})
+        (job,) = open_jobs(client, 1)
+        assert other.generate("hi").text == letters(20)
+        assert client.job(job.id).result(60).finish_reason == "aborted"
+        late = "The request took 3 s, the limit (max_request_s)."
+        assert refusal(lambda: list(stream)) == ("DEADLINE_EXCEEDED", late)

@@ -35,7 +35,7 @@ _STATUS: dict[Code, StatusCode] = {
     "timeout": StatusCode.DEADLINE_EXCEEDED,
 }
 _MAX_DETAILS_BYTES = 2000  # they travel escaped in a trailer, and clients drop one over 8 KiB
-_LAST_WORDS_S = 2.0  # past the deadline, for the status to reach a caller that still reads
+_LAST_WORDS_S = 2.0  # so that a request which is waiting for its jobs fails by itself first
 
 _Context = grpc.aio.ServicerContext[bytes, bytes]
 _Request = TypeVar("_Request", bound=Message)
@@ -88,13 +88,15 @@ async def _attend(gateway: Gateway, method: str, context: _Context) -> AsyncIter
     call.trace(metadata.get("traceparent"))
     context.set_trailing_metadata([("x-request-id", call.id)])
     limit_s = gateway.settings.max_request_s
+    limit = asyncio.timeout(limit_s + _LAST_WORDS_S)  # ends a call whose caller does not read
     try:
         call.caller = gateway.keys.identify(metadata.get("authorization"))
-        async with asyncio.timeout(limit_s + _LAST_WORDS_S):
+        async with limit:
             yield call
         status = StatusCode.OK
     except Exception as error:
-        fault = translate(error)
+        late = f"The request took {limit_s:g} s, the limit (max_request_s)."
+        fault = GatewayError("timeout", late) if limit.expired() else translate(error)
         call.failure, status = fault.code, _STATUS[fault.code]
         await context.abort(status, _details(fault))
     finally:
