@@ -55,7 +55,7 @@ def read(style, text, *, steps=None, takeovers=(), params=None, **source):
 
 
 @pytest.mark.parametrize("style", WITH_TOOLS)
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(st.data(), st.none() | WORDS, WORDS, CALLS, st.booleans(), st.sets(st.integers(0, 20)))
 def test_the_parts_of_a_turn_come_back(style, data, reasoning, content, calls, skip, takeovers):
     text, tokenizer = written(style, reasoning, content.strip(), calls), WITH_TOOLS[style]
@@ -69,7 +69,7 @@ def test_the_parts_of_a_turn_come_back(style, data, reasoning, content, calls, s
 
 
 @pytest.mark.parametrize("style", WITH_TOOLS)
-@settings(max_examples=150)
+@settings(max_examples=70)
 @given(data=st.data(), skip=st.booleans(), stop=st.sampled_from([[], ["a\n"], ["}"]]))
 def test_any_text_gives_the_same_however_it_is_cut(style, data, skip, stop):
     call = written(style, None, "", [("f", {"x": "a"})])

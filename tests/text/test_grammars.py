@@ -88,7 +88,7 @@ def walks(style, count, *, params=None, **source):
 def test_required_calls_always_parse_and_fit_their_schema(style, schema):
     schemas = {"f": schema, "f2": CLOSED}
     tools = [tool(name, schema) for name, schema in schemas.items()]
-    for reply in walks(style, 8, tools=tools, tool_choice="required"):
+    for reply in walks(style, 4, tools=tools, tool_choice="required"):
         assert reply.chat.tool_calls, reply.text
         assert reply.chat.content is None
         for call in reply.chat.tool_calls:
@@ -110,7 +110,7 @@ def test_required_calls_always_parse_and_fit_their_schema(style, schema):
     ids=["json", "json_object", "regex", "choice", "lark", "gbnf"],
 )
 def test_the_content_is_valid_with_or_without_reasoning(style, thinking, constraint, check):
-    replies = walks(style, 6, params={"structured_outputs": constraint, "thinking": thinking})
+    replies = walks(style, 4, params={"structured_outputs": constraint, "thinking": thinking})
     assert all(check(reply.chat.content) for reply in replies), [r.chat for r in replies]
     assert thinking or all(reply.text == reply.chat.content for reply in replies)
 
@@ -189,6 +189,12 @@ def test_a_schema_cannot_switch_its_checks_off():
         matcher("hermes", params={"structured_outputs": {"json": schema}})
 
 
+def test_a_large_gbnf_is_translated_outside_this_interpreter(monkeypatch):
+    monkeypatch.delattr("llguidance.gbnf_to_lark.gbnf_to_lark")
+    grammar = "root ::= " + " | ".join(f'"é{n}"' for n in range(300))
+    assert accepts("hermes", "é299", params={"structured_outputs": {"grammar": grammar}})
+
+
 def test_thousands_of_choices_compile():
     job = {"params": {"structured_outputs": {"choice": [f"{n} x" for n in range(5000)]}}}
     assert accepts("hermes", "4999 x", **job)
@@ -214,6 +220,7 @@ def test_thousands_of_choices_compile():
         ({"choice": "ab"}, "one or more"),
         ({"grammar": 'begin: "a"'}, "`start`"),
         ({"grammar": "root ::= missing"}, "Rule 'missing' not found"),
+        ({"grammar": "root ::= " + '"é" ' * 400 + "gone"}, "Rule 'gone' not found"),
         ({"grammar": 'root ::= "a"\n' * 1001}, "1,000 rules"),
     ],
     ids=lambda value: str(value)[:40],

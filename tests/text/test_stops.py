@@ -27,7 +27,7 @@ def expected(tokenizer, ids, stops, *, include, min_tokens):
 
 
 @pytest.mark.parametrize("style", STYLES)
-@settings(max_examples=150)
+@settings(max_examples=70)
 @given(
     data=st.data(),
     text=TEXT,

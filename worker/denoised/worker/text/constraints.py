@@ -6,14 +6,13 @@ from typing import Any, NoReturn
 
 from denoised.protocol.fields import quoted
 from denoised.worker.errors import JobError, first_line
+from denoised.worker.text import gbnf
 
 Grammar = dict[str, Any]  # one entry of llguidance's list of grammars
 
 DEFAULT_WHITESPACE = r"[ \t\n\r]{1,20}"
 
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
-# llguidance translates GBNF in Python, in a time that grows with the square of the rules.
-_GBNF_MOST_RULES, _GBNF_MOST_CHARS = 1000, 100_000
 _SPACE = r"[ \t\n\r]|\\[tnr s]|\\x(?:20|09|0[aAdD])"
 _ONLY_WHITESPACE = re.compile(rf"(?:{_SPACE}|\[(?:{_SPACE})+\]|\(\?:|[()|?*+]|\{{\d+,?\d*\}})*+")
 
@@ -80,7 +79,7 @@ def _choice(options: object) -> str:
 
 
 def _lark(kind: str, text: object) -> str:
-    from llguidance import LLMatcher, gbnf_to_lark  # most workers never need it in this process
+    from llguidance import LLMatcher  # most workers never need it in this process
 
     if not isinstance(text, str):
         _refuse(f"{kind} should be a string")
@@ -90,13 +89,10 @@ def _lark(kind: str, text: object) -> str:
         return text
     if "::=" not in text:
         _refuse("grammar should be Lark, with a rule `start`, or GBNF, with a rule `root`")
-    if len(text) > _GBNF_MOST_CHARS or text.count("::=") > _GBNF_MOST_RULES:
-        limits = f"{_GBNF_MOST_RULES:,} rules and {_GBNF_MOST_CHARS:,} characters"
-        _refuse(f"grammar is limited to {limits} in GBNF. Write it in Lark")
     try:
-        return gbnf_to_lark.gbnf_to_lark(text)
-    except Exception as error:  # the translator raises the base class
-        _refuse(f"grammar is not valid GBNF: {first_line(error):.300}")
+        return gbnf.to_lark(text)
+    except ValueError as error:
+        _refuse(f"grammar {error}")
 
 
 def _refuse(problem: str) -> NoReturn:

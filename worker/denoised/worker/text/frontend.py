@@ -1,6 +1,7 @@
 """Accepts or refuses a `generate` command for one model, and opens its transcript."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from denoised.protocol.commands import ChatInput, Generate
 from denoised.protocol.events import Delta
@@ -9,9 +10,10 @@ from denoised.worker.errors import JobError
 from denoised.worker.messages import Request
 from denoised.worker.plan import Plan, resolve
 from denoised.worker.text.guide import Guidance, Guide
+from denoised.worker.text.header import Host
 from denoised.worker.text.prompt import Manner, Prompt, PromptBuilder
 from denoised.worker.text.speller import Speller
-from denoised.worker.text.transcript import Checkpoint, Host, Transcript, created_s
+from denoised.worker.text.transcript import Checkpoint, Transcript, created_s
 from denoised.worker.text.vocabulary import Vocabulary
 
 _NEED_TEXT = ("stop", "structured_outputs")
@@ -64,36 +66,30 @@ class Frontend:
         return Transcript(self._host, command, request, prompt, guidance, arrived_s, resume, scored)
 
     def _prepare(self, command: Generate) -> tuple[Prompt, Plan, Guidance]:
-        source, params, defaults = (
-            command.input,
-            command.sampling_params,
-            self._card.operator_defaults,
+        chat = command.input if isinstance(command.input, ChatInput) else None
+        use = self._guide.tool_use(chat) if chat else None
+        keep = self._setting(command, "truncate_prompt_tokens")
+        constrained = self._setting(command, "structured_outputs") is not None
+        thinking = self._setting(command, "thinking")
+        if chat and "enable_thinking" in chat.chat_template_kwargs:
+            thinking = command.sampling_params.thinking  # this outranks the operator's too
+        whole = prompt = self._prompts.build(
+            command.input, Manner(thinking, bool(keep), constrained)
         )
-        is_chat = isinstance(source, ChatInput)
-        use = self._guide.tool_use(source) if isinstance(source, ChatInput) else None
-        keep = params.truncate_prompt_tokens or defaults.get("truncate_prompt_tokens")
-        thinking = self._thinking(command) if is_chat else None
-        constrained = bool(params.structured_outputs or defaults.get("structured_outputs"))
-        prompt = self._prompts.build(source, Manner(thinking, keep is not None, constrained))
-        text = prompt.text or ""
-        if keep is not None:
-            prompt = self._prompts.truncated(
-                prompt, keep if keep > 0 else self._fit(command, prompt)
-            )
-        plan = resolve(params, self._card, command.rid, len(prompt.ids), len(prompt.suffix))
+        if keep:
+            prompt = self._prompts.truncated(whole, keep if keep > 0 else self._fit(command, whole))
+        sizes = len(prompt.ids), len(prompt.suffix)
+        plan = resolve(command.sampling_params, self._card, command.rid, *sizes)
         if self._card.tokenizer is None:
             self._refuse_text_controls(plan)
-        if is_chat:
-            return prompt, plan, self._guide.for_chat(command, plan, text, use, thinking)
-        return prompt, plan, self._guide.for_prompt(command, plan)
+        if chat is None:
+            return prompt, plan, self._guide.for_prompt(command, plan)
+        return prompt, plan, self._guide.for_chat(command, plan, whole.text or "", use, thinking)
 
-    def _thinking(self, command: Generate) -> bool | None:
-        """The operator's default yields to both of the job's ways to say it."""
-        assert isinstance(command.input, ChatInput)
-        asked = command.sampling_params.thinking
-        if asked is not None or "enable_thinking" in command.input.chat_template_kwargs:
-            return asked
-        return self._card.operator_defaults.get("thinking")
+    def _setting(self, command: Generate, name: str) -> Any:
+        """A parameter that shapes the prompt, and so is needed before there is a plan."""
+        asked = getattr(command.sampling_params, name)
+        return self._card.operator_defaults.get(name) if asked is None else asked
 
     def _fit(self, command: Generate, prompt: Prompt) -> int:
         """The longest prompt that leaves room for `max_tokens`.

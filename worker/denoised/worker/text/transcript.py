@@ -1,7 +1,6 @@
 """One job's events: engine updates go in, and what its readers see comes out."""
 
 import time
-from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel
@@ -17,15 +16,13 @@ from denoised.protocol.events import (
     TokenDetail,
     Usage,
 )
-from denoised.worker.card import ModelCard
 from denoised.worker.errors import JobError
-from denoised.worker.messages import Ending, Failure, Progress, Request, Score
+from denoised.worker.messages import Ending, Failure, Progress, Request
 from denoised.worker.text.chat import ChatPosition
 from denoised.worker.text.guide import Guidance
+from denoised.worker.text.header import Header, Host
 from denoised.worker.text.output import Output
 from denoised.worker.text.prompt import Prompt
-from denoised.worker.text.speller import Speller
-from denoised.worker.text.vocabulary import Vocabulary
 
 
 class Checkpoint(BaseModel):
@@ -40,17 +37,6 @@ class Checkpoint(BaseModel):
     ttft_ms: float | None
     chat_sent: ChatPosition = (0, 0, 0)
     scored: bool = False  # the tokens have logprobs, which only the published deltas hold
-
-
-@dataclass(frozen=True)
-class Host:
-    """What the transcripts of one worker share."""
-
-    card: ModelCard
-    name: str
-    vocabulary: Vocabulary | None
-    speller: Speller
-    reasons: bool  # the model has a format for reasoning
 
 
 def created_s(command: Generate, arrived_s: float) -> float:
@@ -86,17 +72,14 @@ class Transcript:
         self.request = request
         self._host = host
         self._command = command
-        self._prompt = prompt
+        self._header = Header(host, command, plan, prompt, guidance.warnings)
         self._dialect = guidance.dialect
         self._known_start = " " if prompt.space_moved else ""
         self._output = Output(host.vocabulary, request, self._dialect, self._known_start)
-        self._fingerprint = host.card.fingerprint_with(plan.adapter_id)
-        self._warnings = [*plan.warnings, *prompt.warnings, *guidance.warnings]
         self._unopened = command.stream and resume is None
         self._deltas = command.stream and (command.with_deltas or not request.snapshots)
         self._nfe = request.nfe
         self._logprobs = None if plan.logprobs is None else scored
-        self._prompt_scores: list[Score | None] | None = None
         self._text_sent = resume.text_sent if resume else 0
         self._chat_sent = resume.chat_sent if resume else (0, 0, 0)
         self._unsent = self._output.replay(request.final)[self._text_sent :] if resume else ""
@@ -110,19 +93,18 @@ class Transcript:
         If the engine must first compile a grammar or score the prompt, `apply` gives it later.
         """
         waits = self.request.grammar is not None or self.request.plan.prompt_logprobs is not None
-        return [self._open()] if self._unopened and not waits else []
+        return [] if waits else self._open()
 
     def apply(self, update: Progress | Failure) -> list[ServingEvent]:
         """At a stop string, the events end with a reply although the engine would go on."""
         if isinstance(update, Failure):
             return [self._error(update)]
-        events: list[ServingEvent] = []
-        self._prompt_scores = update.prompt_scores or self._prompt_scores
-        if self._unopened:
-            unscored = self.request.plan.prompt_logprobs is not None and not self._prompt_scores
-            if unscored and not update.tokens and update.ending is None:
-                return []
-            events.append(self._open())
+        header = self._header
+        header.prompt_scores = update.prompt_scores or header.prompt_scores
+        unscored = self.request.plan.prompt_logprobs is not None and not header.prompt_scores
+        if self._unopened and unscored and not update.tokens and update.ending is None:
+            return []
+        events = self._open()
         self._nfe = update.nfe
         if self._ttft_ms is None and (update.tokens or _end_token(update) is not None):
             self._ttft_ms = self._age_ms()
@@ -150,20 +132,17 @@ class Transcript:
             tokens=self._output.ids.copy() if self._deltas else [],
             text_sent=self._text_sent,
             nfe=self._nfe if self._deltas else 0,
-            fingerprint=self._fingerprint,
-            prompt_tokens=self._prompt_tokens,
+            fingerprint=self._header.fingerprint,
+            prompt_tokens=self._header.prompt_tokens,
             queue_ms=self._queue_ms,
             ttft_ms=self._ttft_ms if self._deltas else None,
             chat_sent=self._chat_sent,
             scored=self._logprobs is not None,
         )
 
-    def _open(self) -> Delta:
-        self._unopened = False
-        usage = Usage(prompt_tokens=self._prompt_tokens)
-        fields = self._identity() | self._prompt_echo()
-        rid = self._command.rid
-        return Delta(rid=rid, token_offset=0, text="", token_ids=[], nfe=0, usage=usage, **fields)
+    def _open(self) -> list[ServingEvent]:
+        unopened, self._unopened = self._unopened, False
+        return [self._header.opening()] if unopened else []
 
     def _error(self, failure: Failure) -> Error:
         param = failure.param
@@ -213,15 +192,11 @@ class Transcript:
 
     def _reply(self, update: Progress, ending: Ending) -> Reply:
         command, output, speller = self._command, self._output, self._host.speller
-        fields = _counters(update) | self._identity()
-        if not command.stream:
-            fields |= self._prompt_echo()
-        if command.return_settings:
-            fields["settings"] = self.request.plan.settings(self._host.card.rules)
+        fields = _counters(update) | self._header.reply_fields()
         if ending.end_token is not None:
             fields["end_token"] = speller.detail(ending.end_token, ending.end_score)
         usage = Usage(
-            prompt_tokens=self._prompt_tokens,
+            prompt_tokens=self._header.prompt_tokens,
             completion_tokens=len(output.ids) + (ending.end_token is not None),
             reasoning_tokens=self._reasoning_tokens(),
             cached_tokens=update.cached_tokens,
@@ -248,26 +223,6 @@ class Transcript:
         if chat.whole().reasoning is None:
             return 0
         return self._host.speller.reasoning_tokens(self._output.ids, chat.dialect)
-
-    @property
-    def _prompt_tokens(self) -> int:
-        return len(self.request.prompt) + len(self.request.suffix)
-
-    def _identity(self) -> dict[str, Any]:
-        return {
-            "seed": self.request.plan.seed,
-            "worker": self._host.name,
-            "fingerprint": self._fingerprint,
-            "warnings": self._warnings,
-        }
-
-    def _prompt_echo(self) -> dict[str, Any]:
-        ids, text, speller = self._prompt.ids, self._prompt.text, self._host.speller
-        echo: dict[str, Any] = {}
-        if self._command.return_prompt or self._prompt_scores:
-            echo["prompt_logprobs"] = speller.details(ids, self._prompt_scores)
-            echo["prompt_text"] = speller.spell(ids) if text is None else text
-        return echo
 
     def _age_ms(self) -> float:
         return age_ms(self._created_s)
