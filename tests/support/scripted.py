@@ -84,7 +84,7 @@ class ScriptedCore:
     def step(self) -> StepReport:
         jobs = list(self._jobs.values())
         if aborted := [job for job in jobs if job.aborted]:  # as in Core, these wait for no pass
-            waiting = max(0, len(jobs) - len(aborted) - self._seats)
+            waiting = max(0, len(jobs) - len(aborted) - (self._seats or len(jobs)))
             return StepReport([self._advance(job) for job in aborted], waiting=waiting)
         seated = jobs[: self._seats]
         updates = [update for job in seated if (update := self._advance(job))]
