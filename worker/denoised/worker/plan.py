@@ -78,7 +78,7 @@ _SHORTCUTS = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)  # never changed, but a frozen one is slow to make
 class Plan:
     """The values that a job runs with. The defaults here mean "off"."""
 

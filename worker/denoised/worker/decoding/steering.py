@@ -14,6 +14,9 @@ from denoised.worker.messages import Request
 from denoised.worker.plan import Plan
 
 
+Recounts = dict[int, list[tuple[int, int]]]  # by position: columns, and how their counts differ
+
+
 class Fact(IntEnum):
     """The rows of a job's table, which has a column for each token that a control singles out."""
 
@@ -54,15 +57,14 @@ class Steering:
     def attach(self, feed: Feed, strategy: Strategy) -> Feed:
         if not feed.choices:
             return feed
-        table, recounts = self._table[:, : len(self._columns)], {}
+        table = self._table[:, : len(self._columns)]
+        recounts: Recounts = {}
         if penalises(self._plan):
             table, recounts = self._count(strategy)
         choices = [self._attach(choice, table, recounts) for choice in feed.choices]
         return replace(feed, choices=choices)
 
-    def _attach(
-        self, choice: Choice, table: NDArray[np.float32], recounts: dict[int, list[tuple[int, int]]]
-    ) -> Choice:
+    def _attach(self, choice: Choice, table: NDArray[np.float32], recounts: Recounts) -> Choice:
         controls = replace(
             choice.controls or Controls(),
             origin=self._origin,
@@ -72,9 +74,7 @@ class Steering:
         )
         return replace(choice, controls=controls)
 
-    def _count(
-        self, strategy: Strategy
-    ) -> tuple[NDArray[np.float32], dict[int, list[tuple[int, int]]]]:
+    def _count(self, strategy: Strategy) -> tuple[NDArray[np.float32], Recounts]:
         """The table with every decided token, and how single positions' counts differ from it."""
         tokens, settled = strategy.tokens, strategy.settled
         self._add(Fact.COUNT, (t for t in tokens[self._counted : settled] if t not in self._unseen))

@@ -57,6 +57,14 @@ class Matcher:
         self._pace = _Pace(compiled.heavy)
         self._reset()
 
+    def _reset(self) -> None:
+        self.ended = False  # it has taken an end token
+        self._matcher = self._compiled.matcher.deep_copy()
+        interpreter = self._compiled.interpreter
+        self._thermometer = Thermometer(interpreter) if interpreter else None
+        self._allowed: Allowed | None = None
+        self._away = False  # a thread holds the matcher
+
     @property
     def tempered(self) -> bool:
         return self._thermometer is not None
@@ -105,14 +113,6 @@ class Matcher:
         if self._away:
             return {}
         return {name: data.decode(errors="replace") for name, data in self._matcher.get_captures()}
-
-    def _reset(self) -> None:
-        self.ended = False  # it has taken an end token
-        self._matcher = self._compiled.matcher.deep_copy()
-        interpreter = self._compiled.interpreter
-        self._thermometer = Thermometer(interpreter) if interpreter else None
-        self._allowed: Allowed | None = None
-        self._away = False  # a thread holds the matcher
 
     def _paced(self) -> Work[Allowed]:
         """How long a mask takes decides only where and when it is computed, never a token."""
