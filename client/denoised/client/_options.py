@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from denoised.client._errors import InvalidRequest
-from denoised.protocol.codec import pack, validate_command
+from denoised.protocol.codec import field_names, pack, validate_command
 from denoised.protocol.commands import ChatInput, Generate, PromptInput
 from denoised.protocol.faults import RecordError, unknown_name
+from denoised.protocol.fields import Record
 from denoised.protocol.limits import DEPTH_CEILING
 from denoised.protocol.sampling import CacheMode, SamplingParams, UnmaskOrder
 from denoised.protocol.values import plain
@@ -95,12 +96,12 @@ def generate_command(prompt: Prompt, options: SubmitOptions) -> tuple[str, bytes
     """A job's id and its checked command. Raises InvalidRequest."""
     try:
         record = _record(plain(prompt), plain(options))
-        wire = validate_command(record, DEPTH_CEILING).model_dump()
+        wire = validate_command(record, DEPTH_CEILING).model_dump(exclude={"sampling_params"})
     except RecordError as error:
         raise InvalidRequest(error.message, error.param) from None
     # Exactly what the caller gave: the operator's defaults apply to the rest, and only to it.
-    wire["sampling_params"] = record["sampling_params"]
-    return record["rid"], pack(wire)
+    head = {name: record[name] for name in ("type", "rid", "input", "sampling_params")}
+    return record["rid"], pack(head | wire)
 
 
 def _record(prompt: Any, options: dict[str, Any]) -> dict[str, Any]:
@@ -121,15 +122,15 @@ def _record(prompt: Any, options: dict[str, Any]) -> dict[str, Any]:
     return {
         "type": "generate",
         "input": _input(prompt, options),
-        "sampling_params": _pick(options, SamplingParams.model_fields),
+        "sampling_params": _pick(options, SamplingParams),
         **defaults,
-        **_pick(options, Generate.model_fields),
+        **_pick(options, Generate),
     }
 
 
 def _input(prompt: Any, options: dict[str, Any]) -> dict[str, Any]:
-    for_prompt = _pick(options, PromptInput.model_fields)
-    for_chat = _pick(options, ChatInput.model_fields)
+    for_prompt = _pick(options, PromptInput)
+    for_chat = _pick(options, ChatInput)
     is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
     for name, value in (for_prompt if is_chat else for_chat).items():
         if value is not None:
@@ -140,5 +141,6 @@ def _input(prompt: Any, options: dict[str, Any]) -> dict[str, Any]:
     return {"type": "prompt", "prompt": prompt, **for_prompt}
 
 
-def _pick(options: dict[str, Any], names: Mapping[str, object]) -> dict[str, Any]:
-    return {name: options[name] for name in names if name in options}
+def _pick(options: dict[str, Any], model: type[Record]) -> dict[str, Any]:
+    names = field_names(model)
+    return {name: value for name, value in options.items() if name in names}
