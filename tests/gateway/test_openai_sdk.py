@@ -147,7 +147,7 @@ def test_random_weights_make_the_call_that_is_required(sdk, chat_model, choice):
 
 
 def test_parse_gives_an_object_from_a_diffusion_model(sdk, masked_model):
-    asked = {"model": masked_model, "messages": said("Judge."), "max_tokens": 96, "seed": 3}
+    asked = {"model": masked_model, "messages": said("Judge."), "max_tokens": 200, "seed": 3}
     parsed = sdk.chat.completions.parse(**asked, response_format=Verdict).choices[0].message.parsed
     with sdk.chat.completions.stream(**asked, response_format=Verdict) as stream:
         assert stream.get_final_completion().choices[0].message.parsed == parsed
@@ -171,7 +171,7 @@ async def test_the_async_client(gateway, parrot, masked_model):
         assert [event.parsed_arguments.city for event in done] == ["Oslo", "Rome"]
 
         answer = await sdk.chat.completions.parse(
-            model=masked_model, messages=said("?"), response_format=Verdict, max_tokens=96, seed=1
+            model=masked_model, messages=said("?"), response_format=Verdict, max_tokens=200, seed=1
         )
         assert isinstance(answer.choices[0].message.parsed, Verdict)
 

@@ -1,4 +1,4 @@
-"""Limits on a request of several jobs, which multiplies what its body said once."""
+"""Limits on what one request may cost the gateway and the server."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -6,7 +6,7 @@ from itertools import accumulate
 from pydantic_core import to_json
 
 from denoised.client import ModelInfo
-from denoised.gateway.errors import invalid
+from denoised.gateway.errors import GatewayError, invalid
 from denoised.gateway.group import Order
 
 _MAX_GROWTH = 4
@@ -15,8 +15,23 @@ _MAX_SCORES = 2**20  # the gateway holds each as an object until the answer is s
 
 def check_bounds(orders: Sequence[Order], model: ModelInfo, max_body_bytes: int) -> None:
     """Raises GatewayError."""
-    if len(orders) < 2:
-        return
+    for order in orders:
+        _check_ids(order, model)
+    if len(orders) > 1:
+        _check_sums(orders, model, max_body_bytes)
+
+
+def _check_ids(order: Order, model: ModelInfo) -> None:
+    """A worker would say the same, but submitting millions of ids stalls every stream."""
+    prompt, context = order.prompt, model.context_length
+    too_long = len(prompt) > context and isinstance(prompt[0], int)
+    if too_long and order.options.get("truncate_prompt_tokens") is None:
+        message = f"The prompt has {len(prompt)} tokens, and {model.name} takes {context}."
+        raise GatewayError("context_length_exceeded", message, "prompt")
+
+
+def _check_sums(orders: Sequence[Order], model: ModelInfo, max_body_bytes: int) -> None:
+    """Several jobs multiply what the body said once."""
     jobs, limit = f"The request's {len(orders)} jobs", _MAX_GROWTH * max_body_bytes
     sizes = (len(to_json([order.prompt, order.options])) for order in orders)
     if any(size > limit for size in accumulate(sizes)):
