@@ -131,9 +131,11 @@ class SentinelRoute(_MovingRoute):
 
     async def node(self) -> Node:
         # After a planned failover the old primary takes writes for seconds, and then drops them.
-        if self._current is not None and time.monotonic() - self._checked_at > _RECHECK_S:
-            self._checked_at = time.monotonic()
-            await asyncio.wait([self._searching()], timeout=2 * _GRACE_S)
+        age_s = time.monotonic() - self._checked_at
+        if self._current is not None and age_s > _RECHECK_S:
+            self._checked_at, search = time.monotonic(), self._searching()
+            if age_s > 2 * _RECHECK_S:  # a busy caller need not wait: what it knows is fresh
+                await asyncio.wait([search], timeout=2 * _GRACE_S)
         return await super().node()
 
     async def _find(self) -> None:
