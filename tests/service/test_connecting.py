@@ -1,7 +1,9 @@
 """URLs, logins and TLS, and that no password shows."""
 
+import gc
 import json
 import os
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack, closing
@@ -12,7 +14,7 @@ import psutil
 import pytest
 import trustme
 
-from denoised.client import Client, InvalidRequest, ServerError, ServerUnavailable
+from denoised.client import Client, InvalidRequest, ServerError, ServerUnavailable, WaitTimeout
 from denoised.protocol.health import examine_server
 from denoised.protocol.keys import Keys
 from denoised.protocol.place import Place
@@ -142,6 +144,19 @@ def test_a_job_runs_over_tls_by_settings_and_by_url(pems, tls_port, queue, start
     assert subprocess.run(command, env=variables, capture_output=True).stdout == b"abc\n"
     [warning] = worker.logged("server can evict jobs")
     assert "volatile-lru" in warning["reason"]
+
+
+def test_closing_leaves_no_tls_socket_open_though_the_server_is_silent(pems):
+    port = free_port()
+    options = "ssl_ca_certs={ca}&ssl_certfile={cert}&ssl_keyfile={key}".format(**pems)
+    with RedisServer(*tls_only(pems, port)) as server:
+        with Client(f"rediss://127.0.0.1:{port}?{options}") as client:
+            with pytest.raises(WaitTimeout):
+                client.submit("go").result(timeout=0.05)  # its read stays blocked
+            server.signal(signal.SIGSTOP)
+        left = [one for one in psutil.Process().net_connections() if port in one.raddr]
+        gc.collect()
+    assert left == []
 
 
 @pytest.mark.slow

@@ -27,10 +27,12 @@ class Node:
         self._seats = asyncio.Semaphore(options.pop("max_connections", None) or connections)
         self._timeout_s = options["socket_timeout"]
         self._connect_s = options["socket_connect_timeout"] + self._timeout_s
-        self._maker = ConnectionPool(**options | {"socket_timeout": None})
+        options["socket_timeout"] = None  # one timer of ours covers both the write and the read
+        self._maker = ConnectionPool(**options)
         self._primary_only = primary_only
         self._all: list[AbstractConnection] = []
         self._idle: list[AbstractConnection] = []
+        self._transports: dict[AbstractConnection, asyncio.WriteTransport] = {}
         self._closed = False
 
     async def call(self, command: Command) -> Any:
@@ -42,9 +44,11 @@ class Node:
                     await self._connect(connection)
                 async with asyncio.timeout(self._timeout_s):
                     return await _exchange(connection, command)
-            except exceptions.ReadOnlyError:
-                # It has been demoted, and its name may lead to the new primary by now.
-                await connection.disconnect(nowait=True)
+            except BaseException as error:
+                # If it has been demoted, its name may lead to the new primary by now.
+                demoted = isinstance(error, exceptions.ReadOnlyError)
+                if demoted or not isinstance(error, exceptions.ResponseError):
+                    await self._drop(connection)
                 raise
             finally:
                 self._idle.append(connection)
@@ -52,7 +56,7 @@ class Node:
     async def close(self) -> None:
         """Calls that are under way fail."""
         self._closed = True
-        await asyncio.gather(*(connection.disconnect(nowait=True) for connection in self._all))
+        await asyncio.gather(*map(self._drop, self._all))
 
     def _new_connection(self) -> AbstractConnection:
         self._all.append(self._maker.make_connection())  # type: ignore[no-untyped-call]
@@ -60,10 +64,12 @@ class Node:
 
     async def _connect(self, connection: AbstractConnection) -> None:
         try:
-            await connection.disconnect(nowait=True)
+            await self._drop(connection)
             self._check_open()
             async with asyncio.timeout(self._connect_s):
                 await connection.connect()  # type: ignore[no-untyped-call]
+                if writer := connection._writer:
+                    self._transports[connection] = writer.transport
                 # A demoted primary would answer reads from old data. HELLO passes any ACL.
                 if self._primary_only:
                     hello = pairs(await _exchange(connection, ("HELLO", 2)))
@@ -71,8 +77,14 @@ class Node:
                         raise exceptions.ReadOnlyError("it has become a replica")
             self._check_open()
         except BaseException:
-            await connection.disconnect(nowait=True)
+            await self._drop(connection)
             raise
+
+    async def _drop(self, connection: AbstractConnection) -> None:
+        await connection.disconnect(nowait=True)
+        # TLS would wait for the server's farewell, and so outlive the event loop.
+        if transport := self._transports.pop(connection, None):
+            transport.abort()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -87,5 +99,6 @@ async def _is_usable(connection: AbstractConnection) -> bool:
 
 
 async def _exchange(connection: AbstractConnection, command: Command) -> Any:
-    await connection.send_packed_command(hiredis.pack_command(command))
+    packed = hiredis.pack_command(command)  # type: ignore[arg-type]
+    await connection.send_packed_command(packed)
     return await connection.read_response()
