@@ -6,8 +6,8 @@ FILE has one JSON value a line: a schema, or an object with a `schema` and perha
 list of `valid` examples.
 
 The timed run uses no other control. An output that it cuts short is then taken over by a job that
-favours closing quotes and brackets, so that `jsonschema` has a whole document to judge. If even
-that does not end, the model starts again with an example in its prompt.
+favours closing quotes, brackets and end tokens, so that `jsonschema` has a whole document to judge.
+If even that does not end, the model starts again with an example in its prompt.
 """
 
 import argparse
@@ -111,10 +111,10 @@ def closing_bias(tokenizer):
 
 def finish(core, frontend, tokenizer, cases, args):
     cut = [case for case in cases if case.verdict == "cut short"]
+    bias = closing_bias(tokenizer) | {str(token): 60.0 for token in core.card.end_ids}
     # Hot, or it might never hit on the character that a pattern awaits.
     params = {"max_tokens": args.finish_tokens, "temperature": 3.0}
     for case in cut:
-        bias = closing_bias(tokenizer)
         request = open_job(frontend, int(case.request.key), case, logit_bias=bias, **params)
         case.request = replace(request, final=case.tokens.copy())
     run(core, cut, args.batch)
