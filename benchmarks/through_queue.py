@@ -9,6 +9,7 @@ import argparse
 import asyncio
 import contextlib
 import io
+import signal
 import statistics
 from functools import partial
 
@@ -65,6 +66,7 @@ def main():
     parser.add_argument("--cache-mode", choices=["none", "prefix", "dual"], default="dual")
     parser.add_argument("--steps", type=int, default=OUTPUT // PER_STEP)
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the worker is ended too
     with workloads.chosen(args) as workload:
         times, same = measure(workload, args)
     print(f"{args.model}, {args.jobs} at once, {args.type}, cache {args.cache_mode}; {machine()}")

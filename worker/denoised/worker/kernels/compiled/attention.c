@@ -3,7 +3,8 @@
 // Each lane of a vector is one query. So keys and values are read as they lie, and the softmax
 // needs no sums across lanes. The query heads that share a key head are stacked, to read it once.
 
-enum { PAGE = 16, STACK = 3, STRIDE = LANES / 2, KEYS = 64 };  // STACK * STRIDE sums fit in registers
+enum { PAGE = 16, KEYS = 64 };           // positions: in a page, and in one round of the softmax
+enum { STACK = 3, STRIDE = LANES / 2 };  // vectors of queries, and scalars: a register each pair
 
 typedef struct {
   long row, rows, first_page;
@@ -27,7 +28,8 @@ INLINE const void *projected(const Attention *a, long row, long head) {
 }
 
 INLINE void convert(const void *from, int half_from, void *to, int half_to, long size) {
-  for (long i = 0; i < size; i += LANES) store(to, i, size, half_to, load(from, i, size, half_from));
+  for (long i = 0; i < size; i += LANES)
+    store(to, i, size, half_to, load(from, i, size, half_from));
 }
 
 // A query or a key, normed and rotated.
@@ -58,30 +60,64 @@ static void remember(const Attention *a, long row, long slot) {
   }
 }
 
-// Copy keys (or values) side by side: in the pages, they would all fall in one set of the cache.
-// They are padded with the last one to a whole STRIDE.
-APART void gather(const Attention *a, Segment s, long head, long first, long count, float *to) {
-  const long size = a->size, half = a->half, step = 2 * a->keys * size;
-  const int64_t *pages = a->pages ? a->pages + s.first_page : NULL;
-  for (long n = 0; n < padded(count, STRIDE); n++) {
-    unsigned long at = first + least(n, count - 1);
-    long slot = pages ? pages[at / PAGE] * PAGE + at % PAGE : s.row + at;
-    const void *from = element(a->cache, slot * step + head * size, half);
-    for (long i = 0; i < size; i += LANES, to += LANES) *(Floats *)to = load(from, i, size, half);
-  }
+// Up to KEYS keys (or values) in float32, a page at a time.
+typedef struct {
+  const float *pages[KEYS / PAGE];
+  long step;  // from one position to the next
+} Run;
+
+INLINE const void *stored(const Attention *a, Segment s, long head, unsigned long at) {
+  long slot = a->pages ? a->pages[s.first_page + at / PAGE] * PAGE + at % PAGE : s.row + at;
+  return element(a->cache, (2 * slot * a->keys + head) * a->size, a->half);
 }
 
-// sums[r] = sums[r] * decay + the sum over i of scalars[r * across + i * along] * vectors[i].
+// They are read where they lie, unless they must be widened, or padded to whole strides.
+APART Run locate(const Attention *a, Segment s, long head, long first, long count, float *copy) {
+  const long size = a->size, half = a->half, wide = padded(size, LANES);
+  const int as_is = !half && size == wide && count % STRIDE == 0;
+  Run run = {.step = as_is ? 2 * a->keys * size : wide};
+  for (long n = 0; n < count; n += PAGE)
+    run.pages[n / PAGE] = as_is ? stored(a, s, head, first + n) : copy + n * wide;
+  for (long n = 0; !as_is && n < padded(count, STRIDE); n++) {
+    const void *from = stored(a, s, head, first + least(n, count - 1));
+    for (long i = 0; i < size; i += LANES, copy += LANES)
+      *(Floats *)copy = load(from, i, size, half);
+  }
+  return run;
+}
+
+// held[r] += the sum over i of scalars[r * across + i * along] * vectors[i].
 INLINE void combine(const int stack, const float *scalars, long across, long along, long count,
-                    Floats (*vectors)[STACK], const Floats *decay, Floats (*sums)[STACK]) {
-  Floats held[STRIDE][STACK];
-  UNROLLED for (int r = 0; r < STRIDE; r++)
-    UNROLLED for (int v = 0; v < stack; v++) held[r][v] = decay ? sums[r][v] * decay[v] : splat(0);
+                    Floats (*vectors)[STACK], Floats held[STRIDE][STACK]) {
   for (long i = 0; i < count; i++, scalars += along)
     UNROLLED for (int r = 0; r < STRIDE; r++)
       UNROLLED for (int v = 0; v < stack; v++) held[r][v] += scalars[r * across] * vectors[i][v];
-  UNROLLED for (int r = 0; r < STRIDE; r++)
-    UNROLLED for (int v = 0; v < stack; v++) sums[r][v] = held[r][v];
+}
+
+#define EACH_SUM UNROLLED for (int r = 0; r < STRIDE; r++) UNROLLED for (int v = 0; v < stack; v++)
+
+INLINE void score(const int stack, Run keys, long count, long size, Floats (*queries)[STACK],
+                  Floats (*scores)[STACK]) {
+  for (long n = 0; n < count; n += STRIDE) {
+    Floats held[STRIDE][STACK];
+    const float *key = keys.pages[n / PAGE] + n % PAGE * keys.step;
+    EACH_SUM held[r][v] = splat(0);
+    combine(stack, key, keys.step, 1, size, queries, held);
+    EACH_SUM scores[n + r][v] = held[r][v];
+  }
+}
+
+INLINE void weigh(const int stack, Run values, long count, long size, Floats (*weights)[STACK],
+                  const Floats *decay, Floats (*outputs)[STACK]) {
+  for (long i = 0; i < size; i += STRIDE) {
+    Floats held[STRIDE][STACK];
+    EACH_SUM held[r][v] = outputs[i + r][v] * decay[v];
+    for (long n = 0; n < count; n += PAGE) {
+      const float *value = values.pages[n / PAGE] + i;
+      combine(stack, value, 1, values.step, least(PAGE, count - n), weights + n, held);
+    }
+    EACH_SUM outputs[i + r][v] = held[r][v];
+  }
 }
 
 typedef struct {
@@ -94,31 +130,32 @@ typedef struct {
 INLINE void sweep(const int stack, const Attention *a, Segment s, long head, const View *view,
                   Floats (*queries)[STACK], Floats (*outputs)[STACK], Floats *totals) {
   const long size = a->size, wide = padded(size, LANES);
-  ALIGNED float gathered[KEYS * wide];
+  ALIGNED float copy[KEYS * wide];
   ALIGNED Floats scores[KEYS][STACK], peaks[STACK], decay[STACK];
   for (int v = 0; v < stack; v++) peaks[v] = splat(-1e30f), totals[v] = splat(0);
   for (long first = view->first / KEYS * KEYS; first < view->stop; first += KEYS) {
     const long count = least(KEYS, view->stop - first);
-    gather(a, s, head, first, count, gathered);
-    for (long n = 0; n < count; n += STRIDE)
-      combine(stack, gathered + n * wide, wide, 1, size, queries, NULL, scores + n);
+    score(stack, locate(a, s, head, first, count, copy), count, size, queries, scores);
     if (first < view->all_from || first + count > view->all_to)
       for (int n = 0, at = first; n < count; n++, at++)
-        UNROLLED for (int v = 0; v < stack; v++)
-          scores[n][v] = where((at >= view->from[v]) & (at < view->to[v]), scores[n][v], splat(-INFINITY));
+        UNROLLED for (int v = 0; v < stack; v++) {
+          Ints seen = (at >= view->from[v]) & (at < view->to[v]);
+          scores[n][v] = where(seen, scores[n][v], splat(-INFINITY));
+        }
     Floats peak[STACK], total[STACK];
     UNROLLED for (int v = 0; v < stack; v++) peak[v] = peaks[v];
     for (long n = 0; n < count; n++)
       UNROLLED for (int v = 0; v < stack; v++) peak[v] = larger(peak[v], scores[n][v]);
-    UNROLLED for (int v = 0; v < stack; v++)
-      decay[v] = exponential(peaks[v] - peak[v]), peaks[v] = peak[v], total[v] = totals[v] * decay[v];
+    UNROLLED for (int v = 0; v < stack; v++) {
+      decay[v] = exponential(peaks[v] - peak[v]);
+      peaks[v] = peak[v], total[v] = totals[v] * decay[v];
+    }
     for (long n = 0; n < count; n++)
       UNROLLED for (int v = 0; v < stack; v++)
         total[v] += scores[n][v] = exponential(scores[n][v] - peak[v]);
     UNROLLED for (int v = 0; v < stack; v++) totals[v] = total[v];
-    gather(a, s, a->keys + head, first, count, gathered);
-    for (long i = 0; i < size; i += STRIDE)
-      combine(stack, gathered + i, 1, wide, count, scores, decay, outputs + i);
+    Run values = locate(a, s, a->keys + head, first, count, copy);
+    weigh(stack, values, count, size, scores, decay, outputs);
   }
 }
 
@@ -138,8 +175,9 @@ APART void attend_stack(const Attention *a, Segment s, long head, long first, lo
       view.from[v][lane] = from, view.to[v][lane] = to;
       view.first = least(view.first, from), view.all_from = most(view.all_from, from);
       view.stop = most(view.stop, to), view.all_to = least(view.all_to, to);
-      turn(a, row, head * group + member, a->query_norm, turned[lane]);
-      places[v * LANES + lane] = element(a->out, (row * a->queries + head * group + member) * size, half);
+      long query_head = head * group + member;
+      turn(a, row, query_head, a->query_norm, turned[lane]);
+      places[v * LANES + lane] = element(a->out, (row * a->queries + query_head) * size, half);
       if (++member == group) member = 0, row++;
     }
     for (long i = 0; i < wide; i += LANES) {

@@ -40,7 +40,8 @@ INLINE void store_bytes(uint8_t *to, Ints v) {
 #if LANES == 16
   _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8((Register)v));
 #else
-  __m128i low = _mm256_castsi256_si128((Register)v), high = _mm256_extracti128_si256((Register)v, 1);
+  __m128i low = _mm256_castsi256_si128((Register)v);
+  __m128i high = _mm256_extracti128_si256((Register)v, 1);
   __m128i shorts = _mm_packus_epi32(low, high);
   _mm_storel_epi64((void *)to, _mm_packus_epi16(shorts, shorts));
 #endif

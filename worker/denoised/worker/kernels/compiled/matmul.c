@@ -126,7 +126,8 @@ APART void multiply_group(const Product *p, Band band, long first, long stop, Pa
 static void multiply_run(const Product *p, Band band, long from, long to, long next_weight) {
   const long panels = p->matrix->strips / PANEL, tiles = pieces(band.rows, TILE_ROWS);
   while (from < to) {
-    const long first = from / tiles, skipped = from % tiles * TILE_ROWS, whole = (to - from) / tiles;
+    const long first = from / tiles, skipped = from % tiles * TILE_ROWS;
+    const long whole = (to - from) / tiles;
     long stop = first + 1;
     Band part = band;
     if (skipped || !whole) {
@@ -135,7 +136,7 @@ static void multiply_run(const Product *p, Band band, long from, long to, long n
     } else {
       stop = first + pieces(whole, pieces(whole, GROUP));
     }
-    Panel after = stop < panels ? panel_at(p, band.weight, stop, 0) : panel_at(p, next_weight, 0, 0);
+    Panel after = panel_at(p, stop < panels ? band.weight : next_weight, stop % panels, 0);
     multiply_group(p, part, first, stop, after);
     from = stop * tiles;
   }

@@ -10,7 +10,7 @@ from torch import Tensor
 from denoised.worker.kernels import int8
 from denoised.worker.kernels.compiled import passes
 from denoised.worker.kernels.compiled.build import Library
-from denoised.worker.kernels.compiled.passes import ACTIVATIONS, address, is_half
+from denoised.worker.kernels.compiled.passes import ACTIVATIONS, HALF, address
 from denoised.worker.kernels.experts import Experts
 from denoised.worker.kernels.int8 import Rounded
 from denoised.worker.kernels.plain import Activation, GatingLinear
@@ -108,11 +108,16 @@ class Linear(GatingLinear):
         return self._multiply(x, ACTIVATIONS[activation], self._weight.outputs // 2)
 
     def _multiply(self, x: Tensor, activation: int, outputs: int) -> Tensor:
-        *leading, inputs = x.shape
-        assert inputs == self._weight.inputs
-        x, out = x.contiguous(), x.new_empty((*leading, outputs))
-        arguments = self._weight.address, x.numel() // inputs, address(x), activation, address(out)
-        self._library.call("linear", is_half(x), *arguments)
+        shape, weight = x.shape, self._weight
+        if len(shape) != 2:
+            flat = self._multiply(x.reshape(-1, shape[-1]), activation, outputs)
+            return flat.view(*shape[:-1], outputs)
+        rows, inputs = shape
+        assert inputs == weight.inputs
+        x, out = x.contiguous(), x.new_empty(rows, outputs)
+        self._library.call(
+            "linear", HALF[x.dtype], weight.address, rows, x.data_ptr(), activation, out.data_ptr()
+        )
         return out
 
 
@@ -128,7 +133,7 @@ def experts(
         given = x.contiguous(), chosen.long().contiguous(), shares.float().contiguous()
         out = x.new_empty(x.shape)
         library.call(
-            *("experts", is_half(x), first.address, second.address, count),
+            *("experts", HALF[x.dtype], first.address, second.address, count),
             *(ACTIVATIONS[activation], *chosen.shape, *map(address, given), address(out)),
         )
         return out

@@ -13,7 +13,7 @@ from denoised.worker.kernels.plain import Activation
 from denoised.worker.kernels.scores import CHUNK, Scores
 
 ACTIVATIONS = {"silu": 1, "gelu": 2}
-_HALF = {torch.float32: 0, torch.bfloat16: 1}
+HALF = {torch.float32: 0, torch.bfloat16: 1}
 
 
 class _Attention(ctypes.Structure):
@@ -28,10 +28,6 @@ class _Attention(ctypes.Structure):
     )
 
 
-def is_half(x: Tensor) -> int:
-    return _HALF[x.dtype]
-
-
 def address(x: Tensor | None) -> int | None:
     if x is None:
         return None
@@ -44,7 +40,7 @@ def norm(library: Library, x: Tensor, weight: Tensor | None, eps: float) -> Tens
     x, size = x.contiguous(), x.shape[-1]
     out = torch.empty_like(x)
     arguments = address(x), None, address(weight), eps, None, address(out)
-    library.call("norm", is_half(x), x.numel() // size, size, *arguments)
+    library.call("norm", HALF[x.dtype], x.numel() // size, size, *arguments)
     return out
 
 
@@ -52,10 +48,12 @@ def add_norm(
     library: Library, x: Tensor, delta: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     assert x.dtype == delta.dtype == weight.dtype and x.shape == delta.shape
-    x, delta, size = x.contiguous(), delta.contiguous(), x.shape[-1]
-    total, out = torch.empty_like(x), torch.empty_like(x)
-    arguments = address(x), address(delta), address(weight), eps, address(total), address(out)
-    library.call("norm", is_half(x), x.numel() // size, size, *arguments)
+    x, delta, (rows, size) = x.contiguous(), delta.contiguous(), x.shape
+    total, out = x.new_empty(rows, size), x.new_empty(rows, size)
+    library.call(
+        *("norm", HALF[x.dtype], rows, size, x.data_ptr(), delta.data_ptr(), address(weight), eps),
+        *(total.data_ptr(), out.data_ptr()),
+    )
     return total, out
 
 
@@ -63,7 +61,7 @@ def gate(library: Library, gate_up: Tensor, activation: Activation) -> Tensor:
     gate_up, size = gate_up.contiguous(), gate_up.shape[-1] // 2
     out = gate_up.new_empty((*gate_up.shape[:-1], size))
     arguments = address(gate_up), ACTIVATIONS[activation], address(out)
-    library.call("gate", is_half(out), out.numel() // size, size, *arguments)
+    library.call("gate", HALF[out.dtype], out.numel() // size, size, *arguments)
     return out
 
 
@@ -74,11 +72,11 @@ def attend(library: Library, qkv: Tensor, heads: Heads, cache: Tensor, batch: Ba
         spans = [(s.rows.start, s.rows.stop - s.rows.start, s.first_page) for s in batch.segments]
         segments = batch.shared["segments"] = torch.tensor(spans)
     slots, pages = (batch.slots, batch.pages) if batch.store else (None, None)
-    held = cache if batch.store else qkv.new_empty((rows, 2, heads.keys, heads.size))
-    out = qkv.new_empty((rows, heads.queries * heads.size))
+    held = cache if batch.store else qkv.new_empty(rows, 2, heads.keys, heads.size)
+    out = qkv.new_empty(rows, heads.queries * heads.size)
     turns = rotation(heads, batch, torch.float32)
     attention = _Attention(
-        *(is_half(qkv), heads.queries, heads.keys, heads.size, turns.shape[-1]),
+        *(HALF[qkv.dtype], heads.queries, heads.keys, heads.size, turns.shape[-1]),
         *(heads.window or 0, heads.value_norm, heads.values_from_keys, heads.scale, heads.eps),
         *(address(heads.query_norm), address(heads.key_norm)),
         *(turns.data_ptr(), turns.data_ptr() + turns.nbytes // 2),
@@ -100,7 +98,7 @@ def summarise(
     rows, size = logits.shape
     peaks, masses, moments = torch.empty(3, rows, -(-size // CHUNK), dtype=torch.float32)
     library.call(
-        *("summarise", is_half(logits), rows, size, *map(address, (logits, scale, floors))),
+        *("summarise", HALF[logits.dtype], rows, size, *map(address, (logits, scale, floors))),
         *(scores.banned, *map(address, (peaks, masses, moments))),
     )
     return peaks, masses, moments if entropy else None
@@ -114,7 +112,7 @@ def floor(
     logits, scale = scores.logits.contiguous(), _dense(scores.scale)
     per_row, out = [_dense(x) for x in (log_total, top_k, top_p)], torch.empty_like(scale)
     library.call(
-        *("floors", is_half(logits), *logits.shape, address(logits), address(scale)),
+        *("floors", HALF[logits.dtype], *logits.shape, address(logits), address(scale)),
         *(scores.banned, *map(address, per_row), address(out)),
     )
     return out

@@ -74,7 +74,8 @@ static float reached_by(const void *logits, int half, long size, long count) {
   return bound;
 }
 
-static long shortlist(const void *logits, int half, long size, long banned, float bound, float *to) {
+static long shortlist(const void *logits, int half, long size, long banned, float bound,
+                      float *to) {
   long count = 0;
   for (long i = 0; i < size; i += LANES) {
     Floats given = load(logits, i, size, half);
