@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -30,7 +31,7 @@ _SIGNATURES = {
     "summarise": "lllppplppp",
     "floors": "lllpplpppp",
 }
-_TYPES = {"l": ctypes.c_long, "p": ctypes.c_void_p, "d": ctypes.c_double}
+_TYPES: dict[str, Any] = {"l": ctypes.c_long, "p": ctypes.c_void_p, "d": ctypes.c_double}
 
 
 class Unavailable(Exception):

@@ -133,7 +133,8 @@ def experts(
         given = x.contiguous(), chosen.long().contiguous(), shares.float().contiguous()
         out = x.new_empty(x.shape)
         library.call(
-            *("experts", HALF[x.dtype], first.address, second.address, count),
+            "experts",
+            *(HALF[x.dtype], first.address, second.address, count),
             *(ACTIVATIONS[activation], *chosen.shape, *map(address, given), address(out)),
         )
         return out

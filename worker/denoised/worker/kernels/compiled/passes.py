@@ -51,7 +51,8 @@ def add_norm(
     x, delta, (rows, size) = x.contiguous(), delta.contiguous(), x.shape
     total, out = x.new_empty(rows, size), x.new_empty(rows, size)
     library.call(
-        *("norm", HALF[x.dtype], rows, size, x.data_ptr(), delta.data_ptr(), address(weight), eps),
+        "norm",
+        *(HALF[x.dtype], rows, size, x.data_ptr(), delta.data_ptr(), address(weight), eps),
         *(total.data_ptr(), out.data_ptr()),
     )
     return total, out
@@ -98,7 +99,8 @@ def summarise(
     rows, size = logits.shape
     peaks, masses, moments = torch.empty(3, rows, -(-size // CHUNK), dtype=torch.float32)
     library.call(
-        *("summarise", HALF[logits.dtype], rows, size, *map(address, (logits, scale, floors))),
+        "summarise",
+        *(HALF[logits.dtype], rows, size, *map(address, (logits, scale, floors))),
         *(scores.banned, *map(address, (peaks, masses, moments))),
     )
     return peaks, masses, moments if entropy else None
@@ -112,7 +114,8 @@ def floor(
     logits, scale = scores.logits.contiguous(), _dense(scores.scale)
     per_row, out = [_dense(x) for x in (log_total, top_k, top_p)], torch.empty_like(scale)
     library.call(
-        *("floors", HALF[logits.dtype], *logits.shape, address(logits), address(scale)),
+        "floors",
+        *(HALF[logits.dtype], *logits.shape, address(logits), address(scale)),
         *(scores.banned, *map(address, per_row), address(out)),
     )
     return out
