@@ -181,6 +181,7 @@ def test_an_open_address_without_keys_gets_a_warning(site):
         assert b"sk-" not in Path(f"/proc/{keyed.process.pid}/cmdline").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [

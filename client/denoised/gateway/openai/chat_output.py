@@ -53,7 +53,7 @@ class ChatChunks(Chunks):
         else:
             if self._view == "diffusing":
                 yield self.chunk(index, {"delta": {"content": parsed(event).content or ""}})
-            ending = finish(event) | {"delta": {}}
+            ending: dict[str, Any] = {"delta": {}, **finish(event)}
             yield self.chunk(index, ending, **self._prompt(index, event), **self.work.nvext(event))
 
     def nothing_new(self, index: int) -> bytes:
