@@ -83,7 +83,7 @@ class AsyncJob:
 
     async def forget(self) -> None:
         """Erase an ended job and its events, which also frees its id."""
-        if not await self._link.run("forget", rid=self.id):
+        if not await self._link.pooled("forget", rid=self.id):
             raise InvalidRequest(f"Job {self.id} has not ended. Abort it and wait for its result.")
 
     async def _follow(
