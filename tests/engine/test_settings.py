@@ -219,7 +219,7 @@ def test_returned_settings_give_the_same_job_on_a_worker_without_those_defaults(
         ({"block_size": "4"}, "--defaults: block_size"),
         ({"accept_threshold": 2}, "--defaults: accept_threshold"),
         ({"edit_threshold": 0.5}, "edit_threshold has no effect on llada"),
-        ({"min_p": 0.1}, "does not support min_p"),
+        ({"stop_token_ids": [9999]}, "stop_token_ids names token 9999"),
         ({"cfg_scale": 1, "cache_mode": "dual"}, "cfg_scale needs cache_mode none"),
     ],
 )

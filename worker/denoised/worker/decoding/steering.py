@@ -13,7 +13,6 @@ from denoised.worker.decoding.strategy import Choice, Controls, Feed, Strategy
 from denoised.worker.messages import Request
 from denoised.worker.plan import Plan
 
-
 Recounts = dict[int, list[tuple[int, int]]]  # by position: columns, and how their counts differ
 
 
