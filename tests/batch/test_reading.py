@@ -66,7 +66,10 @@ def test_plain_text_is_a_prompt_a_line_and_keeps_its_line_numbers(tmp_path):
 
 def test_a_single_column_keeps_its_commas(tmp_path):
     rows = read(tmp_path, "a.csv", 'Question\nOne, two; three\n"Four, five"\n', column="question")
-    assert [row.fields for row in rows] == [{"prompt": "One, two; three"}, {"prompt": "Four, five"}]
+    assert [row.fields for row in rows] == [
+        {"question": "One, two; three"},
+        {"question": "Four, five"},
+    ]
 
 
 @pytest.mark.parametrize(

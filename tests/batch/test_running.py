@@ -1,17 +1,25 @@
 """`denoised batch` against a real server and real workers."""
 
 import csv
+import errno
+import itertools
 import json
+import os
 import random
+import re
 import signal
+import sys
 
+import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from denoised.worker import Engine
 from tests.cli.conftest import chat_model, here, shell  # noqa: F401
 from tests.support.scripted import letters
+from tests.support.server import RedisServer
 from tests.support.waiting import wait_for
+from tests.support.workers import Fleet
 
 # ruff: noqa: F811 (the fixtures above)
 
@@ -27,6 +35,11 @@ def records(shell, name="out.jsonl"):
 def written(shell):
     path = shell.folder / "out.jsonl"
     return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def stop(worker):
+    worker.signal(signal.SIGTERM)
+    worker.wait()
 
 
 def job_keys(bare, queue):
@@ -55,6 +68,28 @@ def test_a_table_gets_its_results_in_order_and_bad_rows_stop_nothing(
     assert "5 of 5 rows; 3 failed; 10 tokens in 10 passes" in done.stderr
     assert done.returncode == 1
     assert job_keys(bare, queue) == []
+
+
+def test_a_row_says_what_is_wrong_with_it_and_a_named_column_settles_it(here, start_worker):
+    start_worker()
+    rows = [
+        {"prompt": "a", "messages": [], "Question": "why"},
+        {"prompt": "a", "question": "b", "sampling_params": {"prompt": "x"}},
+        {"prompt": "a", "question": "b", "sampling_params": {"priority": 1}},
+        {"prompt": "hello", "tools": []},
+    ]
+    write(here, "in.jsonl", rows)
+    done = here.run("batch", "in.jsonl", "out.jsonl")
+    both, prompt, priority, tools = (row["error"] for row in records(here))
+    assert "--prompt-column" in both and tools is None and "tools had no effect" in done.stderr
+    assert "prompt is not a known" in prompt and "priority is not a known" in priority
+    here.run("batch", "in.jsonl", "named.jsonl", "--prompt-column", "question")
+    first, *_, last = records(here, "named.jsonl")
+    assert (first["prompt"], first["question"], first["prompt_tokens"]) == ("a", "why", 3)
+    assert last["error"] == "It has no question."
+    (here.folder / "in.csv").write_text("Title\nprompt,messages\nwhy,17\n")
+    done = here.run("batch", "in.csv", "table.jsonl")
+    assert done.returncode == 0 and "the header is line 2" in done.stderr
 
 
 def test_rows_and_openai_lines_get_what_the_engine_gives(here, start_worker, chat_model):
@@ -127,6 +162,87 @@ def test_kills_at_any_moment_lose_no_row_and_repeat_none(shell, start_worker, ba
     assert job_keys(bare, queue) == []
 
 
+@pytest.mark.slow
+def test_a_disk_that_fills_at_each_step_of_a_commit_loses_nothing(
+    here, start_worker, bare, queue, monkeypatch
+):
+    start_worker()
+    write(here, "in.jsonl", [{"n": n, "prompt": "a"} for n in range(4)])
+    command = ("batch", "in.jsonl", "out.jsonl", "--max-tokens", 2, "--window", 2)
+    monkeypatch.setattr(os, "_exit", sys.exit)
+    for step in itertools.count():
+        left = iter(range(step))
+
+        def sync(_, left=left):
+            if next(left, None) is None:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        (here.folder / "out.jsonl").unlink(missing_ok=True)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", sync)
+            stopped = here.run(*command)
+        if stopped.returncode == 0:
+            break
+        assert "No space left" in stopped.stderr
+        if said := re.search(r"has (\d) of", stopped.stderr):
+            state = json.loads((here.folder / "out.jsonl.resume").read_text())
+            assert int(said[1]) == state["totals"]["rows"]
+        here.output(*command)
+        assert [(row["n"], row["text"]) for row in records(here)] == [(n, "ab") for n in range(4)]
+        assert job_keys(bare, queue) == []
+    assert step > 8
+
+
+@pytest.mark.slow
+def test_a_server_that_comes_back_empty_loses_no_row(shell, queue, tmp_path):
+    with RedisServer() as server, Fleet(server.url, queue, tmp_path) as fleet:
+        worker = fleet.start()
+        write(shell, "in.jsonl", ["a", "wait", "b"])
+        flags = ("--max-tokens", 5, "--redis-url", server.url)
+        running = shell.start("batch", "in.jsonl", "out.jsonl", *flags)
+        wait_for(lambda: written(shell) == 1)
+        server.kill()
+        worker.kill()
+        server.start()
+        fleet.start(revision="go")
+        assert running.wait() == 0
+    assert [(row["line"], row["text"]) for row in records(shell)] == [
+        (n, "abcde") for n in (1, 2, 3)
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prompt", ["a", "fail"])
+def test_no_answer_or_error_is_written_from_a_model_that_changed_in_mid_run(
+    shell, start_worker, client, prompt
+):
+    stop(start_worker())
+    write(shell, "in.jsonl", [prompt, "b"])
+    command = ("batch", "in.jsonl", "out.jsonl", "--max-tokens", 5, "--window", 1)
+    running = shell.start(*command)
+    wait_for(lambda: client.status().waiting)
+    other = start_worker(family="retrained")
+    assert (running.wait(), written(shell)) == (1, 0)
+    assert "The model has changed" in running.visible
+    stop(other)
+    start_worker()
+    shell.run(*command)
+    assert [row["text"] for row in records(shell)] == ["abcde" if prompt == "a" else None, "abcde"]
+
+
+@pytest.mark.slow
+def test_an_edit_of_the_input_stops_the_run(shell, start_worker):
+    worker = start_worker(drain_s=0)
+    write(shell, "in.jsonl", ["a", "wait"])
+    running = shell.start("batch", "in.jsonl", "out.jsonl")
+    wait_for(lambda: written(shell) == 1)
+    write(shell, "in.jsonl", ["another", "file"])
+    worker.signal(signal.SIGTERM)
+    start_worker(revision="go")
+    assert (running.wait(), written(shell)) == (1, 1)
+    assert "in.jsonl has changed" in running.visible
+
+
 def test_ctrl_c_stops_the_jobs_and_a_second_writer_is_refused(shell, here, start_worker, client):
     start_worker()
     write(shell, "in.jsonl", ["a", "wait", "b"])
@@ -139,6 +255,7 @@ def test_ctrl_c_stops_the_jobs_and_a_second_writer_is_refused(shell, here, start
     wait_for(lambda: client.status().running == 0)
 
 
+@pytest.mark.slow
 def test_an_abort_from_elsewhere_stops_the_run_and_fails_no_row(shell, start_worker, client):
     worker = start_worker()
     write(shell, "in.jsonl", ["a", "wait"])
@@ -148,8 +265,7 @@ def test_an_abort_from_elsewhere_stops_the_run_and_fails_no_row(shell, start_wor
     shell.output("jobs", "--abort", "--older-than-s", 0.001)
     assert running.wait() == 1
     assert "aborted from elsewhere" in running.visible
-    worker.signal(signal.SIGTERM)
-    worker.wait()
+    stop(worker)
     start_worker(revision="go")
     shell.output(*command)
     assert [row["text"] for row in records(shell)] == ["abcde"] * 2
@@ -178,13 +294,13 @@ def test_resuming_refuses_whatever_would_mix_two_kinds_of_result(here, start_wor
     assert "SHA-256 was" in here.run("batch", "other.jsonl", *command[2:], 3).stderr
     assert "exists already" in here.run("batch", "in.jsonl", "other.jsonl").stderr
     assert "another file" in here.run("batch", "in.jsonl", "in.jsonl").stderr
-    worker.signal(signal.SIGTERM)
-    worker.wait()
+    stop(worker)
     start_worker(family="retrained")
     assert "was scripted (weights) and is now scripted (retrained)" in here.run(*command, 3).stderr
     assert output.read_bytes() == whole
-    output.write_bytes(whole.replace(b"abc", b"xyz"))
-    assert "has been edited" in here.run(*command, 3).stderr
+    for edited in (whole.replace(b"abc", b"xyz"), whole + b"{}\n"):
+        output.write_bytes(edited)
+        assert "has been edited" in here.run(*command, 3).stderr
     output.unlink()
     here.output(*command, 4)
     assert [row["text"] for row in records(here)] == ["abcd"] * 2

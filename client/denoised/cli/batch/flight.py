@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from denoised.cli.batch.ledger import State
 from denoised.cli.batch.work import Fault, Order, Work
@@ -52,10 +51,11 @@ class Flight:
     """A row's job ids follow from its place, so a resumed run finds the jobs that it left."""
 
     def __init__(
-        self, client: AsyncClient, works: Iterator[Work], state: State, window: int, **every: Any
+        self, client: AsyncClient, works: Iterator[Work], state: State, window: int, priority: int
     ) -> None:
-        self._client, self._works, self._state = client, works, state
-        self._every, self._room = every, window
+        self._client, self._works = client, works
+        self._name, self._weights = state.run, state.weights
+        self._priority, self._room = priority, window
         self._flying: deque[_Flying] = deque()
         self._next, self._left_over = state.totals.rows, state.reach
 
@@ -64,7 +64,7 @@ class Flight:
         while self._room > 0 and (work := next(self._works, None)):
             jobs = {}
             for number, order in enumerate(work.orders):
-                rid = f"batch-{self._state.run}-{self._next}-{number}"
+                rid = f"batch-{self._name}-{self._next}-{number}"
                 jobs[rid] = asyncio.create_task(self._run(rid, order, self._next < self._left_over))
             self._flying.append(row := _Flying(work, jobs))
             self._room -= row.weight
@@ -101,19 +101,23 @@ class Flight:
 
     async def _run(self, rid: str, order: Order, left_over: bool) -> Reply | Fault:
         (prompt, options), pause_s = order, 0.25
+        options = options | {"rid": rid, "stream": False, "priority": self._priority}
+        adapter = options.get("adapter_id")
         while True:
             try:
-                job = await self._client.submit(prompt, **options | self._every | {"rid": rid})
+                job = await self._client.submit(prompt, **options)
                 reply: Reply = await job.result(timeout=None)
             except InvalidRequest as error:
                 return error
             except JobFailed as error:
                 if error.code not in ("overloaded", "expired") and not left_over:
+                    if self._is_gone(error, adapter):
+                        raise CommandError(f"The model has changed. {error}") from None
                     return error
             except (Overloaded, JobLost):
                 pass
             else:
-                if (flaw := self._flaw(reply, options.get("adapter_id"))) is None:
+                if (flaw := self._flaw(reply, adapter)) is None:
                     return reply
                 if not left_over:  # else an earlier run stopped it, or stopped for this reason
                     raise CommandError(flaw)
@@ -121,11 +125,16 @@ class Flight:
             await asyncio.sleep(0 if left_over else pause_s)
             left_over, pause_s = False, min(2 * pause_s, _LONGEST_PAUSE_S)
 
+    def _is_gone(self, error: JobFailed, adapter: str | None) -> bool:
+        """A worker lacks what earlier rows ran on, which is no fault of this row's."""
+        lost_adapter = error.code == "adapter_not_found" and adapter in self._weights
+        return lost_adapter or error.code == "model_not_found"
+
     def _flaw(self, reply: Reply, adapter: str | None) -> str | None:
         if reply.finish_reason == "aborted":
             return "The batch's jobs were aborted from elsewhere."
         found = reply.fingerprint or ""
-        if found != (wanted := self._state.weights.setdefault(adapter or "", found)):
+        if found != (wanted := self._weights.setdefault(adapter or "", found)):
             return f"The model has changed: {reply.worker} has the weights {found}, not {wanted}."
         return None
 

@@ -30,6 +30,7 @@ class State(BaseModel):
     size: int = 0
     checksum: int = 0
     unforgotten: list[str] = []  # jobs that are written, but may still be on the server
+    finished: bool = False  # a tail is then someone's edit, not a kill's
 
 
 class Ledger:
@@ -72,29 +73,38 @@ class Ledger:
                 "to start again."
             )
         else:
-            self.state = State(settings=settings, weights={"": fingerprint})
-            self._save()
+            self._save(State(settings=settings, weights={"": fingerprint}))
         self._file.truncate(self.state.size)
         if not self.state.size:
-            self.append(header, [], 0)
+            self.append(header, Totals(), [], 0)
 
-    def append(self, data: bytes, rids: list[str], window: int) -> None:
-        """`state.totals` must already count these rows. Up to `window` more may then start."""
+    def append(self, data: bytes, totals: Totals, rids: list[str], window: int) -> None:
+        """`totals` count these rows too. Up to `window` more may then start."""
         self._file.write(data)
         self._file.flush()
         os.fsync(self._file.fileno())
         state = self.state
-        state.size, state.checksum = state.size + len(data), zlib.crc32(data, state.checksum)
-        state.unforgotten, state.reach = rids, max(state.reach, state.totals.rows + window)
-        self._save()
+        changes = {
+            "totals": totals,
+            "size": state.size + len(data),
+            "checksum": zlib.crc32(data, state.checksum),
+            "unforgotten": rids,
+            "reach": max(state.reach, totals.rows + window),
+        }
+        self._save(state.model_copy(update=changes))
 
-    def _save(self) -> None:
+    def finish(self) -> None:
+        self._save(self.state.model_copy(update={"unforgotten": [], "finished": True}))
+
+    def _save(self, state: State) -> None:
+        """`self.state` is only ever what is on the disk, but for the weights seen since."""
         draft = self._state_path.with_name(f"{self._state_path.name}.new")
         with draft.open("w", encoding="utf-8") as file:
-            file.write(self.state.model_dump_json())
+            file.write(state.model_dump_json())
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self._state_path)
+        self.state = state
 
     def _read_state(self) -> State | None:
         if not self._state_path.exists():
@@ -109,7 +119,7 @@ class Ledger:
         left, checksum = state.size, 0
         while left and (chunk := self._file.read(min(left, 1 << 20))):
             left, checksum = left - len(chunk), zlib.crc32(chunk, checksum)
-        if left or checksum != state.checksum:
+        if left or checksum != state.checksum or (state.finished and self._file.read(1)):
             raise CommandError(
                 f"Cannot resume {self.path}: it has been edited. Delete it to start again."
             )

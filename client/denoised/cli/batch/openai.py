@@ -8,8 +8,6 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from denoised.gateway.openai.offline import prepare, refusal
-
 from denoised.cli.batch.row import Row
 from denoised.cli.batch.sink import Record
 from denoised.cli.batch.work import Fault, Work
@@ -17,6 +15,7 @@ from denoised.cli.errors import UsageError
 from denoised.cli.prompts import PromptForm
 from denoised.client import InvalidRequest, ModelInfo, Reply
 from denoised.gateway.errors import GatewayError, translate
+from denoised.gateway.openai.offline import prepare, refusal
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,9 @@ class Requests:
             return answered(*refusal(translate(fault)))
 
         orders = [(order.prompt, dict(order.options)) for order in prepared.orders]
-        return Work(row.line, orders, answer, refused, ignored=prepared.ignored)
+        # --priority holds for every row.
+        ranked = ["priority"] if any(options.get("priority") for _, options in orders) else []
+        return Work(row.line, orders, answer, refused, ignored=prepared.ignored + ranked)
 
 
 def each_id_once(rows: Iterable[Row]) -> Iterator[Row]:

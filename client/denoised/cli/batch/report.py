@@ -14,8 +14,8 @@ _MOST_NOTES = 100
 
 class Report:
     def __init__(self, source: Path, rows: int, totals: Totals) -> None:
-        self._source, self._rows, self._totals = source, rows, totals
-        self._before, self._started = totals.model_copy(), time.monotonic()
+        self._source, self._rows = source, rows
+        self._before, self._started = totals, time.monotonic()
         self._said: set[str] = set()
         columns = (*Progress.get_default_columns()[1:], MofNCompleteColumn())
         self.bar = Progress(
@@ -27,8 +27,7 @@ class Report:
         )
         self._task = self.bar.add_task("", total=rows, completed=totals.rows)
 
-    def add(self, outcome: Outcome) -> None:
-        totals = self._totals
+    def add(self, outcome: Outcome, totals: Totals) -> None:
         totals.rows += 1
         for reply in outcome.replies:
             totals.tokens += len(reply.token_ids)
@@ -41,9 +40,9 @@ class Report:
             totals.failed += 1
             self.once(f"{self._source}, line {outcome.work.line}: {outcome.fault}")
 
-    def refresh(self) -> None:
-        failed = f"{self._totals.failed:,} failed" if self._totals.failed else ""
-        self.bar.update(self._task, completed=self._totals.rows, description=failed)
+    def refresh(self, totals: Totals) -> None:
+        failed = f"{totals.failed:,} failed" if totals.failed else ""
+        self.bar.update(self._task, completed=totals.rows, description=failed)
 
     def once(self, message: str) -> None:
         if message not in self._said and len(self._said) < _MOST_NOTES:
@@ -52,9 +51,8 @@ class Report:
             if len(self._said) == _MOST_NOTES:
                 note("Further bad rows are reported in the output file only.", "yellow")
 
-    def summary(self, output: Path) -> str:
-        totals, before = self._totals, self._before
-        seconds = time.monotonic() - self._started
+    def summary(self, output: Path, totals: Totals) -> str:
+        before, seconds = self._before, time.monotonic() - self._started
         parts = [f"{output} has {totals.rows:,} of {count(self._rows, 'row')}"]
         parts += [f"{totals.failed:,} failed"] if totals.failed else []
         parts += [f"{count(totals.tokens, 'token')} in {count(totals.passes, 'pass', 'passes')}"]

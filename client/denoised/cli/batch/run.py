@@ -16,9 +16,10 @@ from denoised.cli.errors import CommandError, UsageError
 from denoised.cli.extras import require_extra
 from denoised.cli.prompts import PromptForm
 from denoised.cli.screen import note
-from denoised.client import AsyncClient, ModelInfo
+from denoised.client import AsyncClient, JobFailed, ModelInfo
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_MODEL = "the model"  # among the settings
 _MOST_COLUMNS = 1000
 _PATIENCE_S = 3.0
 _COMMIT_EVERY_S = 0.05  # each commit waits for the disk twice
@@ -39,25 +40,26 @@ class Batch:
         rows, sink = await self._survey()
         model = await _model_of(client)
         ledger = self.ledger
-        known = {"the model": f"{model.name} ({model.fingerprint})"}
-        ledger.start(self.settings | known, sink.header, model.fingerprint)
+        ledger.start(self.settings | {_MODEL: _named(model)}, sink.header, model.fingerprint)
+        self._check_model(model)
         state = ledger.state
         works = self._works(model, skip=state.totals.rows)
-        flight = Flight(client, works, state, self.window, priority=self.priority, stream=False)
+        flight = Flight(client, works, state, self.window, self.priority)
         report = Report(self.source.path, rows, state.totals)
         await flight.forget(state.unforgotten)
-        ledger.append(b"", [], self.window)
+        ledger.append(b"", state.totals, [], self.window)
         try:
             with report.bar:
                 await self._drain(client, flight, sink, report)
         except BaseException:
-            note(f"{report.summary(ledger.path)} The same command goes on from there.")
+            summary = report.summary(ledger.path, ledger.state.totals)
+            note(f"{summary} The same command goes on from there.")
             raise
         finally:
             await flight.land()
-        ledger.append(b"", [], 0)
-        note(report.summary(ledger.path), "")
-        return state.totals.failed
+        ledger.finish()
+        note(report.summary(ledger.path, ledger.state.totals), "")
+        return ledger.state.totals.failed
 
     async def _drain(
         self, client: AsyncClient, flight: Flight, sink: JsonLines | Table, report: Report
@@ -67,13 +69,18 @@ class Batch:
                 if not (await client.status()).workers:
                     report.once(f"Waiting: no worker is alive on queue {client.queue}.")
                 continue
+            self.source.check_unchanged()
+            # An error has no fingerprint, and another model's errors must not be written as final.
+            if any(isinstance(outcome.fault, JobFailed) for outcome in outcomes):
+                self._check_model((await client.status()).model)
             self._refuse_bad_flags(outcomes)
             data = b"".join(sink.encode(_record(outcome)) for outcome in outcomes)
+            totals = self.ledger.state.totals.model_copy()
             for outcome in outcomes:
-                report.add(outcome)
+                report.add(outcome, totals)
             rids = [rid for outcome in outcomes for rid in outcome.rids]
-            self.ledger.append(data, rids, self.window)
-            report.refresh()
+            self.ledger.append(data, totals, rids, self.window)
+            report.refresh(totals)
             flight.fill()
             await asyncio.gather(flight.forget(rids), asyncio.sleep(_COMMIT_EVERY_S))
 
@@ -85,18 +92,20 @@ class Batch:
         names: dict[str, None] = {}
         rows = 0
         for rows, row in enumerate(self.source.rows(), 1):
-            names |= dict.fromkeys(input_columns(row.fields) if delimiter else ())
+            names |= dict.fromkeys(input_columns(tuple(row.fields)) if delimiter else ())
             if len(names) > _MOST_COLUMNS:
                 raise CommandError(f"The input has over {_MOST_COLUMNS} columns: write .jsonl.")
             if rows % 10_000 == 0:
                 await asyncio.sleep(0)  # lets Ctrl-C in
         if not rows:
             raise CommandError(f"{self.source.path} has a header, but no rows.")
+        if remark := self.source.remark():
+            note(remark)
         return rows, Table([*names, *RESULTS, *DETAILS], delimiter) if delimiter else JsonLines()
 
     def _works(self, model: ModelInfo, skip: int) -> Iterator[Work]:
         if not self.source.is_openai:
-            prompts = Prompts(self.form, self.options, model)
+            prompts = Prompts(self.form, self.options, model, self.source.prompt_column)
             return map(prompts.work, islice(self.source.rows(), skip, None))
         require_extra("gateway")
         from denoised.cli.batch.openai import Requests, each_id_once
@@ -104,15 +113,30 @@ class Batch:
         requests = Requests(self.form, self.options, model)
         return map(requests.work, islice(each_id_once(self.source.rows()), skip, None))
 
+    def _check_model(self, model: ModelInfo | None) -> None:
+        if model is None:  # the server has lost its data
+            return
+        state = self.ledger.state
+        if (now := _named(model)) != (then := state.settings[_MODEL]):
+            raise CommandError(f"The model has changed: it was {then}, and is now {now}.")
+        if gone := [name for name in state.weights if name and name not in model.adapters]:
+            raise CommandError(f"The model has changed: it no longer has the adapter {gone[0]}.")
+
     def _refuse_bad_flags(self, outcomes: list[Outcome]) -> None:
         """A flag that the model refuses would fail every row alike."""
         totals = self.ledger.state.totals
-        sent = next((outcome for outcome in outcomes if outcome.rids), None)
-        if totals.rows > totals.failed or sent is None or sent.fault is None:
+        if totals.rows > totals.failed:
             return
-        name = (sent.fault.param or "").removeprefix("sampling_params.").partition(".")[0]
-        if name in self.options and sent.work.orders[0][1].get(name) == self.options[name]:
-            raise UsageError(str(sent.fault))
+        for sent in (outcome for outcome in outcomes if outcome.rids):
+            if sent.fault is None:
+                return
+            name = (sent.fault.param or "").removeprefix("sampling_params.").partition(".")[0]
+            if name in self.options and sent.work.orders[0][1].get(name) == self.options[name]:
+                raise UsageError(str(sent.fault))
+
+
+def _named(model: ModelInfo) -> str:
+    return f"{model.name} ({model.fingerprint})"
 
 
 def _record(outcome: Outcome) -> dict[str, Any]:

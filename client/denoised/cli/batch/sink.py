@@ -30,7 +30,6 @@ class Table:
 
     def _line(self, values: Sequence[Any]) -> bytes:
         line = io.StringIO()
-        # All text is quoted, or a reader that splits at another delimiter could find a formula.
         writer = csv.writer(line, delimiter=self._delimiter, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_cell, values))
         return _utf8(line.getvalue())

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from denoised.cli.batch.row import Row, folded
 from denoised.cli.batch.table import find_header, table_rows
@@ -29,16 +29,20 @@ class Source:
         if not path.is_file():  # it is read more than once, which a pipe cannot be
             raise UsageError(f"{path} is not a file.")
         self.path, self._encoding, self._column = path, encoding, column or "prompt"
+        self._stamp = _stamp(path)
         top = list(islice(self._filled_lines(), _TOP_LINES))
         if not top:
             raise CommandError(f"{path} is empty.")
         self._header = find_header(top, self._column)
+        self._keys = {folded(name): name for name in (*_KEYS, self._column)}
         self.format = given or _SUFFIXES.get(path.suffix.lower()) or self._guess(top[0][1])
         if self.format == "text" and column:
             raise UsageError(f"{path} is read as plain text, which has no --prompt-column.")
+        # With none, a row has either of `prompt` and `messages`.
+        self.prompt_column = self._column if self.format == "csv" else column
         if self.format == "jsonl" and top[0][1].lstrip().startswith("["):
             raise CommandError(f"{path} holds a JSON array. Write one object a line: jq -c '.[]'.")
-        self.is_openai = self.format == "jsonl" and any(
+        self.is_openai = (self.format, column) == ("jsonl", None) and any(
             "body" in row.fields and row.fields.keys() & {"custom_id", "url"}
             for row in islice(self.rows(), _TOP_LINES)
             if not row.fields.keys() & {"prompt", "messages"}
@@ -47,6 +51,18 @@ class Source:
     def digest(self) -> str:
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def check_unchanged(self) -> None:
+        """Rows are read as they are needed, so an edit would mix two files."""
+        if _stamp(self.path) != self._stamp:
+            raise CommandError(f"{self.path} has changed during the run.")
+
+    def remark(self) -> str | None:
+        """A row can look like a header, so what is skipped as a title is never skipped silently."""
+        header, (first, _) = self._header, next(self._filled_lines())
+        if self.format == "csv" and header and header.line > first:
+            return f"{self.path}: the header is line {header.line}, and all above it is skipped."
+        return None
 
     def rows(self) -> Iterator[Row]:
         if self.format == "csv":
@@ -91,15 +107,15 @@ class Source:
             cause = f"{error.msg}, column {error.colno}" if hasattr(error, "colno") else error
             return Row(number, fault=f"It is not JSON ({cause}). Write one object a line.")
         if isinstance(value, str):
-            return Row(number, {"prompt": value})
+            return Row(number, {self._column: value})
         if not isinstance(value, dict):
             return Row(number, fault="It should be a JSON object, or a string.")
-        fields: dict[str, Any] = {self._key(name): entry for name, entry in value.items()}
+        fields = {self._keys.get(folded(name), name): entry for name, entry in value.items()}
         if len(fields) < len(value):
             return Row(number, fault="Two of its keys mean the same. Remove or rename one.")
         return Row(number, fields)
 
-    def _key(self, name: str) -> str:
-        if folded(name) == folded(self._column):
-            return "prompt"
-        return folded(name) if folded(name) in _KEYS else name
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns

@@ -63,7 +63,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _names(header: Header, column: str) -> list[str]:
-    names = ["prompt" if folded(n) == folded(column) else n.strip() for n in header.names]
+    names = [column if folded(n) == folded(column) else n.strip() for n in header.names]
     if fault := garbled("".join(names)):
         raise CommandError(f"The header, on line {header.line}, cannot be read. {fault}")
     if twice := [name for name in names if name and names.count(name) > 1]:

@@ -1,7 +1,8 @@
 """What a row asks of the fleet, and the record that its replies make."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from denoised.cli.batch.row import Row
@@ -9,6 +10,7 @@ from denoised.cli.batch.sink import Record
 from denoised.cli.errors import UsageError
 from denoised.cli.prompts import PromptForm
 from denoised.client import InvalidRequest, JobFailed, ModelInfo, Reply
+from denoised.protocol.faults import unknown_name
 from denoised.protocol.sampling import SamplingParams
 
 Order = tuple[Any, dict[str, Any]]  # the arguments of `submit`
@@ -20,6 +22,12 @@ RESULTS = (
 )
 # Fields of a reply that only some jobs have.
 DETAILS = ("reasoning", "tool_calls", "token_ids", "logprobs", "prompt_logprobs", "captures")
+# What a row's `sampling_params` may hold. The rest of `submit` is the batch's own business.
+_OWN = {
+    *SamplingParams.model_fields,
+    *("suffix", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
+    *("add_generation_prompt", "continue_final_message"),
+}
 
 
 @dataclass(frozen=True)
@@ -39,9 +47,10 @@ class Prompts:
     form: PromptForm
     options: dict[str, Any]
     model: ModelInfo
+    column: str | None  # that alone holds the prompt
 
     def work(self, row: Row) -> Work:
-        given = dict(zip(input_columns(row.fields), row.fields.values(), strict=True))
+        given = dict(zip(input_columns(tuple(row.fields)), row.fields.values(), strict=True))
         blank = given | dict.fromkeys(RESULTS) | {"line": row.line}
 
         def answer(replies: list[Reply]) -> Record:
@@ -51,7 +60,7 @@ class Prompts:
             return blank | {"error": str(fault)}
 
         try:
-            idle = [name for name in row.fields if name in SamplingParams.model_fields]
+            idle = [name for name in row.fields if name in _OWN or name == "system"]
             return Work(row.line, [self._order(row)], answer, refusal, ignored=idle)
         except (InvalidRequest, UsageError) as error:
             return Work(row.line, [], answer, refusal, InvalidRequest(str(error)))
@@ -59,12 +68,17 @@ class Prompts:
     def _order(self, row: Row) -> Order:
         if row.fault:
             raise InvalidRequest(row.fault)
-        prompt, messages = row.fields.get("prompt"), row.fields.get("messages")
+        prompt = row.fields.get(self.column or "prompt")
+        messages = None if self.column else row.fields.get("messages")
         own = row.fields.get("sampling_params") or {}
         if not isinstance(own, dict):
             raise InvalidRequest("sampling_params should be a JSON object.")
-        if (prompt is None) == (messages is None):
-            raise InvalidRequest("It should have either a prompt or messages.")
+        if unknown := [name for name in own if name not in _OWN]:
+            raise InvalidRequest(unknown_name(["sampling_params", unknown[0]], _OWN).message)
+        if prompt is None and messages is None:
+            raise InvalidRequest(f"It has no {self.column or 'prompt and no messages'}.")
+        if prompt is not None and messages is not None:
+            raise InvalidRequest("It has both a prompt and messages. Choose with --prompt-column.")
         if isinstance(prompt, str):
             prompt = self.form.wrap(self.form.check(prompt), self.model)
         elif isinstance(prompt := prompt if messages is None else messages, list):
@@ -86,16 +100,16 @@ class Prompts:
         return [{"role": "system", "content": form.system}, *prompt]
 
 
-def input_columns(names: Iterable[str]) -> list[str]:
+@lru_cache(16)
+def input_columns(names: tuple[str, ...]) -> tuple[str, ...]:
     """The input's own names, but for those that a result has too."""
-    names = list(names)
     renamed = []
     for name in names:
         new = name
         while new in RESULTS or new in DETAILS or (new != name and new in names):
             new = f"input_{new}"
         renamed.append(new)
-    return renamed
+    return tuple(renamed)
 
 
 def _results(reply: Reply, model: ModelInfo) -> Record:
