@@ -26,10 +26,13 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 class Adapter:
     def __init__(self, name: str, location: str) -> None:
         self.name = name
-        folder = Folder(location, None, _CONFIG)
-        self._config = folder.read(_CONFIG)
+        try:
+            folder = Folder(location, None, _CONFIG)
+            self._config = folder.read(_CONFIG)
+            shards = Shards(folder.fetch([_WEIGHTS]))
+        except LoadError as error:
+            raise LoadError(f"The adapter {name} cannot be loaded. {error}") from error
         self._check_config()
-        shards = Shards(folder.fetch([_WEIGHTS]))
         self._tensors: dict[tuple[str, str], Tensor] = {}
         for stored in shards.shapes:
             if not (found := _TENSOR.fullmatch(stored)):
@@ -99,6 +102,12 @@ class Adapter:
         return value
 
 
-def read_adapters(entries: Iterable[str]) -> list[Adapter]:
+def read_adapters(entries: Iterable[str], served_name: str | None = None) -> list[Adapter]:
     """From the operator's NAME=PATH entries."""
-    return [Adapter(*entry.split("=", 1)) for entry in entries]
+    adapters = [Adapter(*entry.split("=", 1)) for entry in entries]
+    for adapter in adapters:
+        if adapter.name == served_name:
+            raise adapter.refusal(
+                "has the model's own name, so a gateway could not tell them apart"
+            )
+    return adapters
