@@ -41,7 +41,9 @@ def load_model(
     size = network.vocab_size if network else config.size("vocab_size")
     vocabulary = load_vocabulary(folder, family, options, size)
     defaults = _family_defaults(family, folder)
-    adapters = read_adapters(options.lora)
+    local = Path(options.model).expanduser()
+    served_name = options.served_name or (local.resolve().name if local.is_dir() else options.model)
+    adapters = read_adapters(options.lora, served_name)
     if network is not None and backend.device.type == "cuda":
         recheck_kernels(backend, network, quantization)
         # The FP8 kernels may just have given way, and their plain forms are no way to serve.
@@ -55,9 +57,8 @@ def load_model(
         return Encoder(folder.path, source, kernels, device, dtype, adapters)
 
     model, fingerprint = (build(source), "unsaved") if source else _from_files(folder, build)
-    local = Path(options.model).expanduser()
     return model, ModelCard(
-        name=options.served_name or (local.resolve().name if local.is_dir() else options.model),
+        name=served_name,
         family=name,
         fingerprint=fingerprint,
         device=str(backend.device),

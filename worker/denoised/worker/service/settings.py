@@ -1,9 +1,11 @@
 """Everything that an operator can set on a worker."""
 
+import json
 import re
 from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic_settings import NoDecode
 
 from denoised.protocol.limits import DEPTH_CEILING, MAX_COMMAND_BYTES, MAX_DEPTH, MAX_WAITING
 from denoised.protocol.settings import QueueSettings
@@ -18,6 +20,9 @@ _Limit = Annotated[PositiveInt, Field(le=2**40)]
 class WorkerSettings(QueueSettings, EngineOptions):
     model_config = QueueSettings.model_config
 
+    lora: Annotated[list[str], NoDecode] = Field(
+        default=[], description=EngineOptions.model_fields["lora"].description
+    )
     name: str | None = Field(
         default=None,
         description="The worker's name in replies and status. By default host and process id.",
@@ -89,6 +94,15 @@ class WorkerSettings(QueueSettings, EngineOptions):
     @classmethod
     def _one_or_many(cls, ids: object) -> object:
         return [ids] if isinstance(ids, int) else ids
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _commas_or_json(cls, entries: object) -> object:
+        if not isinstance(entries, str):
+            return entries
+        if entries.lstrip().startswith("["):
+            return json.loads(entries)
+        return [entry.strip() for entry in entries.split(",")]
 
     @field_validator("gpus")
     @classmethod
