@@ -13,10 +13,8 @@ from denoised.cli.flags import Flags
 from denoised.cli.screen import count, out, plain
 from denoised.cli.session import run_with
 from denoised.client import AsyncClient, DenoisedError
-from denoised.protocol.health import examine_server
 from denoised.protocol.outage import ServerDown
 from denoised.protocol.place import Place
-from denoised.protocol.server import Server
 from denoised.worker.errors import LoadError
 from denoised.worker.options import EngineOptions
 
@@ -73,6 +71,9 @@ def _examine_server(place: Place) -> Report:
 
 
 async def _read_info(place: Place) -> Report:
+    from denoised.protocol.health import examine_server  # redis is slow to import
+    from denoised.protocol.server import Server
+
     server = Server(place.redis_url, place.keys)
     try:
         health = await examine_server(server)

@@ -19,7 +19,6 @@ from denoised.cli.flags import Flags, flag_of
 from denoised.cli.gateway import PlacedGateway
 from denoised.cli.screen import note
 from denoised.cli.server import private_server
-from denoised.cli.sidecar import sidecar
 from denoised.protocol.place import Place
 from denoised.worker.service.settings import WorkerSettings
 
@@ -58,6 +57,8 @@ def serve(settings: Annotated[ServeSettings, Flags()]) -> None:
     The server is a private one, unless --redis-url names another.
     """
     require_extra("worker")
+    from denoised.cli.sidecar import sidecar  # slow to import
+
     has_gateway = _has_gateway(settings)
     unwind_on_signals()
     with ExitStack() as stack:

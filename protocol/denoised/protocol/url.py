@@ -8,9 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 from urllib.parse import SplitResult, parse_qs, unquote, urlencode, urlsplit
 
-from redis.asyncio.connection import ConnectionPool, parse_url
-from redis.exceptions import RedisError
-
 Options = dict[str, Any]  # for one of redis-py's connections
 Topology = Literal["single", "sentinel", "cluster"]
 
@@ -36,6 +33,8 @@ class Target:
 
 def read_url(url: str) -> Target:
     """Raises ValueError."""
+    from redis.asyncio.connection import parse_url  # slow to import, and --help needs none of it
+
     scheme = _SCHEME.match(url)
     if not scheme:
         raise ValueError(
@@ -64,11 +63,6 @@ def read_url(url: str) -> Target:
     listed = ",".join(map(address, seeds or [options]))
     where = f"{listed}/{service}" if service else listed
     return Target(topology, bool(scheme[1]), where, service, options, seeds, secrets)
-
-
-def connection_options(url: str) -> Options:
-    """The arguments for a pool of connections to a single server. Raises ValueError."""
-    return read_url(url).options
 
 
 def with_options(url: str, defaults: Mapping[str, str]) -> str:
@@ -121,6 +115,9 @@ def _check_path(parts: SplitResult) -> None:
 
 
 def _check_options(options: Options) -> None:
+    from redis.asyncio.connection import ConnectionPool
+    from redis.exceptions import RedisError
+
     if not all(0 < options[name] < math.inf for name in _DEFAULTS):
         raise ValueError("should have timeouts above 0")
     try:

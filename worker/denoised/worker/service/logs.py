@@ -5,16 +5,19 @@ import json
 import logging
 import os
 import sys
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import structlog
-from structlog.typing import EventDict, Processor
+# structlog is slow to import, and the settings, which --help shows, need only the two types below.
+if TYPE_CHECKING:
+    from structlog.typing import EventDict, Processor
 
 LogLevel = Literal["debug", "info", "warning", "error"]
 LogFormat = Literal["auto", "console", "json"]
 
 
 def configure_logging(level: LogLevel = "info", log_format: LogFormat = "auto") -> None:
+    import structlog
+
     on_terminal = sys.stderr.isatty()
     readable = log_format == "console" or (log_format == "auto" and on_terminal)
     structlog.configure(
@@ -49,10 +52,14 @@ class _Relay(logging.Handler):
     """A library's complaints, in our format."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        import structlog
+
         structlog.get_logger().warning("tracing has a fault", reason=record.getMessage())
 
 
-def _json() -> list[Processor]:
+def _json() -> list["Processor"]:
+    import structlog
+
     encode = json.JSONEncoder(default=repr).encode  # structlog's renderer makes one for each line
     return [
         structlog.processors.TimeStamper(fmt="iso"),
@@ -61,7 +68,9 @@ def _json() -> list[Processor]:
     ]
 
 
-def _console(colors: bool) -> list[Processor]:
+def _console(colors: bool) -> list["Processor"]:
+    import structlog
+
     renderer = structlog.dev.ConsoleRenderer(
         colors=colors and not os.environ.get("NO_COLOR"),
         exception_formatter=structlog.dev.plain_traceback,  # the default shows locals: prompts
@@ -70,7 +79,7 @@ def _console(colors: bool) -> list[Processor]:
     return [structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False), _escape, renderer]
 
 
-def _escape(_logger: object, _method: str, event: EventDict) -> EventDict:
+def _escape(_logger: object, _method: str, event: "EventDict") -> "EventDict":
     """A sender's text must not move the cursor or forge a line."""
     for name, value in event.items():
         if name != "event" and isinstance(value, str) and not value.isprintable():
