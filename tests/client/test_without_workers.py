@@ -185,6 +185,13 @@ async def test_a_cancelled_submit_harms_none_that_share_its_call(async_client):
     assert [job.id async for job in async_client.jobs()] == ["b", "c"]
 
 
+async def test_a_stray_key_fails_only_its_own_reader(bare, async_client, queue):
+    jobs = [await async_client.submit("a") for _ in range(3)]
+    bare.set(key(queue, f"reply:{jobs[1].id}"), "in the way")
+    outcomes = await asyncio.gather(*(job.result(0.3) for job in jobs), return_exceptions=True)
+    assert [type(outcome) for outcome in outcomes] == [WaitTimeout, ServerError, WaitTimeout]
+
+
 def test_an_unknown_job_is_not_waited_for(client):
     assert client.job("typo").info().state == "unknown"
     with pytest.raises(JobLost, match="has no job typo"):

@@ -110,19 +110,56 @@ def test_jobs_that_the_first_release_stored_go_on(bare, client, queue, start_wor
         )
 
 
-def test_a_last_attempt_shares_its_worker_with_no_other_retried_job(
-    bare, client, queue, start_worker
-):
+def running(client):
+    return sorted(job.id for job in client.jobs() if job.state == "running")
+
+
+def test_a_new_poison_job_cannot_end_a_last_attempt(bare, client, queue, start_worker):
     for number, losses in enumerate([2, 2, 1, 1]):
         entry = f"5-{number}"
         store_as_released(bare, queue, f"n{number}", entry, "waiting", place="retry", losses=losses)
-    start_worker()
+    poison = client.submit("crash")
+    worker = start_worker()
 
-    for running in (["n0"], ["n1"], ["n2", "n3"]):
-        client.submit("slow", max_tokens=3).result()
-        assert sorted(job.id for job in client.jobs() if job.state == "running") == running
-        client.job(running[0]).abort()
-        client.job(running[0]).result()
+    for rid in ("n0", "n1"):
+        wait_for(lambda rid=rid: client.job(rid).info().final_tokens == STALL_AFTER)
+        unrun = client.submit("go")
+        unrun.abort()
+        assert unrun.result().nfe == 0  # so the worker has claimed since
+        assert running(client) == [rid]
+        client.job(rid).abort()
+    assert worker.wait() == 1
+    assert [job.attempt for job in (client.job("n2").info(), poison.info())] == [2, 1]
+    assert not list(client.dead_letters())
+
+
+def test_one_worker_of_a_busy_fleet_makes_room_for_a_last_attempt(
+    bare, client, queue, start_worker
+):
+    for worker in [start_worker(wait=False) for _ in range(2)]:
+        worker.wait_until_ready()
+    earlier = stalled_batch(client, 2)
+    store_as_released(bare, queue, "last", "5-0", "waiting", place="retry", losses=2)
+
+    [busy] = {job.info().worker for job in stalled_batch(client, 4)}
+    assert client.job("last").info().state == "queued"
+    [leaving] = [job for job in earlier if job.info().worker != busy]
+    leaving.abort()
+    wait_for(lambda: client.job("last").info().final_tokens == STALL_AFTER)
+    assert stalled(client).info().worker == busy
+    assert owners(client) == {busy: 6, leaving.result().worker: 1}
+
+    client.job("last").abort()
+    client.job("last").result()
+    wait_for(lambda: stalled(client).info().worker != busy)
+
+
+def test_a_stray_key_in_place_of_a_stream_stops_no_worker(bare, client, queue, start_worker):
+    store_as_released(bare, queue, "stray", "5-0", "waiting", place="normal")
+    bare.set(key(queue, "reply:stray"), "in the way")
+    client.job("stray").abort()
+    assert start_worker(burst=True).wait() == 0
+    assert client.job("stray").result().finish_reason == "aborted"
 
 
 def test_bare_aborts_overtake_10000_jobs(bare, client, queue, start_worker):

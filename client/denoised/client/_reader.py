@@ -88,8 +88,7 @@ class Reader:
 
     async def read(self, key: str, cursor: str, wait_s: float) -> list[Entry]:
         if wait_s <= 0:
-            reply = await self._server.call("XREAD", "COUNT", _COUNT, "STREAMS", key, cursor)
-            return entries(reply[0][1]) if reply else []
+            return await self._look(key, cursor)
         loop, group = asyncio.get_running_loop(), self._choose()
         wait = _Wait(cursor, loop.create_future())
         group.put(key, [*group.waits.get(key, ()), wait])
@@ -99,10 +98,15 @@ class Reader:
         timer = loop.call_later(wait_s, wait.end, [])
         try:
             return await wait.result
+        except ServerFault as fault:
+            if fault.code != "WRONGTYPE":
+                raise
         finally:
             timer.cancel()
             if key in group.waits:
                 group.prune(key)
+        # A stray key has failed the whole group's read. Only its own reader is to hear of it.
+        return await self._look(key, cursor)
 
     async def close(self) -> None:
         for group in self._groups:
@@ -110,6 +114,10 @@ class Reader:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _look(self, key: str, cursor: str) -> list[Entry]:
+        reply = await self._server.call("XREAD", "COUNT", _COUNT, "STREAMS", key, cursor)
+        return entries(reply[0][1]) if reply else []
 
     def _choose(self) -> _Group:
         if time.monotonic() < self._gather_until and self._gathering in self._groups:

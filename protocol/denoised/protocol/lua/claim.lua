@@ -13,8 +13,13 @@ local claims, commands, bytes, held_back = {}, {}, 0, false
 local leased, expiry = {}, string.format('%d', NOW + args.lease_ms)
 
 local function read_claim(rid)
-  return read_job(rid, 'place', 'user', 'entry', 'encoding', 'data', 'created', 'attempt', 'losses',
-    'company', 'abort', 'checkpoint', 'verdict', 'message', 'param', 'traceparent')
+  local job = read_job(rid, 'place', 'user', 'entry', 'encoding', 'data', 'created', 'attempt',
+    'losses', 'company', 'abort', 'checkpoint', 'verdict', 'message', 'param', 'traceparent')
+  if job.losses then
+    job.last = job.losses + 1 >= args.max_attempts
+    job.company = tonumber(job.company) or MAX_JOBS
+  end
+  return job
 end
 
 local function describe(job)
@@ -91,19 +96,27 @@ local function next_in(front)
   return front.job
 end
 
--- A retried job shares its worker with few other retried ones, and on its last attempt with none:
--- if one of them kills this worker too, that ends none of its old batch mates.
-local function company_of(job)
-  if (job.losses or 0) + 1 >= args.max_attempts then return 1 end
-  return tonumber(job.company) or MAX_JOBS
+-- How many jobs this worker has, how many of them are retried, and how many those allow it.
+local load, retried, company = args.load, args.retried, args.takes_retry
+local alone = false  -- it has a last attempt, or is making room for one
+
+-- A busy fleet has no idle worker, so one must let its batch run out. All agree on which.
+local function is_chosen_to_idle()
+  for _, id in ipairs(live_workers()) do
+    if id < args.worker then return false end
+  end
+  return true
 end
 
--- How many retried jobs this worker has, and how many those allow it.
-local retried, company = args.retried, args.takes_retry
-
+-- A retried job shares its worker with few other retried ones. A last attempt shares it with no
+-- job at all, so that no job is ended by another's crash.
 local function may_start(front)
-  if front.taken == #front.members then return false end
-  return front.lane ~= 'retry' or retried < math.min(company, company_of(next_in(front)))
+  if alone or front.taken == #front.members then return false end
+  if front.lane ~= 'retry' then return true end
+  local job = next_in(front)
+  if not job.last then return retried < math.min(company, job.company or MAX_JOBS) end
+  alone = load > 0 and is_chosen_to_idle()  -- this lane is asked first
+  return load == 0
 end
 
 -- The first lane, unless a later one has been passed over too often.
@@ -122,9 +135,11 @@ end
 local function start(front)
   local job = next_in(front)
   front.job, front.taken = nil, front.taken + 1
-  if front.lane == 'retry' then
-    job.company = company_of(job)
-    retried, company = retried + 1, math.min(company, job.company)
+  load = load + 1
+  if job.losses then retried, company = retried + 1, math.min(company, job.company) end
+  if job.last then
+    alone = true
+    wake('work')  -- another worker may have been making room for it
   end
   lease(job, front.lane)
 end
@@ -139,7 +154,7 @@ local function take_work()
   local shutdown, waiting = head_of('shutdown'), count_waiting()
   local most = math.min(args.room, args.reach)
   local allowed = most > 0 and waiting > 0 and math.max(0, math.min(most, share(waiting))) or 0
-  if not shutdown and (waiting == 0 or most == 0) then return 0 end
+  if not shutdown and (waiting == 0 or most == 0) then return end
 
   local lanes, taken = fronts(math.min(allowed, MAX_JOBS) + 1, shutdown), 0
   while true do
@@ -165,7 +180,6 @@ local function take_work()
     emptied = emptied and front.taken == #front.members
   end
   if shutdown and emptied then take_shutdown(shutdown) end
-  return taken
 end
 
 local function take_closing()
@@ -191,15 +205,12 @@ end
 if args.repeated then
   -- The answer to this claim was lost on its way, so give it again.
   for _, rid in ipairs(claimed(function(claim) return claim == args.claim end)) do
-    local job = read_claim(rid)
-    job.company = company_of(job)
-    describe(job)
+    describe(read_claim(rid))
   end
 end
 if #claims == 0 and is_present() then
-  local fresh = expire()
-  local taken = fresh and not args.draining and took_shutdown() == 0 and take_work() or 0
-  redis.call('HSET', SELF, 'load', args.load + taken, 'room', args.room - taken)
+  if expire() and not args.draining and took_shutdown() == 0 then take_work() end
+  redis.call('HSET', SELF, 'load', load, 'room', alone and 0 or args.room + args.load - load)
   take_closing()
   record_leases()
 end

@@ -6,7 +6,7 @@ local function sweep(rid)
   local expires = redis.call('PEXPIRETIME', reply)
   for _, id in ipairs(redis.call('LRANGE', key('drafts', rid), 0, -1)) do drafts[id] = true end
   redis.call('DEL', key('drafts', rid))
-  if expires < 0 then return end
+  if expires < 0 or redis.call('TYPE', reply).ok ~= 'stream' then return end
 
   -- XDEL frees nothing while a neighbouring entry lives, so the stream is written again.
   local entries = redis.call('XRANGE', reply, '-', '+')

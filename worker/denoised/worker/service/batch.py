@@ -41,6 +41,7 @@ class Batch:
         self._link = link
         self._opener = Opener(card, name, link)
         self._closing: set[str] = set()  # the jobs that only need their ending
+        self._last_attempt: str | None = None
         self._short: asyncio.Queue[Job] = asyncio.Queue()
         self._long: asyncio.Queue[Job] = asyncio.Queue()
         self._unsent: dict[str, Job] = {}
@@ -57,7 +58,7 @@ class Batch:
 
     @property
     def room(self) -> int:
-        if self._engine_full and self.in_engine:
+        if self._last_attempt in self.jobs or (self._engine_full and self.in_engine):
             return 0
         return max(0, self._settings.max_batch - self.load)
 
@@ -87,6 +88,8 @@ class Batch:
         job = self.jobs[claim.key] = Job(claim, self._settings.max_snapshots)
         if claim.verdict:
             self._closing.add(claim.key)
+        if claim.last:
+            self._last_attempt = claim.key
         (self._long if is_long(claim) else self._short).put_nowait(job)
 
     def abort(self, key: str) -> None:

@@ -23,6 +23,7 @@ class Claim:
     attempt: int
     retried: bool
     company: int  # if it is retried: the most retried jobs that its worker may hold
+    last: bool  # a retry on its last attempt: its worker takes no other job
     abort: bool
     checkpoint: Checkpoint | None  # set if its stream has been opened
     verdict: str | None  # set if it only needs an ending: aborted, or an error code
@@ -46,6 +47,7 @@ def parse_claims(token: str, now_ms: int, fields: bytes, commands: list[bytes]) 
             attempt=int(job.get("attempt", 0)),
             retried="losses" in job,
             company=int(job.get("company", 1)),
+            last=job.get("last", False) and "verdict" not in job,
             abort="abort" in job,
             checkpoint=_checkpoint(job) if "checkpoint" in job else None,
             verdict=job.get("verdict"),

@@ -6,6 +6,7 @@ from denoised.protocol.codec import decode_event
 from denoised.protocol.deltas import joined
 from denoised.protocol.events import Delta, Error, Reply, Timing, Usage
 from denoised.protocol.faults import RecordError
+from denoised.protocol.outage import ServerFault
 from denoised.protocol.streams import entries
 from denoised.worker.service.claim import Claim
 from denoised.worker.service.link import Link
@@ -42,7 +43,13 @@ async def aborted_reply(claim: Claim, link: Link) -> Reply:
 
 
 async def published_deltas(rid: str, link: Link) -> list[Delta]:
-    stream = await link.persist(lambda: link.server.call("XRANGE", link.keys.reply(rid), "-", "+"))
+    key = link.keys.reply(rid)
+    try:
+        stream = await link.persist(lambda: link.server.call("XRANGE", key, "-", "+"))
+    except ServerFault as fault:
+        if fault.code != "WRONGTYPE":
+            raise
+        return []  # a stray key has replaced them, which would stop each worker in turn
     deltas = []
     for entry in entries(stream):
         with suppress(RecordError):
