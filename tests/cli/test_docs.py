@@ -2,12 +2,14 @@
 
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
 import typer
 
 from denoised.cli.app import build_app
+from tests.release.surface import settings
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "cli.md").read_text()
@@ -66,3 +68,30 @@ def test_the_engine_example_runs(chat_model, capsys):
     exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(chat_model)), names)
     assert names["reply"].token_ids
     assert names["reply"].text in capsys.readouterr().out
+
+
+def test_every_variable_that_the_docs_name_is_a_setting():
+    real = {line.split()[0] for line in settings()}
+    assert set(re.findall(r"\bDENOISED_[A-Z_]*[A-Z]\b", MANUAL)) <= real
+
+
+def test_every_flag_that_the_docs_mention_is_real():
+    real = {flag for command in COMMANDS.values() for flag in real_flags(command)}
+    root = DOCS.parent
+    tools = [*root.glob("benchmarks/**/*.py"), *root.glob("tests/soak/*.py"), root / "scripts/test"]
+    real |= {flag for file in tools for flag in re.findall(r"--[a-z][\w-]*", file.read_text())}
+    real |= {"--help", "--target"}  # the second is Docker's
+    assert set(re.findall(r"(?<=`)--[a-z][\w-]*", MANUAL)) <= real
+
+
+@pytest.mark.slow
+def test_the_quick_starts_commands_run(shell, start_worker, chat_model):
+    start_worker(chat_model)
+    page = (DOCS / "quickstart.md").read_text()
+    _, commands, program = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    path = f"{Path(shell.program[0]).parent}:{shell.env['PATH']}"
+    shell.program = ("sh", "-e", "-c")
+    assert re.search("^(yes|no)$", shell.output(commands, PATH=path), re.MULTILINE)
+    assert (shell.folder / "answers.csv").read_text().count("Name a c") == 2
+    shell.program = (sys.executable, "-c")
+    assert shell.output(program)
