@@ -1,9 +1,17 @@
 """The operator's choices about the model and the engine. No torch."""
 
 import re
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from denoised.worker.card import ReasoningParser, ToolCallParser
 
@@ -29,6 +37,9 @@ class EngineOptions(BaseModel):
     )
     kv_tokens: PositiveInt | None = Field(
         None, description="Size of the KV pool. By default it follows the free memory."
+    )
+    kv_share: float | None = Field(
+        None, gt=0, le=1, description="The KV pool's share of the free memory, as in 0.25."
     )
     max_model_len: PositiveInt | None = Field(
         None, description="The longest prompt plus output, if less than the model's context."
@@ -64,3 +75,9 @@ class EngineOptions(BaseModel):
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"should name each adapter once, but has {twice[0]} twice")
         return entries
+
+    @model_validator(mode="after")
+    def _one_pool_size(self) -> Self:
+        if self.kv_tokens and self.kv_share:
+            raise ValueError("Give --kv-tokens or --kv-share, not both")
+        return self
