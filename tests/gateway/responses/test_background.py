@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 from itertools import islice
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from tests.gateway.responses.sdk import WEATHER, call_text, connect, kinds, plai
 from tests.support.gateways import Site
 from tests.support.parrot import PAUSE
 from tests.support.scripted import letters
-from tests.support.server import default_program
+from tests.support.server import RedisServer, default_program
 from tests.support.tiny_models import CONTEXT
 from tests.support.topologies import cluster
 from tests.support.waiting import wait_for
@@ -88,6 +89,14 @@ def test_store_false_leaves_nothing(responses, bare):
     wait_for(lambda: not keys_of(bare, made.id))
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_refusal_in_the_foreground_keeps_no_input(responses, bare, stream):
+    with pytest.raises(openai.BadRequestError) as refused:
+        responses.create(input="a" * 5000, stream=stream)
+    name = f"resp_{refused.value.request_id}"
+    wait_for(lambda: set(keys_of(bare, name)) == {"job", "reply"})
+
+
 def test_the_record_is_versioned_and_expires_with_the_replies(responses, responses_sdk, bare):
     for made in (responses.create(input="hi"), responses.create(input="hi", background=True)):
         polled(responses_sdk, made)
@@ -117,7 +126,7 @@ def test_a_disconnect_aborts_only_in_the_foreground(responses, responses_sdk, pa
     responses.delete(made[True].id)
 
 
-def test_resuming_through_another_gateway_after_a_gateway_and_a_worker_died(site):
+def test_resuming_through_another_gateway_after_a_gateway_and_a_worker_died(site, bare):
     first, second = (site.gateway(api_key=["ada", "bob"], keep_alive_s=0.05) for _ in range(2))
     worker = site.worker(PARROT, lease_s=2)
     said = f"<think>\nHm.\n</think>\n\nSo far{PAUSE} so good.\n{call_text('Oslo')}"
@@ -154,6 +163,14 @@ def test_resuming_through_another_gateway_after_a_gateway_and_a_worker_died(site
         with sdk.responses.stream(response_id=name, starting_after=last) as stream:
             assert next(iter(stream)).sequence_number == last + 1
             assert stream.get_final_response().output_text == "So far so good."
+
+        wait_for(lambda: not sdk.models.list().data)
+        with pytest.raises(openai.InternalServerError, match="No worker") as refused:
+            sdk.responses.create(input="hi", background=True)
+        assert refused.value.status_code == 503 and refused.value.response.headers["retry-after"]
+        sdk.responses.delete(name)
+        assert not keys_of(bare, name)
+        assert bare.xlen(Keys(site.key_prefix, "default").commands) == 0  # or a fleet would wake
 
 
 @pytest.mark.slow
@@ -201,6 +218,20 @@ def test_a_full_gateway_leaves_no_job_behind_and_a_late_refusal_is_an_event(site
         wait_for(lambda: len(list(client.jobs())) == 2)
         sdk.responses.cancel(running.id)
         assert kinds(plain(waiting)) == ["created", "failed"]
+
+
+@pytest.mark.slow
+def test_a_hung_server_is_a_prompt_503(tmp_path):
+    with RedisServer() as server, Site(f"{server.url}?socket_timeout=120", tmp_path) as site:
+        gateway = site.gateway()
+        site.worker()
+        with connect(gateway) as sdk:  # which gives up before the gateway's socket does
+            made = sdk.responses.create(input="hi")
+            server.signal(signal.SIGSTOP)
+            with pytest.raises(openai.InternalServerError, match="not available"):
+                sdk.responses.retrieve(made.id)
+            server.signal(signal.SIGCONT)
+            assert sdk.responses.retrieve(made.id) == made
 
 
 @pytest.mark.slow

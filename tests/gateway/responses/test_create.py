@@ -118,6 +118,8 @@ def test_later_turns_inherit_input_and_output_but_not_instructions(responses, pa
     said = [(role, text) for text in ("one\ntwo", "three") for role in ("user", "assistant")]
     assert third.usage.input_tokens == prompt_tokens(("system", "Rule"), *said, ("user", "four"))
     assert third.previous_response_id == second.id
+    without_input = responses.create(model=parrot, previous_response_id=second.id)
+    assert without_input.usage.input_tokens == prompt_tokens(("system", "Rule"), *said)
 
 
 async def test_a_tool_loop_with_and_without_stored_state(gateway, parrot, shared_site):
@@ -256,6 +258,7 @@ IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,"}
         ({"prompt": {"id": "pmpt_1"}}, "unsupported", "prompt"),
         ({"background": True, "store": False}, "invalid_request", "background"),
         ({"max_output_tokens": 0}, "invalid_request", "max_output_tokens"),
+        ({"reasoning": {"effort": "off"}}, "invalid_request", "reasoning"),
         ({"steps": 8}, "invalid_request", "steps"),
         ({"previous_response_id": "resp_1"}, "not_found", "previous_response_id"),
         ({"model": "gpt-5"}, "model_not_found", "model"),

@@ -1,12 +1,12 @@
 """Starting, cancelling and deleting a response."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from denoised.client import DenoisedError, JobFailed
+from denoised.client import DenoisedError, InvalidRequest, JobFailed
 from denoised.gateway.core import Gateway
 from denoised.gateway.directory import Model
 from denoised.gateway.errors import GatewayError, invalid
@@ -47,14 +47,22 @@ class NewResponse:
         return cls(gateway, call, model, order, Stored(model.queue, rid, record))
 
     @asynccontextmanager
-    async def run(self, *, store: bool) -> AsyncIterator[Group]:
-        """In the foreground: leaving aborts the job."""
+    async def run(self, *, store: bool, is_announced: Callable[[], bool]) -> AsyncIterator[Group]:
+        """In the foreground: leaving aborts the job.
+
+        A caller that was never given the id could not delete the record, so it is not kept.
+        """
         async with self.gateway.run(
             self.model, self.call.caller, [self.order], keep=store
         ) as group:
-            if store:
-                await self.stored.save()
-            yield group
+            try:
+                if store:
+                    await self.stored.save()
+                yield group
+            except BaseException:
+                if store and not is_announced():
+                    self.gateway.later(_erase(self.stored))
+                raise
 
     async def submit(self) -> None:
         await self.gateway.submit(self.model, self.call.caller, self.order)
@@ -94,8 +102,16 @@ async def cancel(gateway: Gateway, stored: Stored) -> dict[str, Any]:
 
 
 async def delete(gateway: Gateway, stored: Stored) -> None:
-    gateway.later(_discard(stored))
-    await stored.erase()
+    try:
+        await stored.forget()  # first, since a needless abort counts as backlog and wakes a fleet
+    except InvalidRequest:
+        gateway.later(_discard(stored))
+        await stored.erase()
+
+
+async def _erase(stored: Stored) -> None:
+    with suppress(DenoisedError, TimeoutError):  # it expires anyway
+        await stored.erase()
 
 
 async def _discard(stored: Stored) -> None:

@@ -45,6 +45,9 @@ class Replay:
         self._narrator = Narrator(stored)
         self._unsent = self._narrator.opening()
 
+    def has_begun(self) -> bool:
+        return self._sent >= 0
+
     def stream(self, following: Following, keep_alive_s: float, *, hold: bool) -> EventStream:
         """With `hold`, nothing is sent until a worker has accepted the job."""
         return EventStream(self._frames(following, hold), keep_alive_s, on_error=self._last_words)

@@ -63,12 +63,13 @@ class TextOptions(Body):
 
 
 class ReasoningOptions(Body):
-    effort: str | None = Field(default=None, examples=["low"])
+    # Not any string: "off" would turn thinking on, and its echo would not fit the SDK's types.
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
 
 class ResponseRequest(Sampling):
     model: str | None = Field(default=None, description="A model or an adapter; else the default.")
-    input: str | Items[Item] = Field(examples=["Why is the sky blue?"])
+    input: str | Items[Item] = Field(default=[], examples=["Why is the sky blue?"])
     instructions: str | None = None
     previous_response_id: str | None = None
     stream: bool = False

@@ -38,9 +38,13 @@ def router(gateway: Gateway) -> APIRouter:
             if body.background and not body.stream:
                 await new.submit()
                 return Json(Narrator(new.stored).response())
-            running = new.submit_and_follow() if body.background else new.run(store=body.store)
+            replay = Replay(new.stored, call)
+            running = (
+                new.submit_and_follow()
+                if body.background
+                else new.run(store=body.store, is_announced=replay.has_begun)
+            )
             if body.stream:
-                replay = Replay(new.stored, call)
                 return replay.stream(running, keep_alive_s, hold=not body.background)
             return Json(await to_its_end(new.stored, running, call))
 

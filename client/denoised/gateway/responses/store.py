@@ -1,11 +1,12 @@
 """A response on the queue's server: the record of its request, and its job's events."""
 
+import asyncio
 import json
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from denoised.client import ServingEvent
 from denoised.gateway.access import Caller
@@ -23,6 +24,9 @@ VERSION = 1
 _ID = re.compile(r"(resp_[0-9a-f]{32})_(.+)")
 _BACKSTOP_MS = 30 * 86_400_000
 _PAGE = 256  # events
+_HANG_S = 5.0
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +54,8 @@ class Stored:
 
     async def save(self) -> None:
         """Call it once the job is submitted."""
-        await self._run("save", record=json.dumps(vars(self.record)), backstop_ms=_BACKSTOP_MS)
+        text = json.dumps(vars(self.record), ensure_ascii=False, separators=(",", ":"))
+        await self._run("save", record=text, backstop_ms=_BACKSTOP_MS)
 
     async def mark_cancelled(self) -> bool:
         """False if the job ended first."""
@@ -60,12 +65,17 @@ class Stored:
         return self.background and await self._run("check")
 
     async def erase(self) -> None:
+        """Only the record."""
         await self._run("erase")
+
+    async def forget(self) -> None:
+        """The record and the job. Raises InvalidRequest if the job has not ended."""
+        await _promptly(self.queue.client.job(self.rid).forget())
 
     async def events_so_far(self) -> AsyncIterator[ServingEvent]:
         link, key, start = self.queue.client._link, self.queue.keys.reply(self.rid), "-"
         while True:
-            page = entries(await link.call("XRANGE", key, start, "+", "COUNT", _PAGE))
+            page = entries(await _promptly(link.call("XRANGE", key, start, "+", "COUNT", _PAGE)))
             for entry in page:
                 yield decode_event(entry.fields[b"data"])
             if len(page) < _PAGE:
@@ -73,8 +83,7 @@ class Stored:
             start = f"({page[-1].id}"
 
     async def _run(self, action: str, **arguments: object) -> bool:
-        link = self.queue.client._link
-        _, cancelled = await link.run("response", action=action, rid=self.rid, **arguments)
+        _, cancelled = await _script(self.queue, action, self.rid, **arguments)
         return bool(cancelled)
 
 
@@ -84,7 +93,7 @@ async def load(
     """Another key's response is as unknown as one that never was. Raises GatewayError."""
     parts = _ID.fullmatch(response_id)
     if parts and is_name(parts[2]) and (queue := await directory.queue(parts[2])):
-        text, _ = await queue.client._link.run("response", action="read", rid=parts[1])
+        text, _ = await _script(queue, "read", parts[1])
         if text and (fields := json.loads(text))["owner"] == caller.id:
             if fields["version"] != VERSION:
                 message = "The response was stored by another version of the gateway. Ask that one."
@@ -92,3 +101,13 @@ async def load(
             return Stored(queue, parts[1], Record(**fields))
     message = f"There is no response {quoted(response_id, 240)}. It may have expired."
     raise GatewayError("not_found", message, param)
+
+
+async def _script(queue: Queue, action: str, rid: str, **arguments: object) -> Any:
+    return await _promptly(queue.client._link.run("response", action=action, rid=rid, **arguments))
+
+
+async def _promptly(call: Awaitable[_T]) -> _T:
+    """A hung server would otherwise cost the caller two rounds of connecting."""
+    async with asyncio.timeout(_HANG_S):
+        return await call
