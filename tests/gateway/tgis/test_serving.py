@@ -3,6 +3,8 @@
 import json
 import signal
 import socket
+from contextlib import AsyncExitStack
+from unittest.mock import AsyncMock
 
 import grpc
 import numpy as np
@@ -15,7 +17,12 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 from safetensors.numpy import save_file
 
+from denoised.gateway.core import Gateway
+from denoised.gateway.errors import GatewayError
+from denoised.gateway.settings import GatewaySettings
 from denoised.gateway.tgis import generation_pb2 as pb
+from denoised.gateway.tgis.health import Health
+from denoised.gateway.tgis.service import Service
 from tests.gateway.tgis.stub import Stub, joined, refusal
 from tests.support.scripted import STALL_AFTER, letters
 from tests.support.tiny_models import build_chat_model
@@ -99,6 +106,7 @@ def test_keys_tls_and_limits(site, tmp_path):
     assert "sesame" not in gateway.output
 
 
+@pytest.mark.slow
 def test_health_follows_the_workers_and_a_death_is_only_a_pause(site):
     gateway = site.gateway()
     with Stub(gateway) as tgis:
@@ -118,10 +126,6 @@ def test_health_follows_the_workers_and_a_death_is_only_a_pause(site):
         first.kill()
         assert joined([*seen, *stream]).text == letters(30)
 
-        assert tgis.generate("hi", "new").text == letters(20)
-        site.worker(queue="other", served_name="new", max_output_tokens=2)
-        assert tgis.generate("hi", "new").text == letters(2)  # at once, and not from the default
-
         # A drain finishes the open calls, and is not held up by the watch.
         stream = tgis.stream("slow", stopping={"max_new_tokens": 100})
         seen = [next(stream)]
@@ -129,6 +133,32 @@ def test_health_follows_the_workers_and_a_death_is_only_a_pause(site):
         assert joined([*seen, *stream]).text == letters(100)
         assert list(watch)[-1].status == HealthCheckResponse.NOT_SERVING
         assert gateway.process.wait(20) == 0
+
+
+@pytest.mark.slow
+async def test_an_unknown_id_is_searched_for_once_and_health_takes_any_model(site, monkeypatch):
+    worker = site.worker()
+    gateway = Gateway(GatewaySettings(redis_url=site.redis_url, key_prefix=site.key_prefix))
+    directory, service = gateway.directory, Service(gateway)  # not entered: it reads on demand
+    monkeypatch.setattr(directory, "refresh", searches := AsyncMock(wraps=directory.refresh))
+
+    async def cap(name):
+        return (await service.model_info(pb.ModelInfoRequest(model_id=name), None)).max_new_tokens
+
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(directory.close)
+        assert [await cap("old") for _ in range(3)] == [4096] * 3 and searches.await_count == 1
+        site.worker(queue="b", served_name="new", max_output_tokens=2)
+        assert await cap("new") == 2  # at once, and not from the default
+        with pytest.raises(GatewayError, match="no model 'old'"):
+            await cap("old")
+
+        worker.signal(signal.SIGTERM)
+        worker.wait()
+        await directory.refresh()
+        assert [model.name for model in directory.models()] == ["new"]
+        health = await Health(gateway).Check(HealthCheckRequest(), None)
+        assert health.status == HealthCheckResponse.SERVING
 
 
 @pytest.mark.slow

@@ -1,12 +1,13 @@
 """The four methods of `fmaas.GenerationService`."""
 
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import cast
 
 from denoised.client import Snapshot, SubmitOptions
 from denoised.gateway.core import Gateway
-from denoised.gateway.directory import Model
+from denoised.gateway.directory import Directory, Model
 from denoised.gateway.errors import GatewayError, invalid
 from denoised.gateway.group import Group, Order
 from denoised.gateway.tgis import generation_pb2 as pb
@@ -24,11 +25,13 @@ MAX_INPUTS = 1024
 
 _MOST_SPECIAL_TOKENS = 8  # that a tokenizer adds to a text
 _MOST_CHARS_A_TOKEN = 64
+_MOST_ALIASES, _MOST_ALIAS_CHARS = 64, 1000
 
 
 class Service:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
+        self._aliases: deque[str] = deque(maxlen=_MOST_ALIASES)  # ids that meant the default
 
     async def generate(
         self, request: pb.BatchedGenerationRequest, call: Call
@@ -75,13 +78,16 @@ class Service:
     async def _model(self, name: str) -> Model:
         """TGIS ignores `model_id`, so its clients send anything. That works with one model."""
         directory = self._gateway.directory
-        try:
-            # A miss reads the queues again, so a model that has just joined is never passed over.
-            return await directory.find(name)
-        except GatewayError as error:
-            served = {model.info.name for model in directory.models()}
-            if error.code != "model_not_found" or len(served) != 1:
-                raise
+        # A miss searches the server, so that a model which has just joined is not passed over.
+        # That is too slow for every call, and the directory finds it by itself soon after.
+        if name not in self._aliases or not _means_the_default(directory, name):
+            try:
+                return await directory.find(name)
+            except GatewayError as error:
+                if error.code != "model_not_found" or not _means_the_default(directory, name):
+                    raise
+            if name not in self._aliases and len(name) <= _MOST_ALIAS_CHARS:
+                self._aliases.append(name)
         return await directory.find(None)
 
     @asynccontextmanager
@@ -101,6 +107,12 @@ class Service:
         orders = [Order(text, cast(SubmitOptions, options)) for text in texts]
         async with self._gateway.run(model, call.caller, orders) as group:
             yield group
+
+
+def _means_the_default(directory: Directory, name: str) -> bool:
+    known = (status.model for status in directory.statuses() if status.model)
+    is_known = any(name == info.name or name in info.adapters for info in known)
+    return not is_known and len({model.info.name for model in directory.models()}) == 1
 
 
 def _texts(inputs: Sequence[pb.GenerationRequest | pb.TokenizeRequest]) -> list[str]:
