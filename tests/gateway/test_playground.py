@@ -48,7 +48,8 @@ def visit(browser):
 
     yield visit
     page.close()
-    assert [fault for fault in faults if "status of 4" not in fault] == [] and len(origins) == 1
+    assert [fault for fault in faults if not re.search("status of (4|503)", fault)] == []
+    assert len(origins) == 1
 
 
 def send(page, message):
@@ -90,6 +91,16 @@ def test_infill_comes_out_of_the_masks_and_can_be_replayed(
 
 
 @pytest.mark.slow
+def test_infill_turns_to_a_model_with_masks(visit, gateway, parrot, masked_model):
+    page = visit(gateway, parrot)
+    (model := page.get_by_label("Model")).get_by_text(masked_model).wait_for(state="attached")
+    page.get_by_label("Infill").check()
+    expect(model).to_have_value(masked_model)
+    page.get_by_role("radio", name="Chat").check()
+    expect(model).to_have_value(parrot)
+
+
+@pytest.mark.slow
 def test_a_chat_stays_text_and_fits_a_phone(visit, gateway, parrot):
     page = visit(gateway, parrot)
     page.set_viewport_size({"width": 320, "height": 640})
@@ -100,6 +111,8 @@ def test_a_chat_stays_text_and_fits_a_phone(visit, gateway, parrot):
     expect(page.locator("#canvas")).to_have_text("x" * 100)
     assert page.locator("main img, main script").count() == 0
     assert page.evaluate("() => document.documentElement.scrollWidth") == 320
+    turns = page.locator("#turns")
+    assert turns.bounding_box()["height"] <= 160 and turns.evaluate("list => list.scrollTop") > 0
     page.get_by_role("button", name="New chat").click()
     expect(page.locator("#turns li, .token")).to_have_count(0)
 
@@ -124,7 +137,7 @@ def test_the_schema_box(visit, gateway, chat_model):
     page.get_by_text("Schema", exact=True).click()
     page.get_by_label("JSON schema").fill("{")
     send(page, "Hi")
-    expect(page.get_by_role("alert")).to_contain_text("JSON")
+    expect(page.get_by_role("alert")).to_contain_text("The schema is not valid JSON")
     page.get_by_label("JSON schema").fill('{"enum": ["red", "green"]}')
     send(page, "Hi")
     expect(page.locator("#canvas")).to_have_text(re.compile('^"(red|green)"$'))
@@ -135,10 +148,14 @@ def test_the_schema_box(visit, gateway, chat_model):
 def test_a_key_is_asked_for_and_a_backlog_shows_without_workers(visit, site):
     site.client().submit("waiting")
     page = visit(gateway := site.gateway(api_key=["sesame"]))
+    send(page, "hi")
+    expect(page.get_by_role("alert")).to_have_text("This gateway needs an API key.")
     page.get_by_label("API key").fill("wrong")
     expect(page.locator("#fleet-note")).to_have_text("The API key is wrong.")
     page.get_by_label("API key").fill("sesame")
     expect(page.locator(".queue")).to_contain_text(re.compile("Waiting1.*No workers"))
+    send(page, "hi")
+    expect(page.get_by_role("alert")).to_contain_text("No worker is running.")
     site.worker()
     expect(page.get_by_label("Model")).to_have_value("scripted")
     send(page, "hi")

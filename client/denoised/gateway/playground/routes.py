@@ -70,9 +70,11 @@ def router(gateway: Gateway) -> APIRouter:
         directory = gateway.directory
         if not directory.models():
             await directory.refresh()  # which says so if the server is down
-        home = gateway.settings.queue
-        models = sorted(directory.models(), key=lambda model: model.queue.name != home)
-        answer = {"models": [model.name for model in models], "queues": directory.statuses()}
+        models = [
+            {"name": model.name, "masks": model.info.mask_id is not None}
+            for model in directory.models()
+        ]
+        answer = {"models": models, "queues": directory.statuses()}
         return Json(answer, headers={"cache-control": "no-store"})
 
     @routes.post("/playground/run")

@@ -15,6 +15,7 @@ async function call(path, key, options = {}) {
   }
   const response = await fetch(`playground/${path}`, { ...options, headers });
   if (response.ok) return response;
+  if (response.status === 401 && !key) throw new Refusal("This gateway needs an API key.", 401);
   const body = await response.json().catch(() => null);
   throw new Refusal(body?.error?.message ?? `The gateway answered ${response.status}.`, response.status);
 }
@@ -43,5 +44,6 @@ export async function* run(request, key, signal) {
 }
 
 export function explain(error) {
-  return error instanceof Refusal ? error.message : "The gateway cannot be reached.";
+  if (!(error instanceof Refusal)) return "The gateway cannot be reached.";
+  return error.message.replace(/^(sampling_params\.)?structured_outputs\.json/, "The schema");
 }

@@ -14,7 +14,7 @@ export function watchFleet(key) {
     const turn = ++latest;
     const answer = document.hidden ? null : await readFleet(key()).catch((error) => ({ error }));
     if (turn !== latest) return; // the key has changed meanwhile
-    if (answer?.error) showProblem(answer.error, key());
+    if (answer?.error) showProblem(answer.error);
     else if (answer) show(answer);
     timer = setTimeout(refresh, REFRESH_MS);
   }
@@ -23,10 +23,9 @@ export function watchFleet(key) {
   refresh();
 }
 
-function showProblem(error, key) {
-  const locked = error.status === 401;
-  if (locked) byId("key-field").hidden = false;
-  byId("fleet-note").textContent = locked && !key ? "This gateway needs an API key." : explain(error);
+function showProblem(error) {
+  if (error.status === 401) byId("key-field").hidden = false;
+  byId("fleet-note").textContent = explain(error);
   byId("queues").replaceChildren();
 }
 
@@ -36,7 +35,11 @@ function show({ models, queues }) {
   const select = byId("model");
   const listed = Array.from(select.options, (option) => option.value);
   // A model stays listed while its workers restart, so that the choice does not jump.
-  for (const name of models.filter((name) => !listed.includes(name))) select.add(new Option(name, name));
+  for (const { name, masks } of models.filter(({ name }) => !listed.includes(name))) {
+    const option = new Option(name, name);
+    option.toggleAttribute("data-masks", masks);
+    select.add(option);
+  }
 }
 
 function queueView(queue) {

@@ -16,6 +16,7 @@ const film = new Film();
 const key = () => byId("key").value.trim();
 const isChat = () => form.elements.mode.value === "chat";
 const tokensByMode = { chat: "128", infill: "20" };
+const modelByMode = {}; // those that were chosen by hand
 let conversation = [];
 let running = null; // its AbortController
 
@@ -37,6 +38,7 @@ function request() {
 function present({ messages = [], prompt = "", suffix = "" }) {
   film.clear();
   byId("turns").replaceChildren(...messages.map(({ role, content }) => element("li", role, content)));
+  byId("turns").scrollTop = byId("turns").scrollHeight;
   byId("lead").textContent = prompt;
   byId("tail").textContent = suffix;
   byId("problem").hidden = true;
@@ -86,11 +88,19 @@ async function start() {
   }
 }
 
+// Only a model with masks can fill a gap.
+function suitableModel() {
+  const select = byId("model");
+  if (isChat()) return select.options[0]?.value;
+  return (select.querySelector(":checked[data-masks]") ?? select.querySelector("[data-masks]") ?? select).value;
+}
+
 function showMode() {
   for (const mode of ["chat", "infill"]) {
     byId(mode).hidden = byId(mode).disabled = mode !== form.elements.mode.value;
   }
   byId("tokens").value = tokensByMode[form.elements.mode.value];
+  byId("model").value = modelByMode[form.elements.mode.value] ?? suitableModel();
   setRunning(running);
 }
 
@@ -103,6 +113,7 @@ form.addEventListener("keydown", (event) => {
 });
 form.addEventListener("change", ({ target }) => {
   if (target.name === "mode") showMode();
+  if (target.id === "model") modelByMode[form.elements.mode.value] = target.value;
   if (target.id === "tokens") tokensByMode[form.elements.mode.value] = target.value;
 });
 byId("stop").addEventListener("click", () => running?.abort());
