@@ -49,8 +49,11 @@ def backend(listener, environment):
 
 
 def test_the_backend_streams_resumes_and_cancels(listener, environment, start_worker):
-    start_worker()
     with backend(listener, environment) as url, httpx2.Client(base_url=url, timeout=100) as web:
+        job = web.post("/jobs", json={"text": "a", "max_tokens": 4000}).json()["id"]
+        assert web.delete(f"/jobs/{job}").status_code == 202
+        start_worker()
+        assert web.get(f"/jobs/{job}/events").text.endswith('event: end\ndata: "aborted"\n\n')
         job = web.post("/jobs", json={"text": "a", "max_tokens": 30}).json()["id"]
         whole = web.get(f"/jobs/{job}/events").text
         cursors, texts = zip(*re.findall(r"id: (.*)\ndata: (.*)", whole), strict=True)

@@ -1,6 +1,6 @@
 """A web backend that submits jobs, streams them to a browser, and cancels them.
 
-    uvicorn --app-dir examples/backend app:app
+    uvicorn --app-dir examples/backend app:app --port 8080
 
 It holds no state: a browser that reconnects, even to another copy, goes on from its last event.
 """

@@ -10,7 +10,8 @@ const PATIENCE_MS = 60_000; // a bare reader sets its own deadline
 
 const url = process.env.DENOISED_REDIS_URL ?? "redis://localhost:6379";
 const redis = new Redis(url.replace(/^unix:\/\//, ""));
-const prefix = `denoised:{${process.env.DENOISED_QUEUE ?? "default"}}`;
+const { DENOISED_KEY_PREFIX = "denoised", DENOISED_QUEUE = "default" } = process.env;
+const prefix = `${DENOISED_KEY_PREFIX}:{${DENOISED_QUEUE}}`;
 const send = (command) => redis.xadd(`${prefix}:commands`, "*", "data", Buffer.from(encode(command)));
 
 async function* events(rid) {
