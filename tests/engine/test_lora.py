@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks import as_llada
 from denoised.worker.errors import JobError, LoadError
 from denoised.worker.options import EngineOptions
+from denoised.worker.service.settings import WorkerSettings
 from tests.cuda.test_static_path import with_replays
 from tests.engine.test_encoder import CONFIGS as ENCODERS
 from tests.engine.test_encoder import MASK
@@ -95,6 +96,19 @@ def test_different_adapters_in_one_batch_give_pefts_logits_and_tokens(causal, re
     assert_close_and_distinct(first_logits(core, one), wanted)
     outcomes = cores.run(core, [(PROMPT, GREEDY | {"adapter_id": name}) for name in peers])
     assert [outcome.tokens for outcome in outcomes] == [continuation(p) for p in peers.values()]
+
+
+def test_adapters_apply_on_top_of_int8(causal):
+    base, lora, peers = causal
+    try:
+        core = cores.load(base, lora=lora, quantize="int8", dtype="auto")
+    except LoadError as error:
+        pytest.skip(str(error)) if "AVX2" in str(error) else pytest.fail(str(error))
+    got = first_logits(core, [(PROMPT, GREEDY | {"adapter_id": name}) for name in peers])
+    wanted = torch.cat([peer(torch.tensor([PROMPT])).logits[0, -1:] for peer in peers.values()])
+    distances = torch.cdist(got.float(), wanted)
+    assert (distances.diag() < 0.1 * wanted.norm(dim=1)).all()
+    assert distances.argmin(1).tolist() == list(range(len(peers)))
 
 
 def test_a_cached_prefix_serves_only_its_own_adapter(causal):
@@ -197,6 +211,22 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
 def test_an_adapter_that_we_would_get_wrong_is_refused_at_start_up(causal, tmp_path, edit, cause):
     with pytest.raises(LoadError, match=f"The adapter mine .*{cause}"):
         edited(causal, tmp_path, **edit)
+
+
+def test_an_adapter_that_is_not_there_is_refused_by_name(causal, tmp_path):
+    with pytest.raises(LoadError, match=r"The adapter mine .*no adapter_config\.json"):
+        cores.load(causal[0], lora=[f"mine={tmp_path}"])
+
+
+def test_an_adapter_cannot_have_the_models_name(causal):
+    with pytest.raises(LoadError, match="The adapter all has the model's own name"):
+        cores.load(causal[0], lora=causal[1], served_name="all")
+
+
+@pytest.mark.parametrize("value", ["a=./x, team/b=org/y", '["a=./x", "team/b=org/y"]'])
+def test_the_variable_takes_commas_or_json(monkeypatch, value):
+    monkeypatch.setenv("DENOISED_LORA", value)
+    assert WorkerSettings(model="m").engine_options().lora == ["a=./x", "team/b=org/y"]
 
 
 @pytest.mark.parametrize("entries", [["x"], ["=x"], ["a="], ["a b=x"], ["a=x", "a=y"]])
