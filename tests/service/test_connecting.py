@@ -1,9 +1,12 @@
 """URLs, logins and TLS, and that no password shows."""
 
+import asyncio
 import gc
 import json
 import os
 import signal
+import socket
+import ssl
 import subprocess
 import sys
 from contextlib import ExitStack, closing
@@ -157,6 +160,24 @@ def test_closing_leaves_no_tls_socket_open_though_the_server_is_silent(pems):
         left = [one for one in psutil.Process().net_connections() if port in one.raddr]
         gc.collect()
     assert left == []
+
+
+async def test_a_login_that_is_cut_short_leaves_no_tls_socket_open(pems):
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(pems["server"])
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(60)
+        port = listener.getsockname()[1]
+        url = f"rediss://:hunter2@127.0.0.1:{port}?ssl_ca_certs={pems['ca']}&socket_timeout=60"
+        server = Server(url, Keys("denoised", "default"))
+        call = asyncio.create_task(server.call("PING"))
+        accepted, _ = await asyncio.to_thread(listener.accept)
+        with await asyncio.to_thread(context.wrap_socket, accepted, server_side=True) as silent:
+            assert b"hunter2" in await asyncio.to_thread(silent.recv, 4096)
+            call.cancel()
+            await asyncio.wait([call])
+            await server.close()
+            assert [one for one in psutil.Process().net_connections() if port in one.raddr] == []
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ class Node:
         self._timeout_s = options["socket_timeout"]
         self._connect_s = options["socket_connect_timeout"] + self._timeout_s
         options["socket_timeout"] = None  # one timer of ours covers both the write and the read
-        self._maker = ConnectionPool(**options)
+        self._maker = ConnectionPool(**options | {"redis_connect_func": self._greet})
         self._primary_only = primary_only
         self._all: list[AbstractConnection] = []
         self._idle: list[AbstractConnection] = []
@@ -68,8 +68,6 @@ class Node:
             self._check_open()
             async with asyncio.timeout(self._connect_s):
                 await connection.connect()  # type: ignore[no-untyped-call]
-                if writer := connection._writer:
-                    self._transports[connection] = writer.transport
                 # A demoted primary would answer reads from old data. HELLO passes any ACL.
                 if self._primary_only:
                     hello = pairs(await _exchange(connection, ("HELLO", 2)))
@@ -79,6 +77,13 @@ class Node:
         except BaseException:
             await self._drop(connection)
             raise
+
+    async def _greet(self, connection: AbstractConnection) -> None:
+        """Note the transport before the login, which may fail or be cancelled."""
+        # redis-py has no public way to it. Should this one go, only `_drop`'s haste is lost.
+        if writer := getattr(connection, "_writer", None):
+            self._transports[connection] = writer.transport
+        await connection.on_connect()
 
     async def _drop(self, connection: AbstractConnection) -> None:
         await connection.disconnect(nowait=True)
