@@ -53,11 +53,14 @@ def test_one_port_shows_every_worker_and_a_dead_one_comes_back(supervise, client
     for name in ("s-0", "s-1"):
         wait_for(lambda n=name: port.value("job_endings_total", worker=n) == served.count(n))
 
+    (stuck_engine,) = process_of(supervisor, "s-1").children()
+    stuck_engine.suspend()  # so that it cannot notice its worker's death
     for deaths, number in enumerate((signal.SIGKILL, signal.SIGTERM), start=1):
         process_of(supervisor, "s-1").send_signal(number)
         wait_for(lambda: port.get("/readyz")[0] == 503)
         wait_for(lambda: port.get("/readyz")[0] == 200)
         assert port.values("worker_restarts_total") == [0, deaths]
+    assert has_ended(stuck_engine)
     assert [each["restart_in_s"] for each in supervisor.logged("worker died")] == [0.5, 1.0]
 
     processes = family(supervisor)
@@ -136,6 +139,19 @@ def test_a_worker_that_keeps_dying_as_it_starts_is_given_up_on(start_worker):
         process_of(supervisor, "s-0").kill()
     assert supervisor.wait() == 1
     assert "Worker s-0 cannot start: It died of signal 9" in supervisor.output.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_the_others_go_on_without_one_that_is_given_up_on_and_drain_with_0(supervise, client):
+    supervisor = supervise(2, metrics_port=0)
+    wait_for(lambda: Port(supervisor).get("/readyz")[0] == 200)
+    for starts in range(2, 8):
+        wait_for(lambda n=starts: len(supervisor.logged("worker started")) == n)
+        process_of(supervisor, "s-1").kill()
+    wait_for(lambda: Port(supervisor).get("/readyz") == (503, "s-0: ready\ns-1: failed\n"))
+    assert client.submit("a", max_tokens=2).result(60).worker == "s-0"
+    supervisor.signal(signal.SIGTERM)
+    assert supervisor.wait() == 0
 
 
 def shares(**settings):

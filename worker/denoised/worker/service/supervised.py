@@ -1,6 +1,7 @@
 """The process of a worker that has a supervisor, at the other end of the socket in argv."""
 
 import asyncio
+import os
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -24,6 +25,7 @@ _REPORT_S = 1.0
 
 async def main(descriptor: int) -> None:
     signals = StopSignals()
+    os.set_inheritable(descriptor, False)  # or our engine would hold it open, and hide our death
     reader, writer = await asyncio.open_connection(sock=socket.socket(fileno=descriptor))
     orders = messages(reader)
     start = await anext(orders, None)

@@ -25,12 +25,16 @@ class Supervisor:
         self._seats = [_Seat(share, engine_module) for share in divide(settings, name)]
 
     async def run(self, signals: StopSignals) -> None:
-        """Returns when no worker is left. Raises WorkerFailure if one was given up on."""
+        """Returns when no worker is left. Raises WorkerFailure if one was given up on.
+
+        A drain that was asked for is a success, whatever was given up on before it.
+        """
         async with asyncio.TaskGroup() as group:
             for seat in self._seats:
                 group.create_task(seat.keep(signals))
-        if failure := next((seat.failure for seat in self._seats if seat.failure), None):
-            raise WorkerFailure(failure)
+        for seat in self._seats:
+            if seat.failure and not (seat.has_served and signals.first.is_set()):
+                raise WorkerFailure(seat.failure)
 
     def reports(self) -> list[Report]:
         return [seat.report for seat in self._seats if not seat.retired]
@@ -41,6 +45,7 @@ class _Seat:
 
     def __init__(self, share: Share, engine_module: str) -> None:
         self.retired = False
+        self.has_served = False
         self.failure: str | None = None
         self._share = share
         self._engine_module = engine_module
@@ -53,7 +58,7 @@ class _Seat:
         return replace(self._ward.report if self._ward else absent, restarts=self._restarts)
 
     async def keep(self, signals: StopSignals) -> None:
-        name, has_served, failed_starts, pause_s = self._share.name, False, 0, _FIRST_PAUSE_S
+        name, failed_starts, pause_s = self._share.name, 0, _FIRST_PAUSE_S
         while ward := self._ward:
             began = time.monotonic()
             farewell = await ward.run(signals)
@@ -62,11 +67,11 @@ class _Seat:
                 self.retired = True
                 log.info("worker stopped", worker=name, cause=farewell.cause)
                 return
-            has_served |= ward.has_joined
+            self.has_served |= ward.has_joined
             failed_starts = 0 if ward.has_joined else failed_starts + 1
-            if failed_starts >= _MAX_FAILED_STARTS or (farewell.refused and not has_served):
+            if failed_starts >= _MAX_FAILED_STARTS or (farewell.refused and not self.has_served):
                 self.failure = f"Worker {name} cannot start: {farewell.cause}"
-                if has_served:
+                if self.has_served:
                     log.error("giving up on a worker", worker=name, cause=farewell.cause)
                 else:
                     signals.stop(now=False)  # better to fail at launch than to run short, unseen

@@ -49,9 +49,9 @@ class Ward:
             await race(self._listen(reader, process), self._pass_on(signals, writer), self._watch())
         finally:
             writer.transport.abort()
-            if process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)  # its engine too
+            # Even after its death: an engine that is stuck would keep the device from the next.
+            with suppress(ProcessLookupError, PermissionError):  # the second on macOS, for zombies
+                os.killpg(process.pid, signal.SIGKILL)
             code = await process.wait()
         return self._farewell or Farewell(_obituary(code))
 
