@@ -44,6 +44,7 @@ class _Parent:
         self._socket.set_inheritable(False)  # or a compiler's helper would hide our death
         self._inbox: SimpleQueue[object] = SimpleQueue()
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._queued = self._written = 0  # each is counted by one thread
         self._writer = threading.Thread(target=self._write, daemon=True)
         self._writer.start()
         threading.Thread(target=self._read, daemon=True).start()
@@ -56,7 +57,13 @@ class _Parent:
             yield self._inbox.get()
 
     def send(self, message: object) -> None:
-        self._outbox.put(frame(message))
+        data = frame(message)
+        if self._queued == self._written:  # waking the thread takes longer than most writes
+            with suppress(OSError):
+                data = data[self._socket.send(data, socket.MSG_DONTWAIT) :]
+        if data:
+            self._queued += 1
+            self._outbox.put(data)
 
     def flush(self) -> None:
         self._outbox.put(None)
@@ -68,7 +75,9 @@ class _Parent:
             self._socket.makefile("rb") as file,
         ):
             while len(header := file.read(HEADER.size)) == HEADER.size:
-                self._inbox.put(pickle.loads(file.read(HEADER.unpack(header)[0])))
+                sent = pickle.loads(file.read(HEADER.unpack(header)[0]))
+                for message in sent if isinstance(sent, list) else [sent]:
+                    self._inbox.put(message)
         # However the parent ended, its end of the socket closed. Leave even in mid-step.
         os._exit(0)
 
@@ -76,6 +85,7 @@ class _Parent:
         with suppress(OSError):
             while (data := self._outbox.get()) is not None:
                 self._socket.sendall(data)
+                self._written += 1
 
 
 def serve(load: Callable[[EngineOptions], Stepper]) -> None:
