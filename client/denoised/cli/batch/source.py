@@ -104,13 +104,15 @@ class Source:
         try:
             value = json.loads(line, parse_constant=lambda _: None)  # pandas writes NaN for none
         except (ValueError, RecursionError) as error:
-            cause = f"{error.msg}, column {error.colno}" if hasattr(error, "colno") else error
+            cause = str(error)
+            if isinstance(error, json.JSONDecodeError):  # its own text would say line 1
+                cause = f"{error.msg}, column {error.colno}"
             return Row(number, fault=f"It is not JSON ({cause}). Write one object a line.")
         if isinstance(value, str):
             return Row(number, {self._column: value})
         if not isinstance(value, dict):
             return Row(number, fault="It should be a JSON object, or a string.")
-        fields = {self._keys.get(folded(name), name): entry for name, entry in value.items()}
+        fields = {self._keys.get(folded(name)) or name: entry for name, entry in value.items()}
         if len(fields) < len(value):
             return Row(number, fault="Two of its keys mean the same. Remove or rename one.")
         return Row(number, fields)
