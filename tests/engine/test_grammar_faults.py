@@ -4,6 +4,7 @@ import threading
 from dataclasses import replace
 
 import pytest
+import torch
 from tokenizers import Tokenizer, decoders, models
 
 from denoised.worker.card import TokenizerFiles
@@ -116,3 +117,27 @@ def test_a_grammar_that_never_compiles_is_refused(monkeypatch):
     outcome = beside_a_plain_job(kinds.core_of("sdar"), grammar='start: "never"')
     gate.set()
     assert outcome.code == "invalid_request" and "did not compile within" in outcome.failure
+
+
+@pytest.mark.parametrize("fault", ["memory for one", "no memory", "nan"])
+def test_a_redraw_that_fails_ends_only_a_job_that_cannot_go_on(fault, monkeypatch):
+    core, own = kinds.setup("canvas")
+    jobs = [(PROMPT, own | {"grammar": "start: /[0-9]{9}/", "seed": seed}) for seed in range(3)]
+    jobs.append((PROMPT, PLAIN))
+    undisturbed, redraw, sizes = cores.run(core, jobs), core.runner.redraw, []
+
+    def faulty(redraws):
+        sizes.append(len(redraws))
+        marked = [need.plan.seed == 1 for need, _ in redraws]
+        if (fault == "no memory" and any(marked)) or (fault == "memory for one" and sizes[-1] > 1):
+            raise torch.OutOfMemoryError
+        spoiled = [torch.nan if mark and fault == "nan" else 0 for mark in marked]
+        return redraw([(need, row + x) for (need, row), x in zip(redraws, spoiled, strict=True)])
+
+    monkeypatch.setattr(core.runner, "redraw", faulty)
+    outcomes = cores.run(core, jobs)
+    assert max(sizes) > 1
+    if fault != "memory for one":
+        assert ("NaN" if fault == "nan" else "out of memory") in outcomes.pop(1).failure
+        del undisturbed[1]
+    assert [(o.tokens, o.reason) for o in outcomes] == [(o.tokens, o.reason) for o in undisturbed]

@@ -84,7 +84,13 @@ class Errands:
         try:
             answers = runner.redraw(redraws)
         except (RuntimeError, MemoryError) as error:
-            yield self._starve(asking[-1], error)
+            if len(asking) == 1 or not is_out_of_memory(error):
+                yield self._starve(asking[0], error)
+                return
+            answers = None  # retried below, once the error has let go of its tensors
+        if answers is None:
+            yield from self._redraw(runner, asking[::2])
+            yield from self._redraw(runner, asking[1::2])
             return
         for errand, answer in zip(asking, answers, strict=True):
             if answer is None:
