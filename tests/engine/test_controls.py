@@ -172,7 +172,7 @@ def test_reasoning_is_closed_at_its_budget_and_the_rest_is_written_anew(kind, bu
     core, own = kinds.setup(kind)
     params = own | {"max_tokens": 14, "ignore_eos": True, "seed": 2, "logit_bias": {"71": -100}}
     free = cores.run_one(core, PROMPT, **params).tokens
-    limits = {"reasoning": Reasoning((70,), (71,), inside=True), "max_thinking_tokens": budget}
+    limits = {"reasoning": Reasoning(70, 71, inside=True), "max_thinking_tokens": budget}
     closed = cores.run_one(core, PROMPT, logprobs=1, **params | limits)
     assert closed.tokens[: budget + 1] == [*free[:budget], 71]
     rest = cores.run_one(core, PROMPT, final=closed.tokens[: budget + 1], **params).tokens
@@ -187,10 +187,11 @@ def test_the_budget_counts_from_the_opening_marker_and_spares_closed_reasoning()
     assert len(set(free[:8])) == 8 and not {300, 301} & set(free)
 
     def limited(opening, closing):
-        reasoning = Reasoning((opening,), (closing,))
+        reasoning = Reasoning(opening, closing, blanks=frozenset(free[:1]))
         return cores.run_one(
             core, PROMPT, reasoning=reasoning, max_thinking_tokens=3, **params
         ).tokens
 
     assert limited(free[1], 301)[:6] == [*free[:5], 301]
     assert limited(free[1], free[3]) == limited(300, 301) == free
+    assert limited(free[2], 301) == free  # after text, the marker opens nothing

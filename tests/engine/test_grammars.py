@@ -199,8 +199,17 @@ def test_named_captures_come_back_also_after_a_takeover(kind):
         final = first.tokens[:done]
         second = cores.run_one(core, PROMPT, grammar=lark, final=final, **own)
         word, number = re.findall(r"\w+", kinds.decode(core, final + second.tokens))
-        assert second.ending.captures == {"word": word, "n": number}
+        assert second.captures == {"word": word, "n": number}
         assert second.reason == "grammar_completed"
+
+
+@pytest.mark.parametrize("kind", ["block", "canvas", "draft"])
+def test_an_end_token_completes_the_capture_of_a_rule_that_could_go_on(kind):
+    core, own = kinds.setup(kind)
+    params = own | {"grammar": "start: word\nword[capture]: /[a-z]+/", "min_tokens": 4}
+    params |= {"logit_bias": {str(core.card.end_ids[0]): 100}}
+    ended, cut = (cores.run_one(core, PROMPT, max_tokens=n, **params) for n in (9, 4))
+    assert (ended.captures, cut.captures) == ({"word": kinds.decode(core, ended.tokens)}, {})
 
 
 @pytest.mark.parametrize("kind", ["full", "multi-block", "canvas", "draft"])
@@ -229,7 +238,7 @@ def test_a_grammar_goes_on_after_reasoning_that_was_closed_for_it(kind):
         else next(t for t in range(127, 0, -1) if t not in (core.card.mask_id, *core.card.end_ids))
     )
     lark = f"start: /(?s:.*)/ <[{closing}]> /[0-9]{{3}}/"
-    params = {"reasoning": Reasoning((0,), (closing,), inside=True), "max_thinking_tokens": 6}
+    params = {"reasoning": Reasoning(0, closing, inside=True), "max_thinking_tokens": 6}
     params |= {"logit_bias": {str(closing): -100}, "grammar": lark, "max_tokens": 40, "seed": 3}
     outcome = cores.run_one(core, PROMPT, **own | params)
     at = outcome.tokens.index(closing)

@@ -27,6 +27,7 @@ class Outcome:
     code: str | None = None
     scores: list = field(default_factory=list)
     prompt_scores: list | None = None
+    captures: dict = field(default_factory=dict)
     ending: Ending | None = None
 
 
@@ -54,6 +55,7 @@ def step(core, outcomes):
         outcome.nfe, outcome.cached_tokens = update.nfe, update.cached_tokens
         outcome.scores += update.scores or []
         outcome.prompt_scores = update.prompt_scores or outcome.prompt_scores
+        outcome.captures |= {each.name: each.text for each in update.captures}
         outcome.ending = update.ending
         outcome.reason = update.ending and update.ending.reason
     return report

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from denoised.worker.errors import JobError
-from denoised.worker.messages import Ending, Progress
+from denoised.worker.messages import Capture, Ending, Progress
 from tests.text.samples import STYLES, cut_up, frontend, opened, played
 
 PARTS = st.sampled_from([*"ab é東🙂.\n", " the", "sky", "ab", "aab"])
@@ -70,7 +70,7 @@ def test_text_waits_only_while_it_could_become_a_stop_string():
     "ending",
     [
         Ending("eos_token_generated", 2, [*letters("xab"), 2]),
-        Ending("grammar_completed", None, letters("xab"), captures={"all": "xab"}),
+        Ending("grammar_completed", None, letters("xab")),
         Ending("max_new_tokens_reached", None, letters("xab")),
         Ending("time_limit_reached", None, letters("xab")),
     ],
@@ -80,8 +80,15 @@ def test_a_stop_string_beats_an_ending_on_its_last_token(ending):
     transcript = opened(frontend(), params={"stop": ["ab"]})
     (reply,) = transcript.apply(Progress("k", letters("xab"), 1, ending=ending))
     assert (reply.finish_reason, reply.text) == ("stop_sequence_matched", "x")
-    assert (reply.end_token, reply.captures, reply.usage.completion_tokens) == (None, None, 3)
+    assert (reply.end_token, reply.usage.completion_tokens) == (None, 3)
     assert reply.full_token_ids == ending.full_ids
+
+
+def test_a_stop_string_keeps_the_captures_that_its_tokens_complete():
+    captures = [Capture("key", "x", 1), Capture("pair", "xab", 3), Capture("key", "y", 4)]
+    transcript = opened(frontend(), params={"stop": ["ab"]})
+    (reply,) = transcript.apply(Progress("k", letters("xaby"), 1, captures=captures))
+    assert reply.captures == {"key": "x", "pair": "xab"}
 
 
 def test_neither_the_prompt_nor_a_draft_is_searched():

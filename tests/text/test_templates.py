@@ -5,6 +5,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from denoised.worker.card import TokenizerFiles
 from denoised.worker.errors import JobError
+from denoised.worker.messages import Progress
 from denoised.worker.text.frontend import Frontend
 from tests.support.tiny_models import CHAT_TEMPLATE, TOOL_TEMPLATES, TURN_END
 from tests.text.samples import STYLES, WITH_TOOLS, card, frontend, opened, tool, tool_front
@@ -165,3 +166,27 @@ def test_thinking_outranks_the_kwargs_which_outrank_the_operator(operator, kwarg
 def test_thinking_that_can_have_no_effect_is_reported(front, prompt, warnings):
     job = opened(front, prompt, params={"thinking": True, "max_thinking_tokens": 5}, stream=True)
     assert job.opening()[0].warnings == warnings
+
+
+def test_only_whitespace_may_stand_before_the_reasoning_that_has_a_budget():
+    markers = opened(
+        tool_front("hermes"), CHAT, params={"max_thinking_tokens": 5}
+    ).request.reasoning
+    blanks = {WITH_TOOLS["hermes"].decode([token]) for token in markers.blanks}
+    assert {" ", "\n"} <= blanks and "".join(blanks).isspace()
+
+
+@pytest.mark.parametrize(
+    ("rule", "thinking", "tools", "lost"),
+    [
+        ("a[capture, temperature=0.5]: /[a-z]/", False, None, False),
+        ("a[capture, temperature=0.5]: /[a-z]/", True, None, True),
+        ("a[temperature=0]: /[a-z]/", False, [tool("f")], True),
+        ('a: "hot, temperature=9"', True, None, False),
+    ],
+)
+def test_a_grammars_temperature_that_cannot_apply_is_reported(rule, thinking, tools, lost):
+    params = {"thinking": thinking, "structured_outputs": {"grammar": f"start: a\n{rule}"}}
+    job = opened(tool_front("hermes"), CHAT, params=params, source={"tools": tools}, stream=True)
+    (opening,) = job.apply(Progress("k", [], 0))
+    assert opening.warnings == ["structured_outputs.grammar.temperature"] * lost

@@ -1,18 +1,28 @@
 """What passes between the engine and its host. Token ids only: text stays outside the step."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from denoised.protocol.events import ErrorCode, FinishReason
 from denoised.worker.plan import Plan
+
+# In a Lark grammar, a rule's header up to its temperature, and that number.
+RULE_TEMPERATURE = re.compile(
+    r"^([ \t]*[?!]?[\w-]+[ \t]*\[.*?\btemperature[ \t]*=[ \t]*)"
+    r"([0-9]+\.?[0-9]*(?:[eE][-+]?[0-9]+)?)",
+    re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
 class Reasoning:
     """How the model marks its reasoning, for `max_thinking_tokens`."""
 
-    opening: tuple[int, ...]
-    closing: tuple[int, ...]
+    opening: int
+    closing: int
     inside: bool = False  # the prompt ends after the opening marker
+    blanks: frozenset[int] = frozenset()  # the tokens that may stand before the opening marker
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,15 @@ class Ending:
     end_token: int | None  # the end token that finished the output
     full_ids: list[int]  # the whole canvas without masks
     end_score: Score | None = None  # of the end token, with `logprobs`
-    captures: dict[str, str] = field(default_factory=dict)  # a Lark grammar's named captures
+
+
+@dataclass(frozen=True)
+class Capture:
+    """The text of a Lark rule. A later one of the same name replaces it."""
+
+    name: str
+    text: str
+    length: int  # it holds once the output has this many tokens
 
 
 @dataclass(frozen=True)
@@ -70,6 +88,7 @@ class Progress:
     scores: list[Score] | None = None  # with `logprobs`, one for each of `tokens`
     # With `prompt_logprobs`, once, no later than the first tokens. The first token has no score.
     prompt_scores: list[Score | None] | None = None
+    captures: Sequence[Capture] = ()  # those that are new
 
 
 @dataclass(frozen=True)

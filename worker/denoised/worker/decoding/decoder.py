@@ -5,6 +5,7 @@ from typing import Any
 
 from denoised.worker.card import ModelCard
 from denoised.worker.decoding.draws import Draws
+from denoised.worker.decoding.grammar.captures import Captures
 from denoised.worker.decoding.grammar.compiler import Compiler
 from denoised.worker.decoding.grammar.guide import Guide
 from denoised.worker.decoding.grammar.matcher import Matcher, failure
@@ -27,6 +28,7 @@ class Decoder:
         self.strategy = start_strategy(request, card, draws)
         self.ledger = Ledger(plan.logprobs, request.nfe)
         self.guide: Guide[Any] | None = None
+        self.captures: Captures | None = None
         self._request, self._card, self._draws = request, card, draws
         self._steering = Steering(request, card) if needs_steering(plan) else None
         budgeted = request.reasoning is not None and plan.max_thinking_tokens is not None
@@ -58,7 +60,11 @@ class Decoder:
         return None
 
     def _start_guide(self, compiler: Compiler, grammar: str) -> Work[None]:
-        matcher = Matcher((yield from compiler.compile(grammar)), compiler, self._request.plan)
+        plan, compiled = self._request.plan, (yield from compiler.compile(grammar))
+        matcher = Matcher(compiled, compiler, plan)
+        if "capture" in grammar:
+            end_id = compiler.lexicon.tokenizer.eos_token
+            self.captures = Captures(compiled.matcher, end_id, by_token=bool(plan.stop))
         if matcher.consume(self._request.final) < len(self._request.final):
             raise failure("it refuses the tokens that the job's last worker wrote")
         self.guide = start_guide(self.strategy, matcher, self.ledger)
@@ -83,7 +89,7 @@ class Decoder:
         old = self.strategy
         for at in self._thinking.overruns(old) if self._thinking else ():
             assert self._thinking is not None
-            marker = list(self._thinking.closing)[: old.origin + old.plan.max_tokens - at]
+            marker = [self._thinking.markers.closing]
             final = old.tokens[old.origin : at] + marker
             matcher = self.guide.matcher.restarted() if self.guide else None
             if matcher and matcher.consume(final) < len(final):  # as in mid-character

@@ -1,6 +1,5 @@
 """Finds where reasoning has used up `max_thinking_tokens`."""
 
-from collections import deque
 from collections.abc import Iterator
 
 from denoised.worker.card import ModelCard
@@ -11,13 +10,12 @@ from denoised.worker.messages import Request
 class ThinkingBudget:
     def __init__(self, request: Request, card: ModelCard) -> None:
         assert request.reasoning is not None and request.plan.max_thinking_tokens is not None
-        self._opening, self.closing = request.reasoning.opening, request.reasoning.closing
+        self.markers = request.reasoning
         self._budget = request.plan.max_thinking_tokens
         self._end_ids = request.plan.end_ids(card)
         self._at = origin = len(request.prompt)
         self._open = range(origin + len(request.final), origin + request.plan.max_tokens)
         self._start = origin if request.reasoning.inside else None
-        self._recent: deque[int] = deque(maxlen=max(len(self._opening), len(self.closing)))
         self._offered = -1
         self._over = False
 
@@ -35,9 +33,9 @@ class ThinkingBudget:
 
     def _read(self, token: int) -> None:
         self._at += 1
-        self._recent.append(token)
-        recent = tuple(self._recent)
-        if token in self._end_ids or recent[-len(self.closing) :] == self.closing:
-            self._over = True
-        elif self._start is None and recent[-len(self._opening) :] == self._opening:
+        if self._start is not None:
+            self._over = token in self._end_ids or token == self.markers.closing
+        elif token == self.markers.opening:
             self._start = self._at
+        else:  # after any other text, the opening marker is content
+            self._over = token not in self.markers.blanks

@@ -12,7 +12,7 @@ from denoised.worker.decoding.prompt_scores import PromptScorer
 from denoised.worker.decoding.strategy import Decision, Feed, Strategy
 from denoised.worker.engine.output import Output
 from denoised.worker.kernels.batch import PAGE
-from denoised.worker.messages import Ending, Progress, Request, Score
+from denoised.worker.messages import Capture, Ending, Progress, Request, Score
 
 
 class Job:
@@ -100,8 +100,8 @@ class Job:
         snapshot: bool = False,
         prompt_scores: list[Score | None] | None = None,
     ) -> Progress:
-        strategy, ledger = self.strategy, self.decoder.ledger
-        stop, scores = strategy.origin + len(self.output.tokens), None
+        strategy, ledger, output = self.strategy, self.decoder.ledger, self.output
+        stop, scores = strategy.origin + len(output.tokens), None
         if ledger.alternatives is not None:
             scores = [ledger.take(at) for at in range(stop - len(tokens), stop)]
         return Progress(
@@ -113,14 +113,19 @@ class Job:
             cached_tokens=self.cached_tokens or 0,
             decode_time_s=self._decode_time_s,
             decode_tokens=self._decode_tokens,
-            ending=self.output.reason and self._ending(self.output.reason, stop),
+            ending=output.reason and self._ending(output.reason, stop),
             scores=scores,
             prompt_scores=prompt_scores,
+            captures=self._captures(len(tokens)) if self.decoder.captures else (),
         )
 
+    def _captures(self, fresh: int) -> list[Capture]:
+        assert self.decoder.captures is not None
+        whole = self.output.reason in ("eos_token_generated", "grammar_completed")
+        return self.decoder.captures.follow(self.output.tokens, fresh, whole=whole)
+
     def _ending(self, reason: FinishReason, stop: int) -> Ending:
-        ledger, guide, end_token = self.decoder.ledger, self.decoder.guide, self.output.end_token
+        ledger, end_token = self.decoder.ledger, self.output.end_token
         scored = end_token is not None and ledger.alternatives is not None
         end_score = ledger.take(stop) if scored else None
-        captures = guide.matcher.captures() if guide else {}
-        return Ending(reason, end_token, self.strategy.written(), end_score, captures)
+        return Ending(reason, end_token, self.strategy.written(), end_score)

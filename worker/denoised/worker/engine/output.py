@@ -14,8 +14,8 @@ class Output:
         self._end_ids = plan.end_ids(card)
         self._run = 0
 
-    def extend(self, final: list[int], *, complete: bool, nfe: int) -> list[int]:
-        """Take newly final tokens, and return those kept. `complete`: a grammar ends with them."""
+    def extend(self, final: list[int], *, complete: bool, nfe: int) -> None:
+        """Take newly final tokens, up to a cut. `complete`: a grammar ends with them."""
         plan, tokens, sent = self._plan, self.tokens, len(self.tokens)
         for token in final:
             if token in self._end_ids:
@@ -26,7 +26,6 @@ class Output:
             if len(tokens) >= plan.max_tokens or self._run == plan.max_repetition_run:
                 break
         self.reason = self.reason or self._limit(complete and len(tokens) == sent + len(final), nfe)
-        return tokens[sent:]
 
     def _limit(self, complete: bool, nfe: int) -> FinishReason | None:
         plan = self._plan

@@ -6,7 +6,7 @@ from denoised.protocol.commands import ChatInput, Generate
 from denoised.protocol.template import ChatTemplate
 from denoised.worker.card import ModelCard
 from denoised.worker.errors import JobError
-from denoised.worker.messages import Reasoning
+from denoised.worker.messages import RULE_TEMPERATURE, Reasoning
 from denoised.worker.plan import Plan
 from denoised.worker.text.chat import Dialect
 from denoised.worker.text.constraints import Grammar, constraint_grammar, serialized
@@ -87,6 +87,8 @@ class Guide:
             warnings += ("tools",)
         if not self._reads("tool_calls") and any(m.tool_calls for m in chat.messages):
             warnings += ("tool_calls",)
+        if answer and (form or use) and RULE_TEMPERATURE.search(answer.get("lark_grammar", "")):
+            warnings += ("structured_outputs.grammar.temperature",)  # lost in a nested grammar
         return Guidance(dialect, grammar, markers if form else None, warnings)
 
     def _answer(self, plan: Plan) -> Grammar | None:
@@ -110,7 +112,9 @@ class Guide:
             return None
         opener = self._vocabulary.marker_id(self._reasoning.opener)
         closer = self._vocabulary.marker_id(self._reasoning.closer)
-        return None if opener is None or closer is None else Reasoning((opener,), (closer,), inside)
+        if opener is None or closer is None:
+            return None
+        return Reasoning(opener, closer, inside, self._vocabulary.blanks)
 
     def _reads(self, variable: str) -> bool:
         return self._template is not None and self._template.reads(variable)

@@ -80,6 +80,7 @@ class Transcript:
         self._deltas = command.stream and (command.with_deltas or not request.snapshots)
         self._nfe = request.nfe
         self._logprobs = None if plan.logprobs is None else scored
+        self._captures: dict[str, str] = {}
         self._text_sent = resume.text_sent if resume else 0
         self._chat_sent = resume.chat_sent if resume else (0, 0, 0)
         self._unsent = self._output.replay(request.final)[self._text_sent :] if resume else ""
@@ -113,6 +114,9 @@ class Transcript:
         tokens, self._unsent = output.ids[offset:], ""
         if self._logprobs is not None:
             self._logprobs += self._host.speller.details(tokens, update.scores)
+        if update.captures:
+            kept = (each for each in update.captures if each.length <= len(output.ids))
+            self._captures |= {each.name: each.text for each in kept}
         ending = update.ending if output.stop_sequence is None else self._stopped(update, offset)
 
         new_chat = output.chat is not None and output.chat.position != self._chat_sent
@@ -213,7 +217,7 @@ class Transcript:
             stop_sequence=output.stop_sequence,
             logprobs=self._logprobs,
             chat=None if output.chat is None else output.chat.whole(),
-            captures=ending.captures or None,
+            captures=self._captures or None,
             **fields,
         )
 

@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BLANK_TOKEN = re.compile(r"[\sĠĊĉč▁]+|<0x(?:09|0A|0D|20)>")  # as each kind of vocabulary spells it
 _CHUNK_CHARS = 16_384
 _TOKENS_A_CUT_MAY_ADD = 32
 
@@ -81,6 +83,13 @@ class Vocabulary:
         if not self._byte_fallback:
             return False
         return _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token_id) or "") is not None
+
+    @cached_property
+    def blanks(self) -> frozenset[int]:
+        """The tokens that are only whitespace."""
+        tokens = self._tokenizer.get_vocab().items()
+        likely = (token_id for token, token_id in tokens if _BLANK_TOKEN.fullmatch(token))
+        return frozenset(token_id for token_id in likely if not self.decode([token_id]).strip())
 
     def marker_id(self, marker: str) -> int | None:
         """The id of a marker such as `</think>`, if it has a token of its own."""

@@ -16,6 +16,7 @@ from denoised.worker.decoding.grammar.lexicon import Lexicon
 from denoised.worker.decoding.grammar.work import Work
 from denoised.worker.errors import JobError
 from denoised.worker.log import logger
+from denoised.worker.messages import RULE_TEMPERATURE
 
 MOST_CHARS = 2**20
 _MOST_S = 30
@@ -26,7 +27,6 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 # llguidance recurses once for each rule of a chain, and a stack that overflows ends the process.
 # Only the part of a stack that is used takes memory.
 _STACK_BYTES, _STACK_BYTES_A_CHAR = 8 << 20, 1024
-_TEMPERATURE = re.compile(r"([\[,]\s*temperature\s*=\s*)([0-9]+\.?[0-9]*(?:[eE][-+]?[0-9]+)?)")
 COLDEST = 1e-7  # stands for a grammar's temperature of 0, which llguidance reads as none
 
 
@@ -134,11 +134,10 @@ def _interpreter(grammar: str, lexicon: Lexicon) -> LLInterpreter | None:
         if grammar.startswith("{")
         else {"grammars": [{"lark_grammar": grammar}]}
     )
-    tempered = [g for g in whole["grammars"] if _TEMPERATURE.search(g.get("lark_grammar", ""))]
-    if not tempered:
+    top = whole["grammars"][0]  # llguidance drops the temperatures of a nested grammar
+    top["lark_grammar"], count = RULE_TEMPERATURE.subn(_lift_zero, top.get("lark_grammar", ""))
+    if not count:
         return None
-    for part in tempered:
-        part["lark_grammar"] = _TEMPERATURE.sub(_lift_zero, part["lark_grammar"])
     interpreter = LLInterpreter(
         lexicon.tokenizer,
         json.dumps(whole),

@@ -63,7 +63,6 @@ class Matcher:
         interpreter = self._compiled.interpreter
         self._thermometer = Thermometer(interpreter) if interpreter else None
         self._allowed: Allowed | None = None
-        self._away = False  # a thread holds the matcher
 
     @property
     def tempered(self) -> bool:
@@ -109,11 +108,6 @@ class Matcher:
     def begin_step(self) -> None:
         self._pace.spent_s = 0.0
 
-    def captures(self) -> dict[str, str]:
-        if self._away:
-            return {}
-        return {name: data.decode(errors="replace") for name, data in self._matcher.get_captures()}
-
     def _paced(self) -> Work[Allowed]:
         """How long a mask takes decides only where and when it is computed, never a token."""
         pace = self._pace
@@ -124,12 +118,11 @@ class Matcher:
         pace.wary |= pace.last_s > _SLICE_S
         if not (pace.wary or backlog):
             return self._timed()
-        quick, self._away = pace.last_s < _SLICE_S / 2, True
+        quick = pace.last_s < _SLICE_S / 2
         future = self._threads.submit(self._timed)
         if not wait([future], _SLICE_S / 2 if quick else 0).done:
             yield future
             self.begin_step()
-        self._away = False
         return future.result()
 
     def _timed(self) -> Allowed:
