@@ -7,7 +7,8 @@ list of `valid` examples.
 
 The timed run uses no other control. An output that it cuts short is then taken over by a job that
 favours closing quotes, brackets and end tokens, so that `jsonschema` has a whole document to judge.
-If even that does not end, the model starts again with an example in its prompt.
+If even that does not end, the model starts again with an example in its prompt. Valid outputs are
+counted by the way that they came to their end.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from referencing import Registry
 from tokenizers import Tokenizer
 
 from denoised.protocol.codec import validate_command
+from denoised.worker.decoding.grammar import compiler
 from denoised.worker.decoding.grammar.matcher import Matcher
 from denoised.worker.engine.load import load_core
 from denoised.worker.errors import JobError
@@ -45,6 +47,7 @@ class Case:
     passes: int = 0
     verdict: str | None = None
     detail: str = ""
+    ended: str = "unaided"
 
 
 def read_cases(path):
@@ -117,6 +120,7 @@ def finish(core, frontend, tokenizer, cases, args):
     for case in cut:
         request = open_job(frontend, int(case.request.key), case, logit_bias=bias, **params)
         case.request = replace(request, final=case.tokens.copy())
+        case.ended = "with the bias"
     run(core, cut, args.batch)
 
     cut = [case for case in cut if case.verdict == "cut short" and case.examples]
@@ -125,8 +129,8 @@ def finish(core, frontend, tokenizer, cases, args):
         example = json.dumps(case.examples[0], ensure_ascii=False)
         prompt, case.tokens = f"{PROMPT}\n{example}\nThe same again:\n", []
         case.request = open_job(frontend, int(case.request.key), case, prompt, **params)
+        case.ended = "from an example"
     run(core, cut, args.batch)
-    print(f"{len(cut)} started again from an example")
 
 
 def judge(case, tokenizer):
@@ -135,7 +139,7 @@ def judge(case, tokenizer):
     try:
         # With an empty registry, no `$ref` is ever fetched.
         kind(case.schema, registry=Registry()).validate(json.loads(text))
-        case.verdict = "valid"
+        case.verdict = f"valid {case.ended}"
     except (ValueError, jsonschema.ValidationError) as error:
         case.verdict, case.detail = (
             "invalid",
@@ -175,14 +179,17 @@ def main():
     seconds = Counter()
     for name in ("consume", "scout", "_compute"):
         clock(Matcher, name, seconds, "matcher")
+    clock(compiler, "_compile", seconds, "compiling")
     clock(core.runner, "redraw", seconds, "redraws")
+    if core.card.device == "cpu":  # a GPU does this work after the call has returned
+        clock(core.runner.decider, "_read_again", seconds, "drawing under masks")
     total = run(core, [case for case in cases if case.request], args.batch)
     tokens, passes = sum(len(case.tokens) for case in cases), sum(case.passes for case in cases)
     print(f"{core.card.name} ({core.card.dtype} on {core.card.device}), {len(cases)} schemas")
     print(f"{tokens} tokens from {passes} passes of a job, in {total:.1f} s of steps")
-    for label in ("matcher", "redraws"):
-        each = 1e6 * seconds[label] / max(1, passes)
-        print(f"{label}: {seconds[label] / total:.2%} of step time, {each:.0f} µs a job and pass")
+    for label, spent in sorted(seconds.items()):
+        each = 1e6 * spent / max(1, passes)
+        print(f"{label}: {spent / total:.2%} of step time, {each:.0f} µs a job and pass")
 
     if args.finish_tokens:
         finish(core, frontend, tokenizer, cases, args)
@@ -195,7 +202,8 @@ def main():
             print(f"{case.verdict}: {case.name}: {case.detail}")
     verdicts = Counter(case.verdict for case in cases)
     print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()))
-    return bool(verdicts["invalid"] or verdicts["failed"])
+    unjudged = args.finish_tokens and verdicts["cut short"]
+    return bool(verdicts["invalid"] or verdicts["failed"] or unjudged)
 
 
 if __name__ == "__main__":
