@@ -59,6 +59,8 @@ def test_a_sentinel_url_keeps_the_two_logins_apart():
         ("redis+cluster://ann:1?hunter2@a", "%3F"),
         ("redis+cluster://:hunter2@a/1", "no database"),
         ("redis+cluster://a?sentinel_password=hunter2", "an option"),
+        ("redis://:hunter2@a?retry=3", "an option"),
+        ("redis://a?credential_provider=hunter2", "an option"),
         ("redis://:hunter2@a:1,b:2", "bad host"),
         ("rediss://:hunter2@a?ssl_ca_certs=/nowhere", "ssl_ca_certs"),
         ("unix://ann:x/hunter2@/run/redis.sock", "%2F"),
@@ -286,3 +288,14 @@ def test_a_password_typed_into_a_flag_leaves_the_process_list(url):
             finally:
                 process.kill()
     assert shown == [word.replace("hunter2", "*******") for word in command]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a process do this.")
+def test_an_at_sign_in_a_login_hides_no_password_from_the_cloak():
+    words = ["redis://ann@example.org:hun@ter2@a", "redis://a:1?password=hun@ter2&db=1", "b:c@d"]
+    code = (
+        "from denoised.cli.cloak import cloak_arguments; cloak_arguments(); "
+        "print(open('/proc/self/cmdline').read(), end='')"
+    )
+    shown = subprocess.check_output([sys.executable, "-c", code, *words], text=True)
+    assert shown.split("\0")[3:-1] == [word.replace("hun@ter2", "*" * 8) for word in words]

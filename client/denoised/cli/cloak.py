@@ -5,17 +5,21 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-_SECRET = re.compile(rb"(?:redis|valkey|unix)[a-z+]*://[^:@/]*:(.*)@|[?&][a-z_]*password=([^&]*)")
-_API_KEY = re.compile(rb"\0--api-key[=\0]([^\0]*)")
+# Each ends at the end of an argument. In this order, since an option's value may hold an @.
+_SECRETS = (
+    rb"[?&][a-z_]*password=([^&\0]*)",
+    rb"(?:redis|valkey|unix)[a-z+]*://[^:/\0]*:([^\0]*)@",
+    rb"\0--api-key[=\0]([^\0]*)",
+)
 _ARG_START = 45  # among the fields that follow the name in /proc/self/stat
 
 
 def cloak_arguments() -> None:
     """Write over the kernel's view of our arguments, on Linux. `sys.argv` is a copy, and stays."""
     with suppress(OSError, IndexError):
-        shown = Path("/proc/self/cmdline").read_bytes()
-        cloaked = b"\0".join(_SECRET.sub(_cloak, word) for word in shown.split(b"\0"))
-        cloaked = _API_KEY.sub(_cloak, cloaked)
+        cloaked = shown = Path("/proc/self/cmdline").read_bytes()
+        for secret in _SECRETS:
+            cloaked = re.sub(secret, _cloak, cloaked)
         if cloaked != shown:
             fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
             start, end = int(fields[_ARG_START]), int(fields[_ARG_START + 1])
@@ -24,5 +28,5 @@ def cloak_arguments() -> None:
 
 
 def _cloak(found: re.Match[bytes]) -> bytes:
-    start, end = (at - found.start() for at in found.span(found.lastindex or 0))
+    start, end = (at - found.start() for at in found.span(1))
     return found[0][:start] + b"*" * (end - start) + found[0][end:]

@@ -17,6 +17,7 @@ _DEFAULTS = {"socket_timeout": 5.0, "socket_connect_timeout": 5.0}
 # A URL shared with other programs may set these. We read one shape of reply, and retry ourselves.
 _FIXED = {"protocol": 2, "decode_responses": False, "retry_on_timeout": False}
 _FILES = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
+_OBJECTS = {"retry", "credential_provider", "redis_connect_func"}  # text cannot stand for these
 _SECRETS = ("password", "sentinel_password", "ssl_password")
 
 
@@ -121,8 +122,10 @@ def _check_options(options: Options) -> None:
     if not all(0 < options[name] < math.inf for name in _DEFAULTS):
         raise ValueError("should have timeouts above 0")
     try:
+        if _OBJECTS & options.keys():
+            raise TypeError
         ConnectionPool(**options).make_connection()  # type: ignore[no-untyped-call]
-    except (TypeError, ValueError, RedisError):
+    except (TypeError, ValueError, AttributeError, RedisError):
         raise ValueError("has an option that the Redis client does not take") from None
     for name in _FILES:
         if name in options and not os.access(options[name], os.R_OK):
