@@ -71,7 +71,7 @@ def test_it_runs_a_server_two_workers_and_the_gateway(serve, shell):
     assert logged(serving, "gateway stopped")
 
 
-def test_default_ports_that_are_taken_give_way(serve):
+def test_default_ports_that_are_taken_give_way_and_an_unasked_gateways_death_is_only_told(serve):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         prelude = (
@@ -86,6 +86,12 @@ def test_default_ports_that_are_taken_give_way(serve):
     assert (warnings[0]["port"], warnings[1]["grpc_port"]) == (port, port)
     with urlopen(f"{ready['url']}/health") as response:
         assert response.status == 200
+
+    (gateway,) = [child for child in serving.descendants() if "sidecar" in str(child.cmdline())]
+    gateway.kill()
+    serving.wait_until_it_says("The gateway stopped. It died of signal 9. The workers go on")
+    serving.process.terminate()
+    assert serving.wait() == 0
 
 
 @pytest.mark.slow

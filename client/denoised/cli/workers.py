@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -70,9 +70,10 @@ def serve(settings: Annotated[ServeSettings, Flags()]) -> None:
             note(f"Started a private server at {settings.redis_url}")
         if has_gateway:
             gateway = stack.enter_context(sidecar(settings))
-            if settings.needs_gateway:
-                stack.enter_context(_stopping_on(partial(_gateway_failure, gateway)))
+            watching = _stopping_on if settings.needs_gateway else _telling_of
+            stack.enter_context(watching(partial(_gateway_failure, gateway)))
         status = _run(settings)
+        unwind_on_signals()  # again: the event loop has put back the handlers that end us at once
     raise typer.Exit(status)
 
 
@@ -104,18 +105,46 @@ def _server_failure(server: Process, log: Path) -> str | None:
 
 def _gateway_failure(gateway: Process) -> str | None:
     # It exits with 0 when a service manager signals all processes, and the workers then drain.
-    return "The gateway stopped. The log above has the cause." if gateway.poll() else None
+    if not (code := gateway.poll()):
+        return None
+    cause = f"It died of signal {-code}." if code < 0 else "The log above has the cause."
+    return f"The gateway stopped. {cause}"
 
 
 @contextmanager
 def _stopping_on(failure: Callable[[], str | None]) -> Iterator[None]:
     """Nobody would restart a part that has failed, and the workers would wait for ever."""
+
+    def stop() -> None:
+        if failure():
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    try:
+        with _repeating(stop):
+            yield
+    finally:
+        if message := failure():
+            raise CommandError(message)
+
+
+def _telling_of(failure: Callable[[], str | None]) -> AbstractContextManager[None]:
+    told = threading.Event()
+
+    def tell() -> None:
+        if not told.is_set() and (message := failure()):
+            told.set()
+            note(f"{message} The workers go on without it.", "red")
+
+    return _repeating(tell)
+
+
+@contextmanager
+def _repeating(look: Callable[[], None]) -> Iterator[None]:
     done = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.5):
-            if failure():
-                os.kill(os.getpid(), signal.SIGTERM)
+            look()
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
@@ -124,5 +153,3 @@ def _stopping_on(failure: Callable[[], str | None]) -> Iterator[None]:
     finally:
         done.set()
         watcher.join()
-        if message := failure():
-            raise CommandError(message)
