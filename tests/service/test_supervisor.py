@@ -169,6 +169,19 @@ def test_the_cores_are_divided(monkeypatch, cores, settings, threads):
 
 
 @pytest.mark.parametrize(
+    ("settings", "share"),
+    [
+        ({"workers": 1}, None),
+        ({"workers": 8}, 1 / 16),
+        ({"workers": 8, "kv_share": 0.1}, 0.1),
+        ({"workers": 8, "kv_tokens": 4096}, None),
+    ],
+)
+def test_the_memory_is_divided_unless_the_operator_sizes_the_pools(settings, share):
+    assert {each.settings.engine_options().kv_share for each in shares(**settings)} == {share}
+
+
+@pytest.mark.parametrize(
     ("visible", "gpus", "expected"),
     [
         (None, "all", ["0", "1"]),
@@ -205,6 +218,7 @@ def test_gpus_count_among_the_visible_ones(monkeypatch, tmp_path, visible, gpus,
         ({"gpus": "all", "workers": 2}, "not both"),
         ({"gpus": "all", "device": "cuda:1"}, "leave out --device"),
         ({"workers": 2, "device": "cuda"}, "runs on the CPU"),
+        ({"workers": 2, "kv_tokens": 64, "kv_share": 0.1}, "--kv-share, not both"),
     ],
 )
 def test_a_fan_out_that_makes_no_sense_is_refused(settings, message):

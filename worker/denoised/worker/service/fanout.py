@@ -10,6 +10,7 @@ from denoised.worker.service.errors import WorkerFailure
 from denoised.worker.service.settings import WorkerSettings
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+_POOLS_SHARE = 0.5  # of the free memory, for the KV pools of all CPU workers
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,16 @@ def divide(settings: WorkerSettings, name: str) -> list[Share]:
     else:
         places = {str(number): {} for number in range(settings.workers or 1)}
     cores, spare = divmod(usable_cpus(), len(places))
+    memory = {}
+    # A pool's pages are free until they are touched, so each worker would count on all of them.
+    if settings.workers and settings.workers > 1 and not (settings.kv_tokens or settings.kv_share):
+        memory["kv_share"] = _POOLS_SHARE / settings.workers
     shares = []
     for number, (suffix, variables) in enumerate(places.items()):
         own = settings.alone(
             device="cuda" if settings.gpus else "cpu",
             threads=settings.threads or max(1, cores + (number < spare)),
+            **memory,
         )
         shares.append(Share(f"{name}-{suffix}", own, variables))
     return shares
