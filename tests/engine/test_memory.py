@@ -18,7 +18,7 @@ PAGE_BYTES = 16 * 2 * 2 * 2 * 16 * 4
 
 
 def sdar_with(free_for_pool, monkeypatch, **options):
-    monkeypatch.setattr(load, "pool_bytes", lambda device: free_for_pool)
+    monkeypatch.setattr(load, "pool_bytes", lambda device, share: free_for_pool)
     return cores.load(**golden.options("sdar"), **options)
 
 
@@ -69,6 +69,12 @@ def test_a_containers_limit_counts_and_its_page_cache_does_not(files, free, tmp_
 def test_a_cpu_worker_takes_a_quarter_of_the_free_memory(monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=8000))
     assert pool_bytes(torch.device("cpu")) == 2000
+
+
+def test_the_operator_can_choose_another_share(monkeypatch):
+    free = SimpleNamespace(available=80 * PAGE_BYTES)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: free)
+    assert cores.load(**golden.options("sdar"), kv_share=0.5).scheduler.pool.size == 40
 
 
 @pytest.mark.parametrize("linear", [plain.linear, cpu.linear], ids=["plain", "packed"])

@@ -129,7 +129,8 @@ def _pool_pages(options: EngineOptions, model: Model, card: ModelCard, device: t
     if options.kv_tokens:
         return -(-options.kv_tokens // PAGE)
     useful = options.max_batch * _sequences(card) * -(-card.context_length // PAGE)
-    return min(useful, pool_bytes(device) // max(1, model.slot_bytes * PAGE))
+    room = pool_bytes(device, options.kv_share)
+    return min(useful, room // max(1, model.slot_bytes * PAGE))
 
 
 def _context_length(card: ModelCard, pages: int) -> int:

@@ -14,10 +14,10 @@ _CGROUP_FILES = (
 )
 
 
-def pool_bytes(device: torch.device) -> int:
+def pool_bytes(device: torch.device, share: float | None = None) -> int:
     if device.type == "cuda":
-        return int(torch.cuda.mem_get_info(device)[0] * _CUDA_SHARE)
-    return int(free_host_bytes() * _CPU_SHARE)
+        return int(torch.cuda.mem_get_info(device)[0] * (share or _CUDA_SHARE))
+    return int(free_host_bytes() * (share or _CPU_SHARE))
 
 
 def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
