@@ -1,11 +1,13 @@
 """Putting an engine together from the operator's options."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from pydantic import ValidationError
 
 from denoised.protocol.cpus import usable_cpus
+from denoised.protocol.faults import explain
 from denoised.protocol.sampling import SamplingParams
 from denoised.worker.card import ModelCard
 from denoised.worker.decoding.decide import Decider
@@ -34,6 +36,7 @@ _STEP_ROWS = {"cpu": 1024, "cuda": 8192}
 
 def load_core(options: EngineOptions, source: Source | None = None) -> Core:
     """Raises LoadError."""
+    _validate_defaults(options.defaults)
     # torch's own choice is the host's physical cores, or OMP_NUM_THREADS.
     torch.set_num_threads(options.threads or min(torch.get_num_threads(), usable_cpus()))
     backend = choose_backend(options.device, options.dtype)
@@ -101,16 +104,18 @@ def _allocate(runner: Runner, card: ModelCard, options: EngineOptions, max_rows:
     return pages
 
 
+def _validate_defaults(defaults: dict[str, Any]) -> None:
+    """What needs no model is checked first, as a load can take minutes."""
+    try:
+        SamplingParams.model_validate(defaults)
+    except ValidationError as error:
+        raise LoadError(f"--defaults: {explain(error, defaults).message}") from error
+
+
 def _check_defaults(card: ModelCard) -> None:
     """Refuse at start-up what would otherwise refuse every job."""
     try:
         resolve(SamplingParams(), card, rid="", prompt_tokens=1)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        reason = (
-            "there is no such parameter" if fault["type"] == "extra_forbidden" else fault["msg"]
-        )
-        raise LoadError(f"--defaults: {fault['loc'][0]}: {reason}.") from error
     except JobError as error:
         raise LoadError(f"No job could run with these settings: {error.message}") from error
     if idle := sorted(card.operator_defaults.keys() - set(used_by(card.rules))):
