@@ -77,6 +77,14 @@ def test_a_masked_lm_is_rounded_and_stays_close(tmp_path):
     assert 1e-3 < rounding_error(model=tmp_path, mask_token_id=4) < 0.1
 
 
+def test_a_masked_lm_that_cannot_be_rounded_is_refused(tmp_path):
+    sizes = {"hidden_size": 32, "embedding_size": 16, "intra_bottleneck_size": 16}
+    config = hf.MobileBertConfig(vocab_size=64, num_hidden_layers=1, **sizes)
+    oracles.saved(hf.MobileBertForMaskedLM(config), tmp_path)
+    with pytest.raises(LoadError, match="int8 does not apply to MobileBertForMaskedLM"):
+        cores.load(tmp_path, mask_token_id=4, quantize="int8")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model", quality.MODELS)
 def test_real_weights_keep_their_distribution(model):

@@ -121,6 +121,11 @@ def _tune_linears(model: Any, kernels: Kernels) -> None:
         layer.weight = _hollow(weights[layer])
     # A few models read a weight instead of calling its layer. They keep the plain ones.
     reads_weights = model(input_ids=table.new_zeros(1, 8, dtype=torch.long)).logits.isnan().any()
+    if reads_weights and kernels.linear is kernels.int8_linear:
+        raise LoadError(
+            f"--quantize int8 does not apply to {type(model).__name__}, "
+            "which reads its layers' weights directly."
+        )
     for layer in layers:
         if reads_weights:
             layer.weight = weights[layer]
