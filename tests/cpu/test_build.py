@@ -71,12 +71,32 @@ def test_a_built_library_needs_no_compiler(built, tmp_path, monkeypatch):
     assert build.load(OWN).instructions == OWN
 
 
-def test_a_damaged_library_is_built_again(built, builds, tmp_path):
-    path = tmp_path / "cache" / "denoised" / built.name
-    path.parent.mkdir(parents=True)
-    path.write_bytes(b"")
-    build.load(OWN)
-    assert (builds(), path.read_bytes()) == (1, built.read_bytes())
+@pytest.mark.parametrize(("kept", "mode"), [(0, 0o755), (0.3, 0o755), (1, 0o777)])
+def test_a_damaged_or_exposed_library_is_built_again(built, builds, tmp_path, kept, mode):
+    path, whole = tmp_path / "cache" / "denoised" / built.name, built.read_bytes()
+    path.parent.mkdir(mode=0o700, parents=True)
+    path.write_bytes(whole[: int(kept * len(whole))])
+    path.chmod(mode)
+    build.load(OWN), build.load(OWN)
+    assert builds() == 1
+
+
+@pytest.mark.parametrize("mode", [0o777, 0o770])
+def test_a_folder_that_others_can_write_is_not_used(built, builds, tmp_path, mode):
+    shutil.copytree(built.parent, folder := tmp_path / "cache" / "denoised")
+    folder.chmod(mode)
+    with capture_logs() as logs:
+        build.load(OWN)
+    assert (builds(), logs[0]["reason"]) == (1, f"another user can write to {folder}")
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"), [("'gcc", "CC is not a command"), ("true", "No such file")]
+)
+def test_a_command_that_is_no_compiler(monkeypatch, compiler, reason):
+    monkeypatch.setenv("CC", compiler)
+    with pytest.raises(build.Unavailable, match=reason):
+        build.load(OWN)
 
 
 def test_with_no_cache_folder_each_start_builds(builds, tmp_path):

@@ -16,10 +16,13 @@ from typing import Any
 import torch
 
 from denoised.worker.kernels.instructions import Instructions
+from denoised.worker.log import logger
 
 _SOURCES = Path(__file__).parent
 _LIMIT_S = 300
-_FLAGS = "-O2 -std=gnu11 -shared -fPIC -fopenmp -fno-math-errno -fno-strict-aliasing -mavx2 -mfma"
+_FLAGS = "-O2 -std=gnu11 -shared -fPIC -fopenmp -fno-math-errno -fno-strict-aliasing"
+# Not the compiler's own choice, which may be this very CPU: a cache can move to another.
+_AVX2 = "-march=x86-64 -mavx2 -mfma"
 _AVX512 = "-mavx512f -mavx512bw -mavx512dq -mavx512vl"
 # The arguments of each function after the number of threads: longs, pointers and doubles.
 _SIGNATURES = {
@@ -57,7 +60,7 @@ class Library:
 @cache
 def load(instructions: Instructions) -> Library:
     """Raises Unavailable."""
-    flags = [*_FLAGS.split(), f"-DLANES={instructions.lanes}", f"-DVNNI={instructions.vnni:d}"]
+    flags = f"{_FLAGS} {_AVX2} -DLANES={instructions.lanes} -DVNNI={instructions.vnni:d}".split()
     flags += _AVX512.split() if instructions.lanes == 16 else []
     sources = [path.read_text() for path in sorted(_SOURCES.glob("*.[ch]"))]
     digest = hashlib.sha256(repr([sources, flags, platform.libc_ver()]).encode()).hexdigest()
@@ -66,7 +69,8 @@ def load(instructions: Instructions) -> Library:
         try:
             folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "denoised"
             return _load_or_build(folder / name, flags, instructions)
-        except (OSError, RuntimeError):  # a read-only home, or none
+        except (OSError, RuntimeError) as error:  # a read-only home, or none
+            logger().warning("no cache for the kernels, so each start compiles", reason=str(error))
             with tempfile.TemporaryDirectory() as passing:
                 return _load_or_build(Path(passing) / name, flags, instructions)
     except OSError as error:
@@ -74,22 +78,43 @@ def load(instructions: Instructions) -> Library:
 
 
 def _load_or_build(path: Path, flags: list[str], instructions: Instructions) -> Library:
-    try:
-        return Library(path, instructions)
-    except OSError:  # not built yet, or damaged
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with path.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # of the workers that start together, one builds
-        try:
-            return Library(path, instructions)
-        except OSError:
-            _compile(flags, path.with_suffix(".part"))
-            path.with_suffix(".part").replace(path)
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not _is_private(path.parent):  # whoever can write here could run code as us
+        raise PermissionError(f"another user can write to {path.parent}")
+    if not _is_sound(path):
+        with path.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # of the workers that start together, one builds
+            if not _is_sound(path):
+                _compile(flags, part := path.with_suffix(".part"))
+                part.write_bytes(_sealed(part.read_bytes()))
+                part.chmod(0o755)
+                part.replace(path)
     return Library(path, instructions)
 
 
+def _is_private(path: Path) -> bool:
+    status = path.stat()
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022
+
+
+def _sealed(code: bytes) -> bytes:
+    return code + hashlib.sha256(code).digest()
+
+
+def _is_sound(path: Path) -> bool:
+    """Loading a library that was cut short raises nothing: it kills the process."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return False
+    return _is_private(path) and stored == _sealed(stored[: -hashlib.sha256().digest_size])
+
+
 def _compile(flags: list[str], target: Path) -> None:
-    compiler = shlex.split(os.environ.get("CC", "")) or ["gcc"]
+    try:
+        compiler = shlex.split(os.environ.get("CC", "")) or ["gcc"]
+    except ValueError as error:
+        raise Unavailable(f"CC is not a command: {error}") from None
     if not shutil.which(compiler[0]):
         raise Unavailable(f"{compiler[0]} is not installed")
     command = [*compiler, *flags, str(_SOURCES / "library.c"), "-o", str(target), "-lm"]
