@@ -23,6 +23,10 @@ class Keys:
     def model(self) -> str:
         return self._key("model")
 
+    @property
+    def workers(self) -> str:
+        return self._key("workers")
+
     def reply(self, rid: str) -> str:
         return self._key(f"reply:{rid}")
 
