@@ -185,6 +185,29 @@ async def test_a_cancelled_submit_harms_none_that_share_its_call(async_client):
     assert [job.id async for job in async_client.jobs()] == ["b", "c"]
 
 
+async def test_an_abort_does_not_overtake_a_cancelled_submit():
+    with RedisServer() as server, server.connect() as bare:
+        async with AsyncClient(server.url, "q") as client:
+            # There are two connections, and only the submit has yet to load its script.
+            await asyncio.gather(client.job("warm").abort(), client.job("warm").info())
+            submitting = asyncio.create_task(client.submit("a", rid="r"))
+            for _ in range(2):
+                await asyncio.sleep(0)
+            submitting.cancel()
+            await client.job("r").abort()
+            await client.submit("a", rid="next")
+        sent = [msgpack.unpackb(entry[b"data"]) for _, entry in bare.xrange(key("q", "commands"))]
+    assert [command["type"] for command in sent if command["rid"] == "r"] == ["generate", "abort"]
+
+
+async def test_a_repeated_generate_does_not_hide_an_old_job(bare, async_client, queue):
+    bare.xadd(key(queue, "commands"), {"data": json.dumps(generate("r"))}, id="1-0")
+    bare.hset(key(queue, "job:old"), mapping={"entry": "1-1", "state": "waiting"})
+    bare.zadd(key(queue, "lane:normal"), {f"{1:020}{1:020}old": 0})
+    add_all(bare, queue, [generate("r"), generate("old")])
+    assert sorted([job.id async for job in async_client.jobs(older_than_s=600)]) == ["old", "r"]
+
+
 async def test_a_stray_key_fails_only_its_own_reader(bare, async_client, queue):
     jobs = [await async_client.submit("a") for _ in range(3)]
     bare.set(key(queue, f"reply:{jobs[1].id}"), "in the way")

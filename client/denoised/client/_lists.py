@@ -33,10 +33,10 @@ async def open_jobs(
             cursor, now_ms, rows = await link.run("list", place=place, cursor=cursor, user=owner)
             for row in rows:
                 job = _unread(now_ms, *row) if place == "unread" else _recorded(now_ms, *row)
-                if job and job.id not in seen:
+                wanted = job and user in (None, job.user) and job.age_s >= older_than_s
+                if job and wanted and job.id not in seen:
                     seen.add(job.id)
-                    if user in (None, job.user) and job.age_s >= older_than_s:
-                        yield job
+                    yield job
             if cursor is None:
                 break
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from denoised.protocol.outage import ServerDown
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
 
 # A script holds up the whole server while it runs.
 _MAX_ITEMS, _MAX_BYTES = 256, 2**20
+# These take turns: a submit goes on when its caller is cancelled, and an abort must not pass it.
+_ORDERED = ("submit", "abort")
 
 
 class _Call(NamedTuple):
@@ -27,6 +30,7 @@ class Pooler:
     def __init__(self, server: "Server") -> None:
         self._server = server
         self._waiting: dict[str, deque[_Call]] = {}
+        self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
     def run(self, script: str, item: dict[str, Any]) -> asyncio.Future[Any]:
@@ -51,7 +55,8 @@ class Pooler:
         cause: Exception = ServerDown("This client is closed.")
         try:
             while calls := _next_calls(self._waiting[script]):
-                answers = await self._server.run(script, items=[call.item for call in calls])
+                async with self._turn if script in _ORDERED else nullcontext():
+                    answers = await self._server.run(script, items=[call.item for call in calls])
                 for call, answer in zip(calls, answers, strict=True):
                     if not call.answer.done():
                         call.answer.set_result(answer)
