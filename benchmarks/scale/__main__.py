@@ -10,7 +10,7 @@ import socket
 from pathlib import Path
 
 from benchmarks.scale import alone, timeline
-from benchmarks.scale.compare import SETTINGS, compare
+from benchmarks.scale.compare import BEST_SETTINGS, SETTINGS, compare
 from tests.support.server import RedisServer
 
 ALONE = {
@@ -33,7 +33,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
     parser.add_argument("--jobs", type=int, default=4000, help="in each measurement")
-    parser.add_argument("--queues", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--queues", nargs="+", choices=SETTINGS, default=list(BEST_SETTINGS))
+    parser.add_argument("--rounds", type=int, default=5, help="of the comparison")
+    parser.add_argument("--all-settings", action="store_true", help="not only each queue's best")
     parser.add_argument(
         "--peers",
         type=Path,
@@ -43,8 +45,10 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
-    if args.jobs < 1:
-        parser.error("--jobs should be at least 1")
+    if min(args.jobs, args.rounds) < 1:
+        parser.error("--jobs and --rounds should be at least 1")
+    known = SETTINGS if args.all_settings else BEST_SETTINGS
+    settings = {name: known[name] for name in args.queues}
     paths = (str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))  # for every child process
     port = free_port()
@@ -52,7 +56,7 @@ def main():
         url = f"redis://127.0.0.1:{port}"
         for part in args.parts or PARTS:
             if part == "compare":
-                compare(url, args.queues, args.jobs, args.peers)
+                compare(url, settings, args.jobs, args.rounds, args.peers)
             else:
                 ALONE[part](url, args.jobs)
             print(flush=True)

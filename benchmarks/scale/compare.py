@@ -4,23 +4,36 @@ import json
 import subprocess
 import sys
 import venv
+from operator import truediv
+from statistics import median
 
 import redis
 
 PEERS = {"arq": "arq==0.28.0", "streaq": "streaq==7.2.0", "taskiq": "taskiq-redis==1.2.4"}
 SPEED_UPS = ("uvloop", "hiredis", "orjson")
+DEFAULTS = {"max_batch": 64, "log_level": "info", "stream": True}
 SETTINGS = {
-    "denoised": [
-        {"max_batch": 256},
-        {"max_batch": 64},
-        {"max_batch": 64, "log_level": "info", "stream": True},  # the defaults
-    ],
+    "denoised": [*({"max_batch": count} for count in (64, 256, 1024)), DEFAULTS],
     "streams": [{"count": 256}],
     "arq": [{"max_jobs": count} for count in (16, 64, 256)],
     "streaq": [{"concurrency": count} for count in (16, 64, 256)],
     "taskiq": [
         {"broker": broker, "tasks": count} for broker in ("stream", "list") for count in (32, 256)
     ],
+}
+FIGURES = {
+    "end_to_end": ("End to end, jobs/s", ",.0f"),
+    "drain": ("Worker alone", ",.0f"),
+    "back_to_back": ("Round trip, ms", ".2f"),
+    "after_a_pause": ("After a pause", ".2f"),
+}
+# The winners of `--all-settings`, and our defaults.
+BEST_SETTINGS = {
+    "denoised": [{"max_batch": 1024}, DEFAULTS],
+    "streams": SETTINGS["streams"],
+    "taskiq": [{"broker": "stream", "tasks": 256}, {"broker": "list", "tasks": 32}],
+    "arq": [{"max_jobs": 256}],
+    "streaq": [{"concurrency": 16}],
 }
 
 
@@ -44,31 +57,43 @@ def trial(python, name, url, setting, jobs):
     return json.loads(subprocess.check_output(command))
 
 
-def compare(url, names, jobs, folder):
-    pythons = {name: python_for(name, folder) for name in names}
-    print(
-        "| Queue | Setting | End to end, jobs/s | Worker alone | Round trip, ms | After a pause |"
-    )
+def compare(url, settings, jobs, rounds, folder):
+    """Every round runs each queue once, so a slow minute of the machine weighs on them all."""
+    pythons = {name: python_for(name, folder) for name in settings}
+    rows = [(name, setting, []) for name in settings for setting in settings[name]]
+    for _ in range(rounds):
+        for name, setting, found in rows:
+            found.append(trial(pythons[name], name, url, setting, jobs))
+            print(name, setting, found[-1], file=sys.stderr)
+    print(f"| Queue | Setting | {' | '.join(title for title, _ in FIGURES.values())} |")
     print("|---|---|---|---|---|---|")
-    found = {name: [] for name in names}
-    for name in names:
-        for setting in SETTINGS[name]:
-            found[name].append(row := trial(pythons[name], name, url, setting, jobs))
-            spelled = ", ".join(f"{key}={value}" for key, value in setting.items())
-            rates = f"{row['end_to_end']:,.0f} | {row['drain']:,.0f}"
-            times = f"{row['back_to_back']:.2f} | {row['after_a_pause']:.2f}"
-            print(f"| {name} | {spelled} | {rates} | {times} |", flush=True)
+    for name, setting, found in rows:
+        spelled = ", ".join(f"{key}={value}" for key, value in setting.items())
+        cells = [spread(column(found, figure), form) for figure, (_, form) in FIGURES.items()]
+        print(f"| {name} | {spelled} | {' | '.join(cells)} |")
     print()
-    if "denoised" in found:
-        print_ratios(found)
-
-
-def print_ratios(found):
-    ours = found["denoised"]
-    if peers := [row for name in PEERS for row in found.get(name, [])]:
+    if "denoised" in settings and settings.keys() & PEERS:
         for figure in ("end_to_end", "drain"):
-            ratio = max(row[figure] for row in ours) / max(row[figure] for row in peers)
-            print(f"{figure}: {ratio:.2f}x the best peer (target: at least 1.5x)")
-    for figure in ("back_to_back", "after_a_pause") if "streams" in found else ():
-        ratio = min(row[figure] for row in ours) / found["streams"][0][figure]
-        print(f"{figure}: {ratio:.2f}x bare streams (target: at most 3x)")
+            times = ratios(rows, figure, PEERS, max)
+            print(f"{FIGURES[figure][0]}: {times} times the best peer (target: at least 1.5)")
+    if "denoised" in settings and "streams" in settings:
+        for figure in ("back_to_back", "after_a_pause"):
+            times = ratios(rows, figure, ["streams"], min)
+            print(f"{FIGURES[figure][0]}: {times} times bare streams (target: at most 3)")
+
+
+def column(found, figure):
+    return [trial[figure] for trial in found]
+
+
+def spread(values, form):
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def ratios(rows, figure, others, best):
+    """Round by round, between the two settings with the best medians."""
+
+    def champion(names):
+        return best((column(found, figure) for name, _, found in rows if name in names), key=median)
+
+    return spread(list(map(truediv, champion(["denoised"]), champion(others))), ".2f")

@@ -93,12 +93,11 @@ def working(arguments):
 async def measure(module, url, setting, jobs, worker):
     async with asyncio.timeout(30 + jobs / 20), module.producer(url, **setting) as producer:
         await end_to_end(producer, 200)  # connections, scripts and validators
-        # The better of two rounds: other work on the machine can only slow one down.
         return {
-            "back_to_back": min([await idle_ms(producer, 0) for _ in range(2)]),
-            "after_a_pause": min([await idle_ms(producer, PAUSE_S) for _ in range(2)]),
-            "end_to_end": max([await end_to_end(producer, jobs) for _ in range(2)]),
-            "drain": max([await drain(producer, jobs, worker) for _ in range(2)]),
+            "back_to_back": await idle_ms(producer, 0),
+            "after_a_pause": await idle_ms(producer, PAUSE_S),
+            "end_to_end": await end_to_end(producer, jobs),
+            "drain": await drain(producer, jobs, worker),
         }
 
 
