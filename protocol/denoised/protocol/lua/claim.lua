@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- Lease a worker its share of the waiting jobs, and some that only need their ending.
--- Returns {now, whether it took a shutdown, whether it left jobs to others, all open jobs, the
--- claimed jobs' fields as msgpack, their commands}.
+-- Returns {now, whether it took a shutdown, whether it left jobs to others, the jobs that still
+-- wait, all open jobs, the claimed jobs' fields as msgpack, their commands}.
 -- requires jobs
 -- requires presence
 -- requires commands
@@ -144,17 +144,21 @@ local function start(front)
   lease(job, front.lane)
 end
 
+local took_shutdown = redis.call('HEXISTS', SELF, 'shutdown')
+
 local function take_shutdown(shutdown)
+  took_shutdown = 1
   redis.call('ZREM', key('lane', 'shutdown'), shutdown)
   redis.call('HSET', SELF, 'shutdown', 1)
   wake('shutdown')
 end
 
+-- Returns how many jobs still wait.
 local function take_work()
   local shutdown, waiting = head_of('shutdown'), count_waiting()
   local most = math.min(args.room, args.reach)
   local allowed = most > 0 and waiting > 0 and math.max(0, math.min(most, share(waiting))) or 0
-  if not shutdown and (waiting == 0 or most == 0) then return end
+  if not shutdown and (waiting == 0 or most == 0) then return waiting end
 
   local lanes, taken = fronts(math.min(allowed, MAX_JOBS) + 1, shutdown), 0
   while true do
@@ -180,6 +184,7 @@ local function take_work()
     emptied = emptied and front.taken == #front.members
   end
   if shutdown and emptied then take_shutdown(shutdown) end
+  return waiting - taken
 end
 
 local function take_closing()
@@ -190,10 +195,6 @@ local function take_closing()
   end
   redis.call('ZREMRANGEBYRANK', key('lane', 'closing'), 0, #members - 1)
   if #members == MAX_CLOSING then wake('closing') end
-end
-
-local function took_shutdown()
-  return redis.call('HEXISTS', SELF, 'shutdown')
 end
 
 -- New commands, whose jobs may start in this same call. Others are woken only for what is left.
@@ -208,14 +209,16 @@ if args.repeated then
     describe(read_claim(rid))
   end
 end
+local left
 if #claims == 0 and is_present() then
-  if expire() and not args.draining and took_shutdown() == 0 then take_work() end
+  if expire() and not args.draining and took_shutdown == 0 then left = take_work() end
   redis.call('HSET', SELF, 'load', load, 'room', alone and 0 or args.room + args.load - load)
   take_closing()
   record_leases()
 end
-if intake and count_waiting() > 0 then wake('work') end
+left = left or count_waiting()
+if intake and left > 0 then wake('work') end
 
-local open = args.burst and count_waiting() + redis.call('XLEN', COMMANDS)
+local open = args.burst and left + redis.call('XLEN', COMMANDS)
   + redis.call('ZCARD', key('leases')) + redis.call('ZCARD', key('lane', 'closing'))
-return {NOW, took_shutdown(), held_back and 1 or 0, open, cmsgpack.pack(claims), commands}
+return {NOW, took_shutdown, held_back and 1 or 0, left, open, cmsgpack.pack(claims), commands}

@@ -27,21 +27,21 @@ class EngineChild:
         self._process = process
         self._reader = reader
         self._writer = writer
-        self._unsent: list[bytes] | None = None
+        self._unsent: list[object] | None = None
 
     def send(self, message: Load | Request | AbortJob | DropJob) -> None:
-        """The first message of an event loop turn goes at once, and the rest in one write."""
+        """The first message of an event loop turn goes at once, and the rest in one frame."""
         if self._unsent is None:
             self._write(frame(message))
             self._unsent = []
             asyncio.get_running_loop().call_soon(self._flush)
         else:
-            self._unsent.append(frame(message))
+            self._unsent.append(message)
 
     def _flush(self) -> None:
-        frames, self._unsent = self._unsent, None
-        if frames:
-            self._write(b"".join(frames))
+        messages, self._unsent = self._unsent, None
+        if messages:
+            self._write(frame(messages))  # as one pickle they share the names of their fields
 
     def _write(self, data: bytes) -> None:
         if not self._writer.is_closing():

@@ -18,6 +18,8 @@ log = structlog.get_logger()
 # How long jobs are left for less loaded workers, whose engines may be stuck, and how often this
 # one looks meanwhile whether they have died or filled up.
 _PATIENCE_S, _LOOK_S = 3.0, 0.1
+# With nothing to claim, a claim only tells the others of this worker's load, and can wait so long.
+_REST_S = 0.02
 
 
 class Claimer:
@@ -29,6 +31,7 @@ class Claimer:
         self._batch = batch
         self._tokens = (f"{link.worker_id}/{number}" for number in count())
         self._claiming = asyncio.Lock()
+        self._called = asyncio.Event()  # there may be something to claim
         self._aborts: list[str] = []
         self._held_back_since: float | None = None
 
@@ -38,12 +41,13 @@ class Claimer:
 
     def drain(self) -> None:
         self.draining = True
-        self._batch.changed.set()
+        self._call()
 
     async def run(self) -> None:
         """Returns when the worker holds no job and will take no more."""
         while True:
             self._batch.changed.clear()
+            self._called.clear()
             open_jobs = await self._claim()
             done = self.draining or (self._settings.burst and not open_jobs)
             if done and not self._batch.jobs:
@@ -56,7 +60,7 @@ class Claimer:
             return False
         await self._claim(intake)
         if self._held_back_since is not None or self.draining:
-            self._batch.changed.set()
+            self._call()
         return True
 
     async def listen(self) -> None:
@@ -78,25 +82,28 @@ class Claimer:
                 return
             self._aborts.append(key)
         elif wake[b"kind"] == b"work" and not self.room:
+            self._called.set()
             return
+        self._call()
+
+    def _call(self) -> None:
+        self._called.set()
         self._batch.changed.set()
 
     async def _pause(self) -> None:
         # The timer is for what no wake announces: jobs that expire, and a burst's end.
         pause_s = self._settings.beat_s if self._held_back_since is None else _LOOK_S
-        timer = asyncio.get_running_loop().call_later(pause_s, self._batch.changed.set)
-        try:
-            await self._batch.changed.wait()
-        finally:
-            timer.cancel()
+        await _wait(self._batch.changed, pause_s)
+        await _wait(self._called, _REST_S)
 
     async def _claim(self, intake: dict[str, Any] | None = None) -> int:
         """With `burst`, returns how many jobs the whole queue has open."""
         token = next(self._tokens)
         async with self._claiming:
-            now_ms, shutdown, held_back, open_jobs, fields, commands = await self._ask(
-                token, intake
-            )
+            answer = await self._ask(token, intake)
+        now_ms, shutdown, held_back, waiting, open_jobs, fields, commands = answer
+        if waiting:
+            self._called.set()
         for claim in parse_claims(token, now_ms, fields, commands):
             self._batch.add(claim)
         # Only now: an abort can be heard of before the claim that it belongs to.
@@ -133,3 +140,13 @@ class Claimer:
             )
 
         return await self._link.persist(ask)
+
+
+async def _wait(event: asyncio.Event, most_s: float) -> None:
+    if event.is_set():
+        return
+    timer = asyncio.get_running_loop().call_later(most_s, event.set)
+    try:
+        await event.wait()
+    finally:
+        timer.cancel()
