@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.gateway.web import COMPLETIONS, http, post, refusal
+from tests.gateway.web import COMPLETIONS, gauges, http, post, refusal
 from tests.support.gateways import Site
 from tests.support.server import RedisServer
 from tests.support.tiny_models import build_chat_model
@@ -45,6 +45,9 @@ def test_requests_go_to_the_queues_that_serve_their_model(site, bare):
     assert served(gateway) == ["twin"]
     assert {queue_for("twin") for _ in range(10)} == {"b"}
     assert refusal(post(gateway, COMPLETIONS, prompt="a"))[:2] == (503, "unavailable")
+    assert post(gateway, COMPLETIONS, model="unknown", prompt="a").status_code == 404
+    seen = gauges(gateway)
+    assert [seen[f'denoised_gateway_turned_away_total{{queue="{q}"}}'] for q in queues] == [0, 0, 1]
 
 
 @pytest.mark.slow

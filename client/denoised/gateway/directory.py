@@ -4,6 +4,7 @@ import asyncio
 import math
 import random
 import time
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -41,6 +42,8 @@ class Model:
 
 class Directory:
     def __init__(self, settings: QueueSettings) -> None:
+        # By queue, the requests that found no worker: what wakes a fleet that has scaled to zero.
+        self.turned_away = Counter({settings.queue: 0})
         self._settings = settings
         self._home = Queue(settings, settings.queue)
         self._queues = {settings.queue: self._home}
@@ -91,6 +94,7 @@ class Directory:
         if not (found := self._serving(name)):
             await self.refresh()
             if not (found := self._serving(name)):
+                self.turned_away.update(self._wanted(name))
                 raise self._refusal(name)
         return random.choices(found, [_appeal(model.queue) for model in found])[0]
 
@@ -120,6 +124,12 @@ class Directory:
     def _serving(self, name: str | None) -> list[Model]:
         name = name or self._default_name()
         return [model for model in self._known() if model.name == name and model.queue.seats]
+
+    def _wanted(self, name: str | None) -> set[str]:
+        """The queues that have served it. One that no worker has joined yet may be meant, too."""
+        name = name or self._default_name()
+        known = {model.queue.name for model in self._known() if model.name == name}
+        return known or (set() if self._home_name() else {self._home.name})
 
     def _refusal(self, name: str | None) -> GatewayError:
         name, served = name or self._default_name(), [model.name for model in self.models()]

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import GatewayError
@@ -28,7 +28,13 @@ class _Fleet:
             "open_requests": ("Requests that wait for output.", self._gateway.open_requests),
         }
         gauges = [GaugeMetricFamily(f"denoised_gateway_{name}", *own[name]) for name in own]
-        return [*queue_gauges(backlogs), *gauges]
+        turned_away = self._gateway.directory.turned_away
+        refusals = CounterMetricFamily(
+            "denoised_gateway_turned_away", "Requests that found no worker.", labels=["queue"]
+        )
+        for queue in sorted({*backlogs, *turned_away}):  # from 0, or a rate would miss the first
+            refusals.add_metric([queue], turned_away[queue])
+        return [*queue_gauges(backlogs), *gauges, refusals]
 
 
 def router(gateway: Gateway, registry: CollectorRegistry) -> APIRouter:
