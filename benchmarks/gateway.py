@@ -103,7 +103,7 @@ class Bench:
 
 
 async def measure(site: Site, args: Any) -> bool:
-    gateway = site.gateway()
+    gateway = site.gateway(worker_silence_s=3600)
     site.worker(lease_s=3600).kill()  # the gateway serves only a queue that has a worker
     bench, process = Bench(site, gateway.port), psutil.Process(gateway.process.pid)
     opened = [await bench.open_stream() for _ in range(args.streams)]
@@ -119,7 +119,9 @@ async def measure(site: Site, args: Any) -> bool:
             work = pool.submit(publish, site.redis_url, streams, args, rate, offset)
             requests = await bench.probe(asyncio.wrap_future(work))
             cpu, steps = process.cpu_percent(), int(rate * args.seconds)
-            await asyncio.sleep(1)
+            for _ in range(100):  # stragglers count too
+                if len(bench.arrivals) < steps * args.streams:
+                    await asyncio.sleep(0.1)
             if len(bench.arrivals) != steps * args.streams:
                 raise SystemExit(f"{len(bench.arrivals)} of {steps * args.streams} events arrived.")
             delays = [arrived - work.result()[write] for write, arrived in bench.arrivals]

@@ -8,7 +8,6 @@ import pytest
 import redis
 
 from tests.gateway.web import CHAT, COMPLETIONS, http, ignored, post, refusal, said
-from tests.support.gateways import Site
 from tests.support.waiting import wait_for
 
 SCHEMA = {"type": "object"}
@@ -17,17 +16,15 @@ PARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 
 
 @pytest.fixture(scope="module")
-def sent(redis_url, tmp_path_factory):
+def sent(redis_url, shared_site, gateway):
     """`sent(path, **body)`: the command and the answer. The test stands in for a killed worker."""
-    with Site(redis_url, tmp_path_factory.mktemp("fields")) as site, ThreadPoolExecutor() as pool:
-        gateway = site.gateway(max_request_s=60)
-        site.worker(lease_s=3600).kill()
-        server = site.enter_context(redis.Redis.from_url(redis_url))
-        keys = f"{site.key_prefix}:{{default}}"
+    with redis.Redis.from_url(redis_url) as server, ThreadPoolExecutor() as pool:
+        shared_site.worker(queue="stand-in", served_name="stand-in", lease_s=3600).kill()
+        keys = f"{shared_site.key_prefix}:{{stand-in}}"
 
         def send(path, headers=None, **body):
             server.xtrim(f"{keys}:commands", 0, approximate=False)
-            answer = pool.submit(post, gateway, path, headers, **body)
+            answer = pool.submit(post, gateway, path, headers, model="stand-in", **body)
             wait_for(lambda: answer.done() or server.xlen(f"{keys}:commands"))
             assert not answer.done(), answer.result().text
             command = msgpack.unpackb(server.xrange(f"{keys}:commands")[0][1][b"data"])
@@ -291,9 +288,38 @@ def test_a_body_that_is_no_request_gets_a_short_400(gateway, body):
     assert refusal(answer)[:2] == (400, "invalid_request") and len(answer.content) < 400
 
 
+def test_too_many_values_are_refused_unread_but_text_may_hold_any_punctuation(gateway):
+    def answer(value):  # the body is cut short, so only a refusal before parsing names a limit
+        content = json.dumps({"prompt": 'a\\"\\', "x": value}).encode()[:-1]
+        return http.post(gateway.url + COMPLETIONS, content=content).json()["error"]["message"]
+
+    assert "524288 keys and values" in answer([1] * 2**19) == answer([""] * 2**20)
+    assert "32768 objects and lists" in answer([[]] * 2**15)
+    for value in ([1] * (2**19 - 9), [[]] * (2**15 - 2), '{[",\\' * 2**19):
+        assert "not valid JSON" in answer(value)
+
+
+def test_errors_and_warnings_use_the_names_that_the_caller_did(gateway, chat_model):
+    schema = {"type": "json_schema", "json_schema": {"schema": {"type": "none"}}}
+    for name, value in {
+        "response_format": schema,
+        "guided_regex": "(",
+        "guided_choice": [],
+    }.items():
+        answer = post(gateway, CHAT, model=chat_model, messages=said("a"), **{name: value})
+        assert refusal(answer) == (400, "invalid_request", name)
+    answer = post(gateway, CHAT, messages=said("a" * 5000), stream=True)
+    assert refusal(answer) == (400, "context_length_exceeded", "messages")
+    answer = post(gateway, COMPLETIONS, prompt="a", stop=[""])
+    assert answer.json()["error"]["message"].startswith("stop[0] should")
+    idle = {"reasoning_effort": "high", "tool_choice": "auto", "stream_mode": "block_append"}
+    assert ignored(post(gateway, CHAT, messages=said("a"), **idle)) == set(idle)
+
+
 def test_other_routes_and_methods_get_the_error_body(gateway):
     for path in ("/v1/embeddings", "/v1/audio/speech", "/start_profile", "/v1/files"):
         assert refusal(answer := post(gateway, path)) == (404, "not_found", None)
         assert answer.headers["x-request-id"]
     assert refusal(answer := http.get(gateway.url + CHAT))[0] == 405
     assert answer.headers["allow"] == "POST"
+    assert {http.head(gateway.url + path).status_code for path in ("/health", "/live")} == {200}

@@ -5,6 +5,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from http.client import HTTPResponse
+from itertools import islice
 
 import httpx2 as httpx
 import openai
@@ -52,7 +53,7 @@ def assert_come_back_later(answer, status, code):
 def hasty(shared_site, gateway):
     """A second gateway on the same workers, with tight limits."""
     return shared_site.gateway(
-        keep_alive_s=0.05, max_request_s=2, max_requests=3, keep_replies=True
+        grpc=False, keep_alive_s=0.05, max_request_s=2, max_requests=3, keep_replies=True
     )
 
 
@@ -155,7 +156,7 @@ def test_a_caller_that_does_not_read_holds_up_nothing_and_loses_nothing(
 
 
 def test_without_workers_or_room_the_answer_is_to_come_back_later(site):
-    gateway = site.gateway(worker_wait_s=0.5)
+    gateway = site.gateway(grpc=False)
     assert_come_back_later(post(gateway, CHAT, messages=said("a"), stream=True), 503, "unavailable")
     assert [http.get(gateway.url + path).status_code for path in ("/health", "/live")] == [503, 200]
     assert http.get(gateway.url + "/v1/models").json()["data"] == []
@@ -170,18 +171,62 @@ def test_without_workers_or_room_the_answer_is_to_come_back_later(site):
         == 1
     )
 
-    worker = site.worker(max_batch=1, max_waiting=1, lease_s=2)
+    site.worker(max_batch=1, max_waiting=1)
     assert http.get(gateway.url + "/health").status_code == 200
-    with open_stream(gateway, COMPLETIONS, prompt="wait") as running:
+    with open_stream(gateway, COMPLETIONS, prompt="wait"):
         site.client().submit("a")
         assert_come_back_later(post(gateway, COMPLETIONS, prompt="a"), 429, "overloaded")
-        worker.kill()
+
+
+@pytest.mark.slow
+def test_a_killed_worker_is_missed_long_before_its_lease_ends(site):
+    """What has not begun is refused then, and the rest waits for longer."""
+    gateway = site.gateway(worker_silence_s=3, worker_wait_s=7, grpc=False)
+    worker = site.worker(max_batch=2, lease_s=3600)
+    wait_for(lambda: http.get(gateway.url + "/health").status_code == 200)
+    client = site.client()
+    with (
+        ThreadPoolExecutor() as pool,
+        open_stream(gateway, COMPLETIONS, prompt="wait") as running,
+    ):
+        unstreamed = pool.submit(post, gateway, COMPLETIONS, prompt="wait", user="u")
+        wait_for(lambda: states(client, "u") == ["running"])
+        waiting = pool.submit(post, gateway, COMPLETIONS, prompt="a", user="u")
+        wait_for(lambda: states(client, "u") == ["queued", "running"])
+
+        worker.kill()  # its lease has an hour to run
+        assert_come_back_later(waiting.result(), 503, "unavailable")
+        assert "worker_wait_s" not in waiting.result().text
+        assert_come_back_later(post(gateway, COMPLETIONS, prompt="a"), 503, "unavailable")
+        assert http.get(gateway.url + "/health").status_code == 503
         assert "worker_wait_s" in list(live_frames(running))[-1]["error"]["message"]
-    assert_come_back_later(
-        post(gateway, COMPLETIONS, prompt="a", model="scripted"), 503, "unavailable"
-    )
+        assert "worker_wait_s" in unstreamed.result().text
 
 
+def test_a_worker_s_death_is_only_a_pause_in_every_kind_of_stream(shared_site, gateway):
+    place = {"queue": "mortal", "served_name": "mortal", "lease_s": 1}
+    first = shared_site.worker(**place)
+    asked = {"model": "mortal", "max_tokens": 30, "prompt": "wait", "messages": said("wait"), **RAW}
+    with (
+        open_stream(gateway, COMPLETIONS, **asked) as text,
+        open_stream(gateway, "/generate", **asked) as generated,
+        open_stream(gateway, CHAT, **asked, stream_mode="denoise") as chat,
+    ):
+        stream, drafts = live_frames(text), [live_frames(generated), live_frames(chat)]
+        assert texts(stream, STALL_AFTER) == letters(STALL_AFTER)
+        seen = [list(islice(draft, STALL_AFTER)) for draft in drafts]
+        first.kill()
+        second = shared_site.worker(**place, revision="go")
+        assert texts(stream) == letters(30)[STALL_AFTER:]
+        for before, after in zip(seen, drafts, strict=True):
+            *steps, final = *before, *after
+            assert [step["text"] for step in steps] == [letters(n) for n in range(1, 31)]
+            assert [step["finished"] for step in steps] == [False] * 29 + [True]
+            assert (final["event"], final["text"]) == ("final", letters(30))
+    second.kill()
+
+
+@pytest.mark.slow
 def test_a_lost_worker_or_server_is_a_pause_and_a_stop_is_an_ending(tmp_path):
     durable = ("--appendonly", "yes", "--appendfsync", "always")
     with RedisServer(*durable) as server, Site(server.url, tmp_path) as site:
@@ -229,8 +274,11 @@ def test_a_frozen_server_gives_a_503_and_leaves_no_job_behind(tmp_path):
         site.worker()
         assert post(gateway, COMPLETIONS, prompt="a").status_code == 200
         server.signal(signal.SIGSTOP)
-        answer = post(gateway, COMPLETIONS, prompt="wait")
+        with ThreadPoolExecutor() as pool:
+            tokens = pool.submit(post, gateway, "/tokenize", prompt="a")
+            answer = post(gateway, COMPLETIONS, prompt="wait")
         assert_come_back_later(answer, 503, "unavailable")
+        assert_come_back_later(tokens.result(), 503, "unavailable")
         server.signal(signal.SIGCONT)
         wait_for(lambda: post(gateway, COMPLETIONS, prompt="a").status_code == 200)
         job = site.client().job(answer.headers["x-request-id"])

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from denoised.protocol.http import http_form
-from tests.gateway.web import CHAT, COMPLETIONS, frames, post, refusal, said
+from tests.gateway.web import CHAT, COMPLETIONS, frames, live_frames, post, refusal, said
 from tests.support.parrot import score_at
 from tests.support.scripted import letters
 
@@ -153,6 +153,19 @@ def test_generate_streams_the_events_of_the_queue(gateway, shared_site, masked_m
     whole = post(gateway, "/generate", **asked).json()
     assert without_times(whole) == without_times(http_form(reply))
     assert whole["finish_reason"] == "max_new_tokens_reached"
+
+
+def test_generate_keeps_each_frame_on_one_line(gateway, parrot):
+    text = "a\x85b\u2028c\u2029"
+    answer = post(
+        gateway,
+        "/generate",
+        model=parrot,
+        prompt=f"<|im_start|>user\n{text}<|im_end|>",
+        stream=True,
+        stream_mode="block_append",
+    )
+    assert list(live_frames(answer))[-1]["text"] == text
 
 
 def test_generate_has_diffulex_s_defaults_and_errors(gateway):

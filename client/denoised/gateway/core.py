@@ -15,10 +15,10 @@ from denoised.gateway.bounds import check_bounds
 from denoised.gateway.directory import Directory, Model
 from denoised.gateway.errors import GatewayError, TooManyRequests, translate
 from denoised.gateway.group import Group, Order
-from denoised.gateway.queue import Queue
+from denoised.gateway.queue import HANG_S, Queue
 from denoised.gateway.settings import GatewaySettings
 
-_SUBMIT_S = 5.0
+_SETTLE_S = 1.0
 _PATROL_S = 0.25
 _TIDY_S = 5.0
 
@@ -32,6 +32,7 @@ class Gateway:
         self.directory = Directory(settings)
         self.stopping = asyncio.Event()  # set when the drain begins
         self._groups: set[Group] = set()
+        self._maybe_unbegun: set[Group] = set()
         self._loops: list[asyncio.Task[None]] = []
         self._chores: set[asyncio.Task[None]] = set()
 
@@ -65,9 +66,11 @@ class Gateway:
         check_bounds(orders, model.info, self.settings.max_body_bytes)
         async with self._admit(model.queue, _ids(orders)) as group:
             await self._send(model.queue, orders)
+            self._maybe_unbegun.add(group)
             try:
                 yield group
             finally:
+                self._maybe_unbegun.discard(group)
                 self.later(self._tidy(group, forget=not (keep or self.settings.keep_replies)))
 
     async def submit(self, model: Model, caller: Caller, order: Order) -> str:
@@ -99,7 +102,7 @@ class Gateway:
         if len(self._groups) >= (limit := self.settings.max_requests):
             message = f"This gateway has {limit} open requests, the limit (max_requests)."
             raise TooManyRequests("overloaded", message)
-        group = Group(queue, ids, time.monotonic() + self.settings.max_request_s)
+        group = Group(queue, ids)
         self._groups.add(group)
         try:
             yield group
@@ -114,14 +117,17 @@ class Gateway:
         async def send() -> None:
             for rid, order in zip(_ids(orders), orders, strict=True):
                 tried.append(rid)
-                async with asyncio.timeout(_SUBMIT_S):
+                async with asyncio.timeout(HANG_S):
                     await queue.client.submit(order.prompt, **order.options)
 
         async def undo() -> None:
             # An abort that overtook its job would miss it.
             (fault,) = await asyncio.gather(sending, return_exceptions=True)
-            refused = isinstance(fault, Exception) and translate(fault).code != "unavailable"
-            await self._abort(queue, tried[:-1] if refused else tried)
+            code = translate(fault).code if isinstance(fault, Exception) else None
+            await self._abort(queue, tried if code in (None, "unavailable") else tried[:-1])
+            if code == "unavailable":  # a server that hung reads what has piled up in any order
+                await asyncio.sleep(_SETTLE_S)
+                await self._abort(queue, tried[-1:])
 
         sending = self.later(send())
         try:
@@ -153,15 +159,24 @@ class Gateway:
             await asyncio.sleep(_PATROL_S)
             now = time.monotonic()
             for group in self._groups:
-                queue = group.queue
-                if now > group.deadline:
+                queue, open_s = group.queue, now - group.opened_at
+                if open_s > limit_s:
                     message = f"The request took {limit_s:g} s, the limit (max_request_s)."
                     group.fail(GatewayError("timeout", message))
-                elif queue.status and not queue.status.workers:
-                    began = max(queue.staffed_at, group.deadline - limit_s)
-                    if now - began > wait_s:
-                        message = f"No worker has run for {wait_s:g} s, the limit (worker_wait_s)."
-                        group.fail(GatewayError("unavailable", message))
+                elif queue.is_deserted and min(queue.silent_s, open_s) > wait_s:
+                    message = f"No worker has run for {wait_s:g} s, the limit (worker_wait_s)."
+                    group.fail(GatewayError("unavailable", message))
+            for group in [group for group in self._maybe_unbegun if group.queue.is_deserted]:
+                self._maybe_unbegun.remove(group)
+                self.later(_refuse_unless_begun(group))
+
+
+async def _refuse_unless_begun(group: Group) -> None:
+    """Its caller loses nothing by asking again, and could be served elsewhere meanwhile."""
+    with suppress(DenoisedError):  # worker_wait_s still holds
+        jobs = await asyncio.gather(*(group.queue.patient.job(rid).info() for rid in group.ids))
+        if all(job.state == "queued" and not job.attempt for job in jobs):
+            group.fail(GatewayError("unavailable", "No worker is running. Try again later."))
 
 
 def _completed(order: Order, model: Model, caller: Caller) -> Order:

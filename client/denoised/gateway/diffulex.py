@@ -7,8 +7,9 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
-from denoised.client import Delta, Error, Reply, Snapshot, SubmitOptions
+from denoised.client import Error, Reply, ServingEvent, Snapshot, SubmitOptions
 from denoised.gateway.core import Gateway
+from denoised.gateway.drafts import DiffulexView
 from denoised.gateway.errors import GatewayError
 from denoised.gateway.group import Order, Output
 from denoised.gateway.web.answers import Json, gives
@@ -33,7 +34,8 @@ class GenerateRequest(Sampling):
         options["rid"], options["traceparent"] = f"diffulex-{call.id}", call.traceparent
         options["suffix"] = self.suffix or None
         if self.stream:
-            options["stream_mode"], options["with_deltas"] = self.stream_mode, False
+            drafts = self.stream_mode == "denoise"
+            options["stream_mode"], options["with_deltas"] = self.stream_mode, drafts
         # Diffulex's answers have no place for scores.
         call.ignore(name for name in ("logprobs", "prompt_logprobs") if name in options)
         options.pop("logprobs", None)
@@ -70,15 +72,15 @@ def router(gateway: Gateway) -> APIRouter:
                     yield event
 
         async def frames() -> AsyncGenerator[bytes, None]:
+            view = DiffulexView(drafts=body.stream_mode == "denoise")
             async with aclosing(events()) as stream:
                 async for event in stream:
-                    is_opening = isinstance(event, Delta) and not (event.token_ids or event.text)
-                    yield b"" if is_opening else generate_sse(event).encode()
+                    yield b"".join(map(_frame, view.shown(event)))
             yield DONE
 
         def failure(error: GatewayError) -> bytes:
             event = Error(rid=str(order.options["rid"]), message=error.message)
-            return generate_sse(event).encode() + DONE
+            return _frame(event) + DONE
 
         if body.stream:
             return EventStream(frames(), gateway.settings.keep_alive_s, on_error=failure)
@@ -86,3 +88,10 @@ def router(gateway: Gateway) -> APIRouter:
         return Json(http_form(reply))
 
     return routes
+
+
+def _frame(event: ServingEvent) -> bytes:
+    text = generate_sse(event)
+    for line_break in "\x85\u2028\u2029":  # to some readers, httpx among them
+        text = text.replace(line_break, f"\\u{ord(line_break):04x}")
+    return text.encode()

@@ -13,9 +13,9 @@ import structlog
 from denoised.client import DenoisedError, ModelInfo, QueueStatus, ServerUnavailable
 from denoised.gateway.errors import GatewayError, translate
 from denoised.gateway.queue import Queue
+from denoised.gateway.settings import GatewaySettings
 from denoised.gateway.tokenizer import ModelTokenizer
 from denoised.protocol.fields import quoted
-from denoised.protocol.settings import QueueSettings
 
 _REFRESH_S = 1.0
 _MISS_WAIT_S = 2.0
@@ -41,7 +41,7 @@ class Model:
 
 
 class Directory:
-    def __init__(self, settings: QueueSettings) -> None:
+    def __init__(self, settings: GatewaySettings) -> None:
         # By queue, the requests that found no worker: what wakes a fleet that has scaled to zero.
         self.turned_away = Counter({settings.queue: 0})
         self._settings = settings

@@ -60,7 +60,8 @@ def translate(error: Exception) -> GatewayError:
         case GatewayError():
             return error
         case InvalidRequest() | RecordError():
-            return invalid(str(error), error.param)
+            # A caller's body has these fields at its top level.
+            return invalid(str(error).removeprefix("sampling_params."), error.param)
         case JobFailed():
             return from_event(error.event)
         case JobLost():

@@ -1,6 +1,7 @@
 """The jobs of one request, followed as one."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from denoised.gateway.queue import Queue
 Output = Delta | Snapshot | Reply
 _Events = AsyncGenerator[ServingEvent, None]
 
+_ENDINGS = (Reply, Error)
 _READ_AHEAD = 8  # events. The rest wait on the server, so a slow caller costs no memory
 
 
@@ -39,17 +41,18 @@ class Group:
     After that, or a cancelled wait, it gives no more.
     """
 
-    def __init__(self, queue: Queue, ids: Sequence[str], deadline: float) -> None:
+    def __init__(self, queue: Queue, ids: Sequence[str]) -> None:
         self.queue = queue
         self.ids = list(ids)
-        self.deadline = deadline
+        self.opened_at = time.monotonic()
         self.ended: dict[str, Reply | Error] = {}
         jobs = [queue.patient.job(rid).events(timeout=None) for rid in ids]
         self._places = {rid: index for index, rid in enumerate(ids)}
         # A lone job needs no task and no queue, which saves every event a turn of the loop.
         self._events = jobs[0] if len(jobs) == 1 else _merged(jobs)
         self._fault: GatewayError | None = None
-        self._wait: asyncio.Timeout | None = None
+        self._waiter: asyncio.Task[object] | None = None
+        self._interrupted = False
 
     def __aiter__(self) -> Self:
         return self
@@ -59,17 +62,22 @@ class Group:
             raise StopAsyncIteration
         if self._fault:
             raise self._fault
+        # What `asyncio.timeout` does, which for every event would cost as much as decoding it.
+        self._waiter = waiter = asyncio.current_task()
         try:
-            async with asyncio.timeout(None) as self._wait:
-                event = await anext(self._events)
+            event = await anext(self._events)
+        except asyncio.CancelledError:
+            if self._fault and self._interrupted and waiter and not waiter.uncancel():
+                raise self._fault from None
+            raise
         except Exception as error:
             raise self._fault or translate(error) from None
         finally:
-            self._wait = None
-        if isinstance(event, Reply | Error):
+            self._waiter = None
+        if isinstance(event, _ENDINGS):
             self.ended[event.rid] = event
-        if isinstance(event, Error):
-            raise from_event(event)
+            if isinstance(event, Error):
+                raise from_event(event)
         return self._places[event.rid], event
 
     async def replies(self) -> list[Reply]:
@@ -80,8 +88,8 @@ class Group:
     def fail(self, fault: GatewayError) -> None:
         """End the iteration with this error, ahead of any events."""
         self._fault = fault
-        if self._wait and not self._wait.expired():
-            self._wait.reschedule(0)
+        if self._waiter and not self._interrupted:
+            self._interrupted = self._waiter.cancel()
 
     async def close(self) -> None:
         await self._events.aclose()

@@ -42,6 +42,7 @@ def router(gateway: Gateway, registry: CollectorRegistry) -> APIRouter:
     fleet = _Fleet(gateway)
     registry.register(fleet)
 
+    @routes.head("/health", include_in_schema=False)
     @routes.get("/health", responses=gives(dict[str, str]))
     async def health() -> Response:
         """200 if some model has a worker, else 503. It needs no key."""
@@ -51,6 +52,7 @@ def router(gateway: Gateway, registry: CollectorRegistry) -> APIRouter:
             raise GatewayError("unavailable", "No worker is running.")
         return Json({"status": "ok"})
 
+    @routes.head("/live", include_in_schema=False)
     @routes.get("/live", responses=gives(dict[str, str]))
     async def live() -> Response:
         """200 while this process runs. It needs no key."""

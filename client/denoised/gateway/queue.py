@@ -6,11 +6,13 @@ import time
 
 from denoised.client import AsyncClient, ModelInfo, QueueStatus, ServerError, ServerUnavailable
 from denoised.gateway.errors import GatewayError, unsupported
+from denoised.gateway.settings import GatewaySettings
 from denoised.gateway.tokenizer import ModelTokenizer
 from denoised.protocol.keys import Keys
-from denoised.protocol.settings import QueueSettings
 
+HANG_S = 5.0  # how long a new request waits for a server that does not answer
 _PROMPT_S, _PATIENT_S = 0.25, 60.0
+_WATCHED_GAP_S = 1.5  # a longer gap between reads is an outage, which silences workers too
 
 
 class Queue:
@@ -18,14 +20,17 @@ class Queue:
     outage out, for requests that were accepted.
     """
 
-    def __init__(self, settings: QueueSettings, name: str) -> None:
+    def __init__(self, settings: GatewaySettings, name: str) -> None:
         url, prefix = settings.redis_url, settings.key_prefix
         self.name = name
         self.keys = Keys(prefix, name)
         self.client = AsyncClient(url, name, key_prefix=prefix, reconnect_s=_PROMPT_S)
         self.patient = AsyncClient(url, name, key_prefix=prefix, reconnect_s=_PATIENT_S)
         self.status: QueueStatus | None = None  # None: it could not be read
-        self.staffed_at = time.monotonic()  # when it was last seen with a worker
+        self.silent_s = 0.0  # how long we have watched it without hearing from a worker
+        self._max_silent_s = settings.worker_silence_s
+        self._leases: list[bytes] = []
+        self._listened_at = time.monotonic()
         self._tokenizer: tuple[bytes, ModelTokenizer] | None = None
         self._loading = asyncio.Lock()
 
@@ -37,9 +42,21 @@ class Queue:
         status = await self.client.status()
         if self.status is None:
             await self.patient.status()  # a client waits only for a server that it has reached
+        await self._listen(status)
         self.status = status
-        if self.status.workers:
-            self.staffed_at = time.monotonic()
+
+    async def _listen(self, status: QueueStatus) -> None:
+        """A killed worker is listed until its lease ends. A live one renews that every second."""
+        command = ("ZRANGE", self.keys.workers, 0, -1, "WITHSCORES")
+        leases = await self.client._link.call(*command) if status.workers else []
+        now, heard = time.monotonic(), bool(leases) and leases != self._leases
+        gap_s = min(now - self._listened_at, _WATCHED_GAP_S)
+        self.silent_s = 0.0 if heard else self.silent_s + gap_s
+        self._leases, self._listened_at = leases, now
+
+    @property
+    def is_deserted(self) -> bool:
+        return self.silent_s > self._max_silent_s
 
     async def server_keys(self) -> int:
         """How many keys its server holds, or 0 if our user may not ask."""
@@ -53,7 +70,7 @@ class Queue:
     @property
     def seats(self) -> int:
         """How many jobs its workers can hold, leaving out those that take no more."""
-        workers = self.status.workers if self.status else []
+        workers = self.status.workers if self.status and not self.is_deserted else []
         return sum(worker.max_batch for worker in workers if not worker.draining)
 
     async def tokenizer(self, model: ModelInfo) -> ModelTokenizer:
@@ -67,7 +84,8 @@ class Queue:
             return self._tokenizer[1]
 
     async def _model_fields(self, *names: str) -> list[bytes]:
-        values: list[bytes] = await self.client._link.call("HMGET", self.keys.model, *names)
+        async with asyncio.timeout(HANG_S):
+            values: list[bytes] = await self.client._link.call("HMGET", self.keys.model, *names)
         if None in values:
             raise GatewayError("unavailable", f"Queue {self.name} has lost its model. Try again.")
         return values

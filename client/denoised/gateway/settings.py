@@ -40,8 +40,11 @@ class GatewaySettings(QueueSettings):
     max_request_s: _Seconds = Field(
         default=3600.0, description="A request that takes longer fails, and its jobs are aborted."
     )
+    worker_silence_s: _Seconds = Field(
+        default=5.0, description="Once no worker is heard this long, requests not begun get a 503."
+    )
     worker_wait_s: _Seconds = Field(
-        default=300.0, description="How long an accepted request waits once no worker is left."
+        default=300.0, description="How long a request that has begun waits for another worker."
     )
     keep_alive_s: _Seconds = Field(
         default=15.0, description="A stream that is silent this long gets a keep-alive."

@@ -39,9 +39,8 @@ class ModelTokenizer:
         async with self._turn:
             # The batch calls let the event loop run meanwhile.
             encode = self._tokenizer.encode_batch
-            return (await asyncio.to_thread(encode, [text], add_special_tokens=add_special_tokens))[
-                0
-            ]
+            found = await asyncio.to_thread(encode, [text], add_special_tokens=add_special_tokens)
+            return found[0]
 
     async def render(self, chat: ChatInput) -> str:
         """The prompt that a worker makes of a conversation. Raises RecordError."""
@@ -53,6 +52,10 @@ class ModelTokenizer:
         async with self._turn:
             decode = self._tokenizer.decode_batch
             return str((await asyncio.to_thread(decode, [ids], skip_special_tokens=False))[0])
+
+    async def spellings(self, ids: Sequence[int]) -> list[str | None]:
+        async with self._turn:
+            return await asyncio.to_thread(lambda: [*map(self.spelling, ids)])
 
     def piece(self, ids: Sequence[int]) -> str:
         """The text of a few tokens from mid-document, without special ones."""

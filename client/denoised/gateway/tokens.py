@@ -1,6 +1,6 @@
 """/tokenize, /detokenize and /tokenizer_info, in vLLM's shapes."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
@@ -36,7 +36,7 @@ class Tokens(BaseModel):
 
 class DetokenizeRequest(Body):
     model: str | None = None
-    tokens: Annotated[Items[Count], Field(max_length=2**21)]
+    tokens: Items[Count]
 
 
 class Text(BaseModel):
@@ -75,7 +75,7 @@ def router(gateway: Gateway) -> APIRouter:
             text, special = body.prompt, True
         special = special if body.add_special_tokens is None else body.add_special_tokens
         ids = (await tokenizer.encode(text, add_special_tokens=special)).ids
-        spellings = [*map(tokenizer.spelling, ids)] if body.return_token_strs else None
+        spellings = await tokenizer.spellings(ids) if body.return_token_strs else None
         limit = model.info.context_length
         return Json(
             {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": spellings}

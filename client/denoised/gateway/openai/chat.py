@@ -7,9 +7,10 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from denoised.client import Delta, SubmitOptions
+from denoised.client import SubmitOptions
 from denoised.client._options import Prompt
 from denoised.gateway.core import Gateway
+from denoised.gateway.drafts import DiffulexView
 from denoised.gateway.errors import invalid
 from denoised.gateway.group import Order
 from denoised.gateway.openai.chat_output import ChatChunks, View, assistant_message
@@ -48,6 +49,7 @@ class ChatRequest(Templated, Generation):
         }
         asked = [name for name, wanted in ways.items() if wanted]
         if not self.stream or not asked:
+            call.ignore(["stream_mode"] if self.stream_mode and not self.stream else [])
             call.ignore(asked)
             return None
         if len(asked) > 1:
@@ -61,8 +63,8 @@ class ChatRequest(Templated, Generation):
     def orders(self, call: Call) -> list[Order]:
         """Raises GatewayError."""
         prompt, options = self._job(call)
-        if view := self.view(call):
-            options["stream_mode"], options["with_deltas"] = "denoise", view != "stream_mode"
+        if self.view(call):
+            options["stream_mode"], options["with_deltas"] = "denoise", True
         orders = orders_for(call, self, [prompt], options)
         for order in orders[1:]:
             order.options.pop("prompt_logprobs", None)  # they cost passes, and are all the same
@@ -96,6 +98,8 @@ class ChatRequest(Templated, Generation):
             options.setdefault("thinking", self.reasoning_effort not in NO_THINKING)
         messages = [message.record() for message in self.messages]
         if not self.nvext.is_raw:
+            idle = () if self.tools else ("tool_choice", "parallel_tool_calls")
+            call.ignore(name for name in idle if name in self.model_fields_set)
             return messages, options | self.template_options()
         if self.tools:
             raise invalid("tools need the chat template, which nvext turns off.", "tools")
@@ -134,8 +138,9 @@ def router(gateway: Gateway) -> APIRouter:
 
 async def _diffulex_frames(work: Work, events: Events) -> AsyncGenerator[bytes, None]:
     head = work.head("chatcmpl", "diffulex.chat.completion.denoise")
+    view = DiffulexView(drafts=True)
     async with aclosing(events):
         async for _, event in events:
-            is_opening = isinstance(event, Delta)
-            yield b"" if is_opening else frame({"event": "final"} | http_form(event) | head)
+            forms = ({"event": "final"} | http_form(shown) | head for shown in view.shown(event))
+            yield b"".join(map(frame, forms))
     yield DONE

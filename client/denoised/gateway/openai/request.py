@@ -14,6 +14,15 @@ from denoised.protocol.fields import Count, Items
 MAX_CHOICES = 128
 
 _GUIDES = ("json", "regex", "choice", "grammar")
+# A job's fields, and the others of a body from which each may have come.
+_SOURCES = {
+    "structured_outputs": (*(f"guided_{kind}" for kind in _GUIDES), "response_format", "nvext"),
+    "thinking": ("reasoning_effort",),
+    "max_thinking_tokens": ("thinking_token_budget", "thinking"),
+    "max_tokens": ("max_completion_tokens",),
+    "prompt_logprobs": ("echo",),
+    "prompt": ("messages",),
+}
 
 
 class JsonSchema(Body):
@@ -115,6 +124,11 @@ class Generation(Guided, Sampling):
         if constraint := self._constraint(call, options):
             options["structured_outputs"] = constraint
         return options
+
+    def own_name(self, name: str) -> str:
+        """What this body calls a field of its jobs."""
+        names = (name, *_SOURCES.get(name, ()))
+        return next((own for own in names if own in self.model_fields_set), name)
 
     def _check_counts(self) -> None:
         if self.tries < self.n:

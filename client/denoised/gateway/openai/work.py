@@ -9,7 +9,7 @@ from denoised.client import Delta, Reply, Snapshot, SubmitOptions
 from denoised.client._options import Prompt
 from denoised.gateway.core import Gateway
 from denoised.gateway.directory import Model
-from denoised.gateway.errors import invalid
+from denoised.gateway.errors import GatewayError, invalid
 from denoised.gateway.group import Order, Output
 from denoised.gateway.openai.logprobs import mean_score
 from denoised.gateway.openai.request import MAX_CHOICES, Generation
@@ -72,11 +72,15 @@ class Work:
         }
 
     async def events(self, gateway: Gateway, model: Model) -> Events:
-        async with gateway.run(model, self.call.caller, self.orders) as group:
-            async for index, event in group:
-                if not isinstance(event, Snapshot):
-                    self.count(index, event)
-                yield index, event
+        try:
+            async with gateway.run(model, self.call.caller, self.orders) as group:
+                async for index, event in group:
+                    if not isinstance(event, Snapshot):
+                        self.count(index, event)
+                    yield index, event
+        except GatewayError as error:
+            error.param = error.param and self.body.own_name(error.param)
+            raise
 
     async def run(self, gateway: Gateway, model: Model) -> None:
         async for _ in self.events(gateway, model):
@@ -129,7 +133,8 @@ class Work:
         return {"nvext": {name: value for name, value in fields.items() if name in wanted}}
 
     def count(self, index: int, event: Delta | Reply) -> None:
-        self.call.ignore(event.warnings)
+        if event.warnings:
+            self.call.ignore(map(self.body.own_name, event.warnings))
         if event.usage:
             self._usages[index] = event.usage
         if isinstance(event, Delta):

@@ -11,6 +11,10 @@ from denoised.protocol.faults import explain
 from denoised.protocol.limits import MAX_DEPTH
 from denoised.protocol.values import check_values, container_counter
 
+# Each costs microseconds on the one thread that all callers share.
+_MAX_VALUES, _MAX_CONTAINERS = 2**19, 2**15
+_VALUES = f"{_MAX_VALUES} keys and values"
+
 
 class Body(BaseModel):
     """A JSON object in a request. A null counts as absent, and unknown keys are kept aside."""
@@ -30,11 +34,31 @@ _B = TypeVar("_B", bound=Body)
 
 def read_json(call: Call) -> dict[str, Any]:
     """The body as an object of values that a command can hold. Raises GatewayError, RecordError."""
+    _check_counts(call.body)
     try:
         given = from_json(call.body, allow_inf_nan=False)
     except ValueError as error:
         raise invalid(f"The body is not valid JSON: {error}.") from None
     return checked(given)
+
+
+def _check_counts(body: bytes) -> None:
+    """Count by punctuation, before anything is built."""
+    if len(body) <= _MAX_CONTAINERS or not _excess(body):
+        return
+    # Some of it may stand within strings.
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    too_many_strings = unescaped.count(b'"') > 2 * _MAX_VALUES
+    excess = _VALUES if too_many_strings else _excess(b"".join(unescaped.split(b'"')[::2]))
+    if excess:
+        raise invalid(f"The body has more than {excess}, the limit. Split the request.")
+
+
+def _excess(data: bytes) -> str | None:
+    containers = data.count(b"[") + data.count(b"{")
+    if containers > _MAX_CONTAINERS:
+        return f"{_MAX_CONTAINERS} objects and lists"
+    return _VALUES if containers + data.count(b",") + data.count(b":") >= _MAX_VALUES else None
 
 
 def checked(given: object) -> dict[str, Any]:
