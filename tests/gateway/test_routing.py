@@ -19,7 +19,7 @@ def served(gateway):
 
 
 def test_requests_go_to_the_queues_that_serve_their_model(site, bare):
-    gateway = site.gateway(queue="home")
+    gateway = site.gateway(queue="home", grpc=False)
     queues = {"a": "twin", "b": "twin", "home": "own"}
     workers = {
         q: site.worker(queue=q, served_name=name, family=q, wait=False)

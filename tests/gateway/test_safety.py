@@ -36,6 +36,7 @@ def guarded(shared_site, gateway, tmp_path_factory):
         cors_origin=[FRIEND],
         max_body_bytes=LIMIT,
         log_level="debug",
+        grpc=False,
     )
     trust = ssl.create_default_context()
     authority.configure_trust(trust)
@@ -172,6 +173,7 @@ def test_both_ports_are_on_loopback_by_default(gateway):
     assert "--api-key" not in gateway.output
 
 
+@pytest.mark.slow
 def test_an_open_address_without_keys_gets_a_warning(site):
     bare = site.gateway(host="0.0.0.0", grpc=False)
     keyed = site.gateway("--api-key", KEYS[0], f"--api-key={KEYS[1]}", host="0.0.0.0", grpc=False)

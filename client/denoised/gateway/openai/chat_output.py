@@ -52,12 +52,23 @@ class ChatChunks(Chunks):
             yield from self._draft(index, event)
         else:
             if self._view == "diffusing":
-                yield self.chunk(index, {"delta": {"content": parsed(event).content or ""}})
+                yield self.chunk(index, self.text_choice(parsed(event).content or ""))
             ending: dict[str, Any] = {"delta": {}, **finish(event)}
             yield self.chunk(index, ending, **self._prompt(index, event), **self.work.nvext(event))
 
     def nothing_new(self, index: int) -> bytes:
         return b"".join(self._roles()) or self.chunk(index, {"delta": {}})
+
+    def text_choice(self, text: str) -> dict[str, Any]:
+        return {"delta": {"content": text}}
+
+    def mere_text(self, delta: Delta) -> str | None:
+        chat = delta.chat
+        if self._view == "diffusing" or delta.logprobs or delta.prompt_logprobs:
+            return None
+        if chat is None:
+            return delta.text
+        return None if chat.reasoning or chat.tool_calls else chat.content
 
     def _roles(self) -> Iterator[bytes]:
         """All at once and in order: the SDK's accumulator files choices by order of arrival."""
@@ -90,7 +101,7 @@ class ChatChunks(Chunks):
             yield self.chunk(index, {"delta": {}}, diffusion=picture)
         elif text != sent.draft:
             sent.draft = text
-            yield self.chunk(index, {"delta": {"content": text}})
+            yield self.chunk(index, self.text_choice(text))
 
     def _prompt(self, index: int, event: Delta | Reply) -> dict[str, Any]:
         tokens = event.prompt_logprobs if self._scored_prompt and index == 0 else None

@@ -19,6 +19,8 @@ class Chunks(ABC):
         self._head = head
         self._usage = work.body.stream_options
         self._annotations = work.body.annotations
+        # Most chunks of a choice differ in their text alone. This is what stands around it.
+        self._moulds: dict[int, tuple[bytes, bytes]] = {}
 
     @abstractmethod
     def translate(self, index: int, event: Output) -> Iterator[bytes]:
@@ -27,6 +29,14 @@ class Chunks(ABC):
     @abstractmethod
     def nothing_new(self, index: int) -> bytes:
         """A valid chunk that adds nothing to an open choice."""
+
+    @abstractmethod
+    def text_choice(self, text: str) -> dict[str, Any]:
+        """A chunk's choice that adds this text."""
+
+    @abstractmethod
+    def mere_text(self, delta: Delta) -> str | None:
+        """Its text, if `translate` would give one chunk of that and note nothing."""
 
     def response(self, events: Events, keep_alive_s: float) -> EventStream:
         return EventStream(self._frames(events), keep_alive_s, keep_alive=self._keep_alive)
@@ -44,7 +54,14 @@ class Chunks(ABC):
     async def _frames(self, events: Events) -> AsyncGenerator[bytes, None]:
         async with aclosing(events):
             async for index, event in events:
+                mould = self._moulds.get(index)
+                if mould and type(event) is Delta and (text := self.mere_text(event)):
+                    yield dumps(text).join(mould)
+                    continue
                 yield b"".join([*self._annotate(event), *self.translate(index, event)])
+                if index not in self._moulds and not self._usage.continuous_usage_stats:
+                    before, _, after = self.chunk(index, self.text_choice("")).rpartition(b'""')
+                    self._moulds[index] = before, after
         last = {**self._head, "choices": [], "usage": self.work.usage()}
         yield (frame(last) if self._usage.include_usage else b"") + DONE
 

@@ -105,7 +105,13 @@ class _CompletionChunks(Chunks):
             yield self.chunk(index, fields)
 
     def nothing_new(self, index: int) -> bytes:
-        return self.chunk(index, {"text": ""})
+        return self.chunk(index, self.text_choice(""))
+
+    def text_choice(self, text: str) -> dict[str, Any]:
+        return {"text": text}
+
+    def mere_text(self, delta: Delta) -> str | None:
+        return None if delta.logprobs or delta.prompt_logprobs else delta.text
 
 
 def router(gateway: Gateway) -> APIRouter:

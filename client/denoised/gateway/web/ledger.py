@@ -32,7 +32,7 @@ class Ledger:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["call"] = call = Call()
+        scope["call"], scope["send"] = (call := Call()), send
         began, status = time.monotonic(), _GONE
 
         async def stamping(message: Message) -> None:

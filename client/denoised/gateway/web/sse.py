@@ -15,6 +15,7 @@ DONE = b"data: [DONE]\n\n"
 # With a blank line after it this would be a frame without data, on which OpenAI's SDK raises.
 COMMENT = b": keep-alive\n"
 
+_BODY = "http.response.body"
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -60,10 +61,15 @@ class EventStream(Response):
 
     async def _stream(self, scope: Scope, send: Send) -> None:
         ticker, last = asyncio.create_task(self._tick(send)), b""
+        direct: Send = scope["send"]  # the server's own: the layers want only the status line
         try:
             async with aclosing(self._frames) as frames:
                 async for data in frames:
-                    await self._write(send, data)
+                    if not self._started or self._turn.locked():
+                        await self._write(send, data)
+                    elif data:
+                        await direct({"type": _BODY, "body": data, "more_body": True})
+                        self._sent_at = time.monotonic()
         except Exception as error:
             if not self._started:
                 raise
@@ -88,5 +94,5 @@ class EventStream(Response):
                 await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
                 self._started = True
             if data or not more:
-                await send({"type": "http.response.body", "body": data, "more_body": more})
+                await send({"type": _BODY, "body": data, "more_body": more})
                 self._sent_at = time.monotonic()
