@@ -293,9 +293,9 @@ def test_too_many_values_are_refused_unread_but_text_may_hold_any_punctuation(ga
         content = json.dumps({"prompt": 'a\\"\\', "x": value}).encode()[:-1]
         return http.post(gateway.url + COMPLETIONS, content=content).json()["error"]["message"]
 
-    assert "524288 keys and values" in answer([1] * 2**19) == answer([""] * 2**20)
-    assert "32768 objects and lists" in answer([[]] * 2**15)
-    for value in ([1] * (2**19 - 9), [[]] * (2**15 - 2), '{[",\\' * 2**19):
+    assert "300000 keys and values" in answer([1] * 300_000) == answer([""] * 2**20)
+    assert "16000 objects and lists" in answer([[]] * 16_000)
+    for value in ([1] * 299_990, [[]] * 15_998, '{[",\\' * 2**19):
         assert "not valid JSON" in answer(value)
 
 

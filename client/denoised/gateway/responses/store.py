@@ -12,7 +12,7 @@ from denoised.client import ServingEvent
 from denoised.gateway.access import Caller
 from denoised.gateway.directory import Directory
 from denoised.gateway.errors import GatewayError
-from denoised.gateway.queue import Queue
+from denoised.gateway.queue import HANG_S, Queue
 from denoised.protocol.codec import decode_event
 from denoised.protocol.fields import is_name, quoted
 from denoised.protocol.streams import entries
@@ -24,7 +24,6 @@ VERSION = 1
 _ID = re.compile(r"(resp_[0-9a-f]{32})_(.+)")
 _BACKSTOP_MS = 30 * 86_400_000
 _PAGE = 256  # events
-_HANG_S = 5.0
 
 _T = TypeVar("_T")
 
@@ -109,5 +108,5 @@ async def _script(queue: Queue, action: str, rid: str, **arguments: object) -> A
 
 async def _promptly(call: Awaitable[_T]) -> _T:
     """A hung server would otherwise cost the caller two rounds of connecting."""
-    async with asyncio.timeout(_HANG_S):
+    async with asyncio.timeout(HANG_S):
         return await call

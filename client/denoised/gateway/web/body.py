@@ -11,8 +11,8 @@ from denoised.protocol.faults import explain
 from denoised.protocol.limits import MAX_DEPTH
 from denoised.protocol.values import check_values, container_counter
 
-# Each costs microseconds on the one thread that all callers share.
-_MAX_VALUES, _MAX_CONTAINERS = 2**19, 2**15
+# Each costs microseconds on the one thread that all callers share. 2^18 token ids must fit.
+_MAX_VALUES, _MAX_CONTAINERS = 300_000, 16_000
 _VALUES = f"{_MAX_VALUES} keys and values"
 
 
