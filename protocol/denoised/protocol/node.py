@@ -28,7 +28,8 @@ class Node:
         self._timeout_s = options["socket_timeout"]
         self._connect_s = options["socket_connect_timeout"] + self._timeout_s
         options["socket_timeout"] = None  # one timer of ours covers both the write and the read
-        self._maker = ConnectionPool(**options | {"redis_connect_func": self._greet})
+        options["redis_connect_func"] = self._greet
+        self._maker = ConnectionPool(**options)
         self._primary_only = primary_only
         self._all: list[AbstractConnection] = []
         self._idle: list[AbstractConnection] = []
