@@ -102,6 +102,7 @@ def test_each_shutdown_command_retires_one_worker(supervise, client, bare, queue
     assert len(supervisor.logged("worker started")) == 2
 
 
+@pytest.mark.slow
 def test_a_burst_ends_when_the_queue_is_empty_though_a_job_kills_a_worker(start_worker, client):
     poison = client.submit("crash")
     jobs = [client.submit("slow", max_tokens=4, priority=-1) for _ in range(6)]
