@@ -53,6 +53,11 @@ def test_the_figures_add_up(here):
         )
 
 
+def test_a_flag_that_the_model_does_not_use_is_named_once(here):
+    done = bench(here, "--jobs", 3, "--max-tokens", 1, "--cache-mode", "dual")
+    assert (done.returncode, done.stderr) == (0, "--cache-mode has no effect on this model.\n")
+
+
 def test_percentiles_are_by_nearest_rank():
     samples = [Sample(1, 6, 4, None, n, 10 * n) for n in range(200, 0, -1)]
     report = summarise(samples, [], seconds=8)

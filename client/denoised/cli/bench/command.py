@@ -11,10 +11,10 @@ import typer
 from pydantic import BaseModel, Field, model_validator
 
 from denoised.cli.errors import CommandError, UsageError
-from denoised.cli.flags import Flags
+from denoised.cli.flags import Flags, flag_of
 from denoised.cli.prompts import PromptForm
 from denoised.cli.sampling import Sampling
-from denoised.cli.screen import count
+from denoised.cli.screen import count, note
 from denoised.cli.session import Where, run_with
 from denoised.client import AsyncClient, ModelInfo
 
@@ -73,6 +73,8 @@ def bench(
         prompts = _prompts(lines, load.prompt_tokens, status.model)
         traffic = Traffic(client, prompts, options, load.timeout)
         seconds = await traffic.run(load.jobs, load.concurrency, load.rate)
+        for name in sorted(traffic.ignored):
+            note(f"{flag_of(name)} has no effect on this model.", "yellow")
         return {
             "queue": status.queue,
             "model": status.model.name,

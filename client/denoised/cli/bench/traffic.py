@@ -48,6 +48,7 @@ class Traffic:
     ) -> None:
         self.samples: list[Sample] = []
         self.failures: list[Failure] = []
+        self.ignored: set[str] = set()  # parameters that the model does not use
         self._client, self._prompts, self._options = client, prompts, options
         self._timeout_s = timeout_s
         self._open: set[AsyncJob] = set()
@@ -119,6 +120,7 @@ class Traffic:
         if isinstance(event, Error):
             return Failure(event.code, event.message)
         assert isinstance(event, Reply)
+        self.ignored.update(event.warnings)
         if event.finish_reason == "aborted":
             return Failure("aborted", "Someone aborted it.")
         prompt_tokens = event.usage.prompt_tokens if event.usage else 0
