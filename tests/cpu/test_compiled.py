@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from denoised.worker.kernels import int8, plain, probes
+from denoised.worker.kernels import instructions, int8, plain, probes
 from denoised.worker.kernels.choose import choose_backend
 from denoised.worker.kernels.experts import experts
 from denoised.worker.kernels.probes import HeadSizes, Sizes, relative_error
@@ -20,6 +20,14 @@ def test_every_form_passes_its_check(kind, dtype):
     checks = choose_backend("cpu", dtype).checks
     assert [check for check in checks.values() if check.failure] == []
     assert checks["attend"].form == checks["int8_experts"].form == f"c-{kind.name}"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_another_processor_without_onednn_tries_no_tuned_form(monkeypatch, dtype):
+    monkeypatch.setattr(instructions, "detect", lambda: None)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    checks = choose_backend("cpu", dtype).checks.values()
+    assert {(check.form, check.failure) for check in checks} == {("plain", None)}
 
 
 def shapes():

@@ -39,9 +39,7 @@ def choose_backend(device_name: str, dtype_name: str) -> Backend:
     device = choose_device(device_name)
     dtype = choose_dtype(dtype_name, device)
     if device.type == "cpu":
-        # Our matmul widens bfloat16, so oneDNN's is faster where the CPU need not.
-        native = dtype == torch.bfloat16 and cpu.has_bfloat16()
-        return _checked(cpu.forms() | (cpu.onednn_forms() if native else {}), device, dtype)
+        return _checked(_cpu_forms(dtype), device, dtype)
     torch.cuda.set_device(device)
     if torch.cuda.get_device_capability(device) < (8, 0) or not find_spec("triton"):
         logger().warning(
@@ -70,6 +68,18 @@ def use_int8(backend: Backend) -> None:
         kernels = replace(kernels, **{operation: getattr(kernels, rounded)})
         checks[operation] = replace(checks[rounded], form=f"int8, {checks[rounded].form}")
     backend.kernels = kernels
+
+
+def _cpu_forms(dtype: torch.dtype) -> dict[str, tuple[str, Any]]:
+    forms, onednn = cpu.forms(), cpu.onednn_forms()
+    if not cpu.has_onednn(dtype):
+        return {
+            operation: (name, form)
+            for operation, (name, form) in forms.items()
+            if not (operation in onednn and name.startswith("onednn"))
+        }
+    # Our matmul widens bfloat16, so oneDNN's is faster where the CPU need not.
+    return forms | onednn if dtype == torch.bfloat16 and cpu.has_bfloat16() else forms
 
 
 def _checked(

@@ -40,6 +40,13 @@ def onednn_forms() -> dict[str, tuple[str, Any]]:
     }
 
 
+def has_onednn(dtype: torch.dtype) -> bool:
+    """torch may be built without oneDNN, which also has no bfloat16 for AVX2."""
+    return torch.backends.mkldnn.is_available() and (
+        dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    )
+
+
 def has_bfloat16() -> bool:
     """Whether the CPU multiplies bfloat16 itself. Emulated, it is far slower than float32."""
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
