@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 
 from denoised.worker.card import TokenizerFiles
-from denoised.worker.decoding.grammar import compiler, matcher
+from denoised.worker.decoding.grammar import compiler, lexicon, matcher
 from denoised.worker.engine.core import Core
 from tests.engine import kinds
 from tests.engine.kinds import PROMPT
@@ -70,6 +70,17 @@ def test_a_tokenizer_that_cannot_be_read_as_bytes_is_unsupported():
     for files in (None, TokenizerFiles(pieces.to_str(), None, {})):
         other = Core(replace(core.card, tokenizer=files), core.scheduler, core.runner)
         assert beside_a_plain_job(other, grammar='start: "a"').code == "unsupported"
+
+
+def test_a_vocabulary_that_the_library_fails_on_does_not_stop_a_worker(monkeypatch):
+    def panic(*_, **__):
+        raise BaseException("index out of bounds")
+
+    monkeypatch.setattr(lexicon, "LLTokenizer", panic)
+    known = kinds.core_of("sdar")
+    core = Core(known.card, known.scheduler, known.runner)
+    core.compiler.prepare()
+    assert beside_a_plain_job(core, grammar='start: "a"').code == "unsupported"
 
 
 def test_a_grammar_is_compiled_once(monkeypatch):

@@ -24,6 +24,6 @@ class JobError(Exception):
         self.prompt_tokens = prompt_tokens
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """A library's error, short enough to stand as the cause in a message of ours."""
     return (str(error).strip() or repr(error)).splitlines()[0]

@@ -19,7 +19,9 @@ class Lexicon:
         try:
             wrapper = TokenizerWrapper(_PlainText(card, card.tokenizer.json))
             self.tokenizer = LLTokenizer(wrapper)
-        except ValueError as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # even a panic in Rust: the model still serves other jobs
             raise _unsupported(card, f"{first_line(error):.200}") from None
         self._vocab_size = card.vocab_size
         self.words = -(-card.vocab_size // 64)  # of a mask
