@@ -57,7 +57,7 @@ def predict(core, ids, seed):
 
 def measure(model, forms, passages):
     def load(form):
-        return load_core(EngineOptions(model=model, device="cpu", kv_tokens=1024, **FORMS[form]))
+        return load_core(EngineOptions(model=model, device="cpu", max_batch=1, **FORMS[form]))
 
     reference, others = load("float32"), {form: load(form) for form in forms}
     sums, count = {form: torch.zeros(3, dtype=torch.float64) for form in forms}, 0
@@ -77,13 +77,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--forms", nargs="+", default=list(FORMS)[1:], choices=list(FORMS)[1:])
-    parser.add_argument("--passages", type=int, default=32, help=f"of {LENGTH} tokens")
+    parser.add_argument("--passages", type=int, default=16, help=f"of {LENGTH} tokens")
     args = parser.parse_args()
     for model in args.models:
         for form, found in measure(model, args.forms, args.passages).items():
             print(
                 f"{model}, {instructions.detect().name}, {form}, {found.tokens} tokens: top-1 "
-                f"{found.agreement:.1%}, KL {found.kl:.4f}, perplexity {found.perplexity - 1:+.2%}"
+                f"{found.agreement:.1%}, KL {found.kl:.4f}, perplexity {found.perplexity - 1:+.2%}",
+                flush=True,
             )
 
 
