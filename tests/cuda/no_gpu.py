@@ -33,7 +33,7 @@ from denoised.worker.engine.scheduler import Scheduler
 from denoised.worker.kernels import backend as backends
 from denoised.worker.kernels import cpu, cuda, fp8, probes
 from denoised.worker.kernels.backend import Backend, Check
-from denoised.worker.kernels.cuda import attention, experts, overlap, scaled
+from denoised.worker.kernels.cuda import attention, experts, scaled
 from denoised.worker.kernels.set import Kernels
 from denoised.worker.models.load import load_model
 from denoised.worker.models.shards import Shards
@@ -64,7 +64,6 @@ def compile_instead_of_launching(capability):
     compiled = {}
     triton.runtime.driver.set_active(Driver(capability))
     attention.shared_memory = experts.shared_memory = lambda _: SHARED_MEMORY[capability]
-    overlap._is_able = lambda _: capability >= 90
 
     def launcher(function, grid):
         def launch(*args, **kwargs):

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from denoised.worker.kernels.plain import Activation, GatingLinear
-from denoised.worker.kernels.streams import beside
 from denoised.worker.models.architecture import Mixture
 from denoised.worker.models.matrices import load_experts, load_linear
 from denoised.worker.models.weights import Weights
@@ -42,9 +41,8 @@ class RoutedMlp:
             self._shared = Mlp(weights, f"{name}.shared_experts", mixture.shared_width)
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        if (shared := self._shared) is None:
-            return self._routed(x)
-        return torch.add(*beside(x.device, lambda: self._routed(x), lambda: shared(x, adapters)))
+        output = self._routed(x)
+        return output if self._shared is None else output + self._shared(x, adapters)
 
     def _routed(self, x: Tensor) -> Tensor:
         logits, mixture = F.linear(x.float(), self._router), self._mixture

@@ -1,13 +1,10 @@
 """What DiffusionGemma adds to the transformer: its own layer, and self-conditioning."""
 
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from denoised.worker.kernels.batch import Batch
-from denoised.worker.kernels.streams import beside
 from denoised.worker.models.feedforward import Mlp
 from denoised.worker.models.layer import Attention, Norm
 from denoised.worker.models.matrices import load_experts
@@ -37,9 +34,7 @@ class GemmaLayer:
         x, normed = self._attention_norm.of_sum(x, delta)
         attended = self._attended_norm(self._attention(normed, cache, batch, rows))
         x, normed = self._mlp_norm.of_sum(x[rows], attended)
-        routed, dense = beside(
-            x.device, partial(self._experts, x), partial(self._mlp, normed, batch.adapters_at(rows))
-        )
+        dense, routed = self._mlp(normed, batch.adapters_at(rows)), self._experts(x)
         roles = batch.roles[rows]
         return self._blend(x, dense, routed, self._norms, self._scalars, roles, self._eps), None
 

@@ -15,7 +15,6 @@ from torch import Tensor
 from denoised.worker.kernels.attention import rotation
 from denoised.worker.kernels.batch import FEW_QUERIES, PAGE, TILE, Batch, Heads
 from denoised.worker.kernels.cuda.device import shared_memory
-from denoised.worker.kernels.cuda.overlap import await_inputs, early
 
 _PAGE = tl.constexpr(PAGE)
 _PROGRAMS = 1024  # enough to fill a device; more tiles than that are taken in turn
@@ -68,10 +67,8 @@ def _prepare(
     GROUP_BLOCK: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """One row's key head, its value head, and the query heads that read them."""
-    await_inputs(EARLY)
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     fused += row * (KEYS * (GROUP + 1 + HAS_VALUES) * SIZE)
     cosines, sines = cosines + row * PAIRS, sines + row * PAIRS
@@ -114,10 +111,8 @@ def _attend(
     BLOCK: tl.constexpr,
     QUERY_BLOCK: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """Online softmax. The query heads that share a key head are stacked, to read it once."""
-    await_inputs(EARLY)
     first_query, head = tl.program_id(0) * QUERY_BLOCK, tl.program_id(1)
     stacked, columns = first_query + tl.arange(0, QUERY_BLOCK), tl.arange(0, BLOCK)[None, :]
     inside = columns < SIZE
@@ -172,7 +167,6 @@ def attend(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
         GROUP_BLOCK=group_block,
         num_warps=min(4, max(1, group_block * block // 256)),
         **shape,
-        **early(qkv),
     )
     tuning = _tuning(rows * heads.queries, block, qkv)
     parts = triton.cdiv(min(rows, TILE) * group, tuning["QUERY_BLOCK"])
@@ -183,7 +177,6 @@ def attend(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
         SCALE=heads.scale * math.log2(math.e),
         WINDOW=heads.window,
         **shape,
-        **early(qkv),
         **tuning,
     )
     return out

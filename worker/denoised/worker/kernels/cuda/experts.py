@@ -10,7 +10,6 @@ import triton.language as tl
 from torch import Tensor
 
 from denoised.worker.kernels.cuda.device import shared_memory
-from denoised.worker.kernels.cuda.overlap import await_inputs, early
 from denoised.worker.kernels.cuda.routing import add_up
 from denoised.worker.kernels.cuda.rowwise import activate
 from denoised.worker.kernels.cuda.scaled import quantize
@@ -26,10 +25,8 @@ def _group(
     counts: tl.tensor,
     pairs: tl.tensor,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """Sort the (row, choice) pairs by expert. Each program places one expert's."""
-    await_inputs(EARLY)
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     first = 0
     for start in range(0, pairs, BLOCK):
@@ -62,13 +59,11 @@ def _multiply(
     PAIR_BLOCK: tl.constexpr,
     OUTPUT_BLOCK: tl.constexpr,
     INPUT_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """One tile of one expert's pairs. With no `shares` this is gate and up, else down.
 
     The weights are the left operand, so that a handful of pairs still fills the matrix unit.
     """
-    await_inputs(EARLY)
     GATED: tl.constexpr = shares is None
     columns: tl.constexpr = (OUTPUTS + OUTPUT_BLOCK - 1) // OUTPUT_BLOCK
     tile, column = tl.program_id(0) // columns, tl.program_id(0) % columns
@@ -118,7 +113,7 @@ def experts(gate_up: Tensor | Scaled, down: Tensor | Scaled, activation: Activat
     def run(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         pairs = chosen.numel()
         order, counts = (x.new_empty(size, dtype=torch.int32) for size in (pairs, count))
-        _group[(count,)](chosen, order, counts, pairs, 2048, num_warps=8, **early(x))
+        _group[(count,)](chosen, order, counts, pairs, 2048, num_warps=8)
 
         def multiply(
             x: Tensor, weight: Tensor | Scaled, size: int, shares: Tensor | None
@@ -141,7 +136,6 @@ def experts(gate_up: Tensor | Scaled, down: Tensor | Scaled, activation: Activat
                 OUTPUTS=size,
                 INPUTS=x.shape[1],
                 **tuning,
-                **early(x),
             )
             return out
 

@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from denoised.worker.kernels.cuda.overlap import await_inputs, early
 from denoised.worker.kernels.cuda.rowwise import normed, row_block
 
 
@@ -19,9 +18,7 @@ def _route(
     RENORMALISE: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     row, experts = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     values = tl.load(logits + row * SIZE + experts, experts < SIZE, -float("inf")).to(tl.float32)
     # Even a row of NaN must choose real and distinct experts.
@@ -45,9 +42,7 @@ def _add_up(
     COUNT: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for part in tl.static_range(COUNT):
@@ -67,9 +62,7 @@ def _blend(
     EPS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     at, inside = row * SIZE + columns, columns < SIZE
     x = tl.load(xs + at, inside, 0).to(tl.float32)
@@ -86,9 +79,7 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     rows, experts = logits.shape
     chosen, shares = (logits.new_empty(rows, count, dtype=t) for t in (torch.long, torch.float32))
-    _route[(rows,)](
-        logits, scales, chosen, shares, count, renormalise, **row_block(experts), **early(logits)
-    )
+    _route[(rows,)](logits, scales, chosen, shares, count, renormalise, **row_block(experts))
     return chosen, shares
 
 
@@ -96,7 +87,7 @@ def add_up(parts: Tensor) -> Tensor:
     """[rows, count, size] to [rows, size]."""
     rows, count, size = parts.shape
     out = parts.new_empty(rows, size)
-    _add_up[rows, triton.cdiv(size, 1024)](parts, out, count, size, 1024, **early(parts))
+    _add_up[rows, triton.cdiv(size, 1024)](parts, out, count, size, 1024)
     return out
 
 
@@ -110,7 +101,5 @@ def blend(
     eps: float,
 ) -> Tensor:
     out = torch.empty_like(x)
-    _blend[(len(x),)](
-        x, dense, routed, weights, scalars, roles, out, eps, **row_block(x.shape[1]), **early(x)
-    )
+    _blend[(len(x),)](x, dense, routed, weights, scalars, roles, out, eps, **row_block(x.shape[1]))
     return out

@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from denoised.worker.kernels.cuda.overlap import await_inputs, early
 from denoised.worker.kernels.plain import Activation
 
 
@@ -40,9 +39,7 @@ def _norm(
     EPS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     columns = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
     x = tl.load(xs + at, inside, 0).to(tl.float32)
@@ -60,9 +57,7 @@ def _gate(
     GELU: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gates = tl.load(xs + row * 2 * WIDTH + columns, columns < WIDTH).to(tl.float32)
     ups = tl.load(xs + (row * 2 + 1) * WIDTH + columns, columns < WIDTH).to(tl.float32)
@@ -81,9 +76,7 @@ def add_norm(x: Tensor, delta: Tensor, weight: Tensor, eps: float) -> tuple[Tens
 def gate(gate_up: Tensor, activation: Activation) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _gate[rows, triton.cdiv(width, 1024)](
-        gate_up, out, activation == "gelu", width, 1024, **early(out)
-    )
+    _gate[rows, triton.cdiv(width, 1024)](gate_up, out, activation == "gelu", width, 1024)
     return out
 
 
@@ -97,5 +90,5 @@ def _run_norm(
     x: Tensor, delta: Tensor | None, weight: Tensor | None, total: Tensor | None, eps: float
 ) -> Tensor:
     out = torch.empty_like(x)
-    _norm[(len(x),)](x, delta, weight, total, out, eps, **row_block(x.shape[1]), **early(x))
+    _norm[(len(x),)](x, delta, weight, total, out, eps, **row_block(x.shape[1]))
     return out

@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from denoised.worker.kernels.cuda.overlap import await_inputs, early
 from denoised.worker.kernels.cuda.rowwise import row_block
 from denoised.worker.kernels.fp8 import FP8, LARGEST, SMALLEST_SCALE, Scaled
 from denoised.worker.kernels.plain import Linear
@@ -20,9 +19,7 @@ def _quantize(
     scales: tl.tensor,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     x = tl.load(xs + row * SIZE + columns, columns < SIZE, 0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(x)) / _LARGEST, _SMALLEST_SCALE)
@@ -32,7 +29,7 @@ def _quantize(
 
 def quantize(x: Tensor) -> Scaled:
     rounded = Scaled(torch.empty_like(x, dtype=FP8), x.new_empty(len(x), 1, dtype=torch.float32))
-    _quantize[(len(x),)](x, rounded.values, rounded.scales, **row_block(x.shape[1]), **early(x))
+    _quantize[(len(x),)](x, rounded.values, rounded.scales, **row_block(x.shape[1]))
     return rounded
 
 
