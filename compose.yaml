@@ -26,13 +26,13 @@ x-worker-environment: &worker-environment
 
 services:
   server:
-    image: valkey/valkey:9
-    command: [valkey-server, --appendonly, "yes", --save, "", --maxmemory-policy, noeviction]
+    image: redis:8.8  # it recovers cleanly from a torn append-only file: see docs/faults.md
+    command: [redis-server, --appendonly, "yes", --save, "", --maxmemory-policy, noeviction]
     restart: unless-stopped
     ports: ["127.0.0.1:6379:6379"]  # it has no password, so it is for this machine only
     volumes: [queue:/data]
     healthcheck:
-      test: [CMD-SHELL, "valkey-cli ping | grep -q PONG"]
+      test: [CMD-SHELL, "redis-cli ping | grep -q PONG"]
       interval: 2s
       timeout: 2s
       start_period: 5m  # while it replays its append-only file

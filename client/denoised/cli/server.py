@@ -42,22 +42,26 @@ def private_server(folder: Path) -> Iterator[Process]:
     arguments = [part for name, value in options.items() for part in (f"--{name}", value)]
     with _sole_use(folder), child([program, *arguments], log, grace_s=30) as process:
         # No deadline: replaying a large append-only file takes as long as it takes.
-        while not _answers(folder):
+        while _ask(folder, b"PING") != b"+PONG\r\n":
             if process.poll() is not None:
                 raise CommandError(f"{program} did not start: {last_words(log)}\nSee {log}.")
+            time.sleep(0.02)
+        # After a kill, some servers leave half a script in the file and replay it next time.
+        _ask(folder, b"BGREWRITEAOF")
+        while b"aof_rewrite_in_progress:1" in _ask(folder, b"INFO persistence"):
             time.sleep(0.02)
         yield process
 
 
-def _answers(folder: Path) -> bool:
+def _ask(folder: Path, command: bytes) -> bytes:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(5)
         try:
             connection.connect(str(private_socket(folder)))
-            connection.sendall(b"PING\r\n")
-            return connection.recv(256) == b"+PONG\r\n"
+            connection.sendall(command + b"\r\n")
+            return connection.recv(4096)
         except OSError:
-            return False
+            return b""
 
 
 @contextmanager
