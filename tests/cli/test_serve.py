@@ -13,6 +13,7 @@ from denoised.client import AsyncClient, Client
 from denoised.protocol.place import Place, is_running, private_url
 from tests.cli.shell import alive
 from tests.support.waiting import wait_for
+from tests.support.workers import command_line
 
 
 @pytest.fixture
@@ -107,7 +108,7 @@ def test_nothing_outlives_serve(local, masked_model, number):
     if number == signal.SIGKILL and sys.platform != "linux":
         pytest.skip("only Linux tells a child that its parent has died")
     serving = local.start("serve", "--model", masked_model)
-    wait_for(lambda: any("engine" in str(child.cmdline()) for child in serving.descendants()))
+    wait_for(lambda: any("engine" in command_line(child) for child in serving.descendants()))
     children = serving.descendants()
     serving.process.send_signal(number)
     assert serving.wait() == (0 if number == signal.SIGHUP else -number)

@@ -19,6 +19,7 @@ from denoised.protocol.place import private_url
 from tests.cli.shell import alive
 from tests.support.scripted import STALL_AFTER, letters
 from tests.support.waiting import wait_for
+from tests.support.workers import command_line
 
 # The real command, with an engine that costs nothing.
 SCRIPTED = """
@@ -64,7 +65,7 @@ def test_it_runs_a_server_two_workers_and_the_gateway(serve, shell):
         assert json.load(response)["choices"][0]["text"] == letters(5)
 
     children = serving.descendants()
-    assert not any("sesame" in str(child.cmdline()) for child in children)
+    assert not any("sesame" in command_line(child) for child in children)
     serving.process.send_signal(signal.SIGINT)
     assert serving.wait() == 0
     assert alive(children) == []
@@ -87,7 +88,7 @@ def test_default_ports_that_are_taken_give_way_and_an_unasked_gateways_death_is_
     with urlopen(f"{ready['url']}/health") as response:
         assert response.status == 200
 
-    (gateway,) = [child for child in serving.descendants() if "sidecar" in str(child.cmdline())]
+    (gateway,) = [child for child in serving.descendants() if "sidecar" in command_line(child)]
     gateway.kill()
     serving.wait_until_it_says("The gateway stopped. It died of signal 9. The workers go on")
     serving.process.terminate()

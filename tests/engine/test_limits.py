@@ -245,5 +245,5 @@ def test_a_length_error_counts_the_suffix_as_prompt():
 
 
 def test_a_misspelt_default_is_named():
-    with pytest.raises(LoadError, match="temprature: there is no such parameter"):
+    with pytest.raises(LoadError, match="temprature is not a known parameter"):
         cores.load(**golden.options("llada"), defaults={"temprature": 0})

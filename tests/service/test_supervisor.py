@@ -16,7 +16,7 @@ from denoised.worker.service.settings import WorkerSettings
 from tests.support.scrape import Port
 from tests.support.scripted import STALL_AFTER, letters
 from tests.support.waiting import wait_for
-from tests.support.workers import has_ended
+from tests.support.workers import command_line, has_ended
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_each_gpu_has_a_worker_and_signals_are_passed_on(supervise, client, redi
     assert not any(
         "torch" in area.path for area in psutil.Process(supervisor.process.pid).memory_maps()
     )
-    assert not any(redis_url in str(process.cmdline()) for process in family(supervisor))
+    assert not any(redis_url in command_line(process) for process in family(supervisor))
 
     job = stalled(client)
     # As a service manager does. It is one signal, though each worker hears of it twice.

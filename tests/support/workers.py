@@ -106,3 +106,11 @@ class Fleet:
         if wait:
             worker.wait_until_ready()
         return worker
+
+
+def command_line(process: psutil.Process) -> str:
+    """Empty if it has ended, as a short-lived child may have since it was listed."""
+    try:
+        return " ".join(process.cmdline())
+    except psutil.NoSuchProcess:
+        return ""
