@@ -15,10 +15,12 @@ DEFAULTS = {"max_batch": 64, "log_level": "info", "stream": True}
 SETTINGS = {
     "denoised": [*({"max_batch": count} for count in (64, 256, 1024)), DEFAULTS],
     "streams": [{"count": 256}],
-    "arq": [{"max_jobs": count} for count in (16, 64, 256)],
-    "streaq": [{"concurrency": count} for count in (16, 64, 256)],
+    "arq": [{"max_jobs": count} for count in (16, 64, 256, 1024)],
+    "streaq": [{"concurrency": count} for count in (16, 64, 256, 1024)],
     "taskiq": [
-        {"broker": broker, "tasks": count} for broker in ("stream", "list") for count in (32, 256)
+        {"broker": broker, "tasks": count}
+        for broker in ("stream", "list")
+        for count in (32, 256, 1024)
     ],
 }
 FIGURES = {
