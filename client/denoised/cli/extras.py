@@ -31,7 +31,9 @@ def install_line(extra: str, origin_json: str | None) -> str:
         return shlex.join([*pip, f".[{extra}]"]) + "  # in a clone of Denoised"
     origin = json.loads(origin_json)
     if vcs := origin.get("vcs_info"):
-        source = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+        # Older pips refuse a repository's URL that has no host.
+        place = origin["url"].replace("file:///", "file://localhost/", 1)
+        source = f"{vcs['vcs']}+{place}@{vcs['commit_id']}"
         return shlex.join([*pip, f"denoised[{extra}] @ {source}"])
     url = urlsplit(origin["url"])
     if url.scheme != "file":
