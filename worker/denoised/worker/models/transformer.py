@@ -11,7 +11,7 @@ from denoised.worker.models.lora import LowRank, Projection
 from denoised.worker.models.weights import Weights
 
 _ALL = slice(None)
-_LARGEST_COPY = 0.2  # of the weights
+_LARGEST_COPY = 0.15  # of the weights
 
 
 class Transformer:
