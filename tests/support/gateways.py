@@ -1,6 +1,5 @@
 """Real gateway processes, and the workers behind them."""
 
-import json
 import os
 import signal
 import subprocess
@@ -12,7 +11,7 @@ from typing import Any, Self
 
 from denoised.client import Client
 from tests.support.waiting import wait_for
-from tests.support.workers import SCRIPTED, Fleet, WorkerProcess
+from tests.support.workers import SCRIPTED, Fleet, WorkerProcess, records_of
 
 
 class GatewayProcess:
@@ -45,8 +44,7 @@ class GatewayProcess:
         return self._log.read_text()
 
     def logged(self, event: str) -> list[dict[str, Any]]:
-        lines = [line for line in self.output.splitlines(True) if line[0] + line[-2:] == "{}\n"]
-        return [record for record in map(json.loads, lines) if record["event"] == event]
+        return records_of(self.output, event)
 
     def _ready(self) -> dict[str, Any]:
         wait_for(lambda: self.process.poll() is not None or self.logged("gateway ready"), 120)

@@ -28,6 +28,11 @@ def has_ended(process: psutil.Process) -> bool:
         return True
 
 
+def records_of(log: str, event: str) -> list[dict[str, Any]]:
+    lines = [line for line in log.splitlines(True) if line[0] + line[-2:] == "{}\n"]
+    return [record for record in map(json.loads, lines) if record["event"] == event]
+
+
 class WorkerProcess:
     def __init__(self, name: str, module: str, variables: dict[str, str], folder: Path) -> None:
         self.name = name
@@ -49,8 +54,7 @@ class WorkerProcess:
         return self._log.read_text()
 
     def logged(self, event: str) -> list[dict[str, Any]]:
-        lines = [line for line in self.output.splitlines(True) if line[0] + line[-2:] == "{}\n"]
-        return [record for record in map(json.loads, lines) if record["event"] == event]
+        return records_of(self.output, event)
 
     def wait_until_ready(self) -> None:
         wait_for(lambda: self.process.poll() is not None or self.logged("worker ready"), 240)

@@ -35,7 +35,7 @@ class Encoder:
         kernels: Kernels,
         device: torch.device,
         dtype: torch.dtype,
-        adapters: Sequence[Adapter] = (),
+        adapters: Sequence[Adapter],
     ) -> None:
         with quiet_transformers():
             model = self._model = _load(path, source, device, dtype)

@@ -102,7 +102,7 @@ class Adapter:
         return value
 
 
-def read_adapters(entries: Iterable[str], served_name: str | None = None) -> list[Adapter]:
+def read_adapters(entries: Iterable[str], served_name: str) -> list[Adapter]:
     """From the operator's NAME=PATH entries."""
     adapters = [Adapter(*entry.split("=", 1)) for entry in entries]
     for adapter in adapters:

@@ -1,7 +1,6 @@
 """The service's end of the engine process."""
 
 import asyncio
-import pickle
 import signal
 import socket
 import sys
@@ -12,7 +11,7 @@ from denoised.worker.card import ModelCard
 from denoised.worker.errors import LoadError
 from denoised.worker.messages import Request, StepReport
 from denoised.worker.service.errors import EngineFailure
-from denoised.worker.service.pipe import HEADER, AbortJob, DropJob, Load, LoadFailed, frame
+from denoised.worker.service.pipe import AbortJob, DropJob, Load, LoadFailed, frame, read_frame
 
 ENGINE_MODULE = "denoised.worker.engine.process"
 
@@ -64,8 +63,7 @@ class EngineChild:
 
     async def _receive(self) -> object:
         try:
-            (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
-            return pickle.loads(await self._reader.readexactly(size))
+            return await read_frame(self._reader)
         except (asyncio.IncompleteReadError, OSError):
             raise EngineFailure(_obituary(await self._process.wait())) from None
 

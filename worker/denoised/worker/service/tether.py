@@ -4,12 +4,11 @@ The settings travel this way, so no credential shows in a command line.
 """
 
 import asyncio
-import pickle
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from denoised.worker.service.pipe import HEADER
+from denoised.worker.service.pipe import read_frame
 from denoised.worker.service.settings import WorkerSettings
 
 
@@ -42,5 +41,4 @@ async def messages(reader: asyncio.StreamReader) -> AsyncIterator[object]:
     """Until the other end has gone."""
     with suppress(asyncio.IncompleteReadError, OSError):
         while True:
-            (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
-            yield pickle.loads(await reader.readexactly(size))
+            yield await read_frame(reader)
