@@ -1,7 +1,9 @@
 """What the rest of the system knows about a loaded model, with no torch and no model files."""
 
 import hashlib
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 Strategy = Literal["full", "block", "canvas", "draft"]
@@ -52,6 +54,31 @@ class ModelCard:
     operator_defaults: dict[str, Any] = field(default_factory=dict)
     kernels: dict[str, str] = field(default_factory=dict)  # operation -> the form chosen
     adapters: dict[str, str] = field(default_factory=dict)  # LoRA: name -> a hash of its weights
+    quantize: str = "none"
+    config_hash: str = ""
+
+    @cached_property
+    def setup(self) -> dict[str, str]:
+        """What shapes results besides the weights. The context is left out: it follows memory."""
+        defaults = json.dumps(self.operator_defaults, sort_keys=True, default=repr)
+        return {
+            "dtype": self.dtype,
+            "quantize": self.quantize,
+            "defaults": defaults if len(defaults) <= 200 else short_hash(self.operator_defaults),
+            "family": self.family,
+            "config": short_hash([self.config_hash, self.family_defaults]),
+            "tokenizer": short_hash(self.tokenizer and asdict(self.tokenizer)),
+            "mask_token_id": str(self.mask_id),
+            "eos_token_id": str(sorted(self.end_ids)),
+            "default_max_tokens": str(self.default_max_tokens),
+            "max_output_tokens": str(self.max_output_tokens),
+            "tool_call_parser": self.tool_call_parser,
+            "reasoning_parser": self.reasoning_parser,
+        }
+
+    @cached_property
+    def setup_hash(self) -> str:
+        return short_hash(self.setup)
 
     def fingerprint_with(self, adapter: str | None) -> str:
         """Of the weights that a job runs on. Adapters that it does not use play no part."""
@@ -59,3 +86,8 @@ class ModelCard:
             return self.fingerprint
         both = f"{self.fingerprint} {self.adapters[adapter]}"
         return hashlib.sha256(both.encode()).hexdigest()[: len(self.fingerprint)]
+
+
+def short_hash(value: Any) -> str:
+    text = json.dumps(value, sort_keys=True, default=repr)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -49,6 +49,7 @@ class Header:
 
     def reply_fields(self) -> dict[str, Any]:
         fields = self._identity | ({} if self._command.stream else self._echo())
+        fields["setup_hash"] = self._host.card.setup_hash
         if self._command.return_settings:
             fields["settings"] = self._plan.settings(self._host.card.rules)
         return fields
