@@ -11,7 +11,7 @@ from denoised.worker.engine.load import load_core
 from denoised.worker.kernels.batch import PAGE, Segment
 from denoised.worker.messages import Ending, Failure, Request
 from denoised.worker.options import EngineOptions
-from denoised.worker.plan import resolve
+from denoised.worker.resolve import resolve
 
 _REQUEST_FIELDS = ("grammar", "reasoning", "deadline_s", "prompt_scored")
 

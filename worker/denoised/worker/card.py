@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from denoised.protocol.sampling import SamplingParams
+
 Strategy = Literal["full", "block", "canvas", "draft"]
 ToolCallParser = Literal["auto", "none", "hermes", "llada2", "gemma"]
 ReasoningParser = Literal["auto", "none", "think", "gemma"]
@@ -56,6 +58,11 @@ class ModelCard:
     adapters: dict[str, str] = field(default_factory=dict)  # LoRA: name -> a hash of its weights
     quantize: str = "none"
     config_hash: str = ""
+
+    @cached_property
+    def operator_params(self) -> SamplingParams:
+        """`operator_defaults`, validated once and not for every job."""
+        return SamplingParams.model_validate(self.operator_defaults)
 
     @cached_property
     def setup(self) -> dict[str, str]:

@@ -8,15 +8,14 @@ from denoised.protocol.events import Delta
 from denoised.worker.card import ModelCard
 from denoised.worker.errors import JobError
 from denoised.worker.messages import Request
-from denoised.worker.plan import Plan, resolve
+from denoised.worker.plan import Plan
+from denoised.worker.resolve import resolve
 from denoised.worker.text.guide import Guidance, Guide
 from denoised.worker.text.header import Host
 from denoised.worker.text.prompt import Manner, Prompt, PromptBuilder
 from denoised.worker.text.speller import Speller
 from denoised.worker.text.transcript import Checkpoint, Transcript, created_s
 from denoised.worker.text.vocabulary import Vocabulary
-
-_NEED_TEXT = ("stop", "structured_outputs")
 
 
 class Frontend:
@@ -80,8 +79,6 @@ class Frontend:
             prompt = self._prompts.truncated(whole, keep if keep > 0 else self._fit(command, whole))
         sizes = len(prompt.ids), len(prompt.suffix)
         plan = resolve(command.sampling_params, self._card, command.rid, *sizes)
-        if self._card.tokenizer is None:
-            self._refuse_text_controls(plan)
         if chat is None:
             return prompt, plan, self._guide.for_prompt(command, plan)
         return prompt, plan, self._guide.for_chat(command, plan, whole.text or "", use, thinking)
@@ -89,7 +86,7 @@ class Frontend:
     def _setting(self, command: Generate, name: str) -> Any:
         """A parameter that shapes the prompt, and so is needed before there is a plan."""
         asked = getattr(command.sampling_params, name)
-        return self._card.operator_defaults.get(name) if asked is None else asked
+        return getattr(self._card.operator_params, name) if asked is None else asked
 
     def _fit(self, command: Generate, prompt: Prompt) -> int:
         """The longest prompt that leaves room for `max_tokens`.
@@ -108,12 +105,6 @@ class Frontend:
         elif card.rules.rounded:
             wanted += -wanted % plan.block_size
         return max(1, room - wanted)
-
-    def _refuse_text_controls(self, plan: Plan) -> None:
-        for name in _NEED_TEXT:
-            if getattr(plan, name):
-                message = f"{self._card.name} has no tokenizer, so it has no text for {name}."
-                raise JobError("unsupported", message, name)
 
     def _check_model(self, command: Generate) -> None:
         if command.model not in (None, self._card.name):
