@@ -1,9 +1,9 @@
 """FP8 weights, and the plain forms of the layers that use them.
 
-Weights have one scale an output, and activations one scale a row, found as they pass.
+Weights have one scale an output or one a block. Activations get one a row, as they pass.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -20,11 +20,21 @@ SMALLEST_SCALE = 1e-12
 @dataclass(frozen=True)
 class Scaled:
     values: Tensor  # FP8, [..., rows, columns]
-    scales: Tensor  # float32, [..., rows, 1]
+    scales: Tensor  # float32, [..., rows, 1], or one for each block
+    block: tuple[int, int] | None = None  # rows and columns. The kernels need whole rows of blocks
 
     def stacked(self, count: int) -> "Scaled":
         """As `count` equal matrices."""
-        return Scaled(self.values.unflatten(0, (count, -1)), self.scales.unflatten(0, (count, -1)))
+        values, scales = (each.unflatten(0, (count, -1)) for each in (self.values, self.scales))
+        return replace(self, values=values, scales=scales)
+
+    def widened(self) -> Tensor:
+        """What it stands for, in float32."""
+        scales = self.scales
+        for axis, size in zip((-2, -1), self.block or (), strict=False):
+            places = torch.arange(self.values.shape[axis], device=scales.device)
+            scales = scales.index_select(axis, places // size)
+        return self.values.float() * scales
 
 
 def quantize(x: Tensor) -> Scaled:
@@ -38,12 +48,12 @@ def linear(weight: Scaled, bias: Tensor | None) -> Linear:
 
 def experts(gate_up: Scaled, down: Scaled, activation: Activation) -> Experts:
     def each(stack: Scaled) -> list[Linear]:
-        return [linear(Scaled(*one), None) for one in zip(stack.values, stack.scales, strict=True)]
+        matrices = zip(stack.values, stack.scales, strict=True)
+        return [linear(Scaled(values, scales, stack.block), None) for values, scales in matrices]
 
     return grouped(each(gate_up), each(down), activation)
 
 
 def _multiply(x: Tensor, weight: Scaled, bias: Tensor | None) -> Tensor:
-    rounded = quantize(x)
-    product = rounded.values.float() @ weight.values.float().T * rounded.scales * weight.scales.T
+    product = quantize(x).widened() @ weight.widened().T
     return (product if bias is None else product + bias).to(x.dtype)

@@ -17,10 +17,10 @@ from denoised.worker.models.encoder_lora import AdapterSwitch
 from denoised.worker.models.peft import Adapter
 from denoised.worker.models.quiet import quiet_transformers
 from denoised.worker.models.shards import Source
+from denoised.worker.models.weights import LARGEST_COPY
 
 # Heads for other pretraining tasks, and index tables that older versions saved.
 _UNUSED = r"pooler|seq_relationship|sop_classifier|position_ids|token_type_ids"
-_LARGEST_COPY = 0.2  # of the weights: a larger tied head stays plain, as packing would copy it
 
 
 class Encoder:
@@ -113,7 +113,7 @@ def _check_report(report: dict[str, Any]) -> None:
 def _tune_linears(model: Any, kernels: Kernels) -> None:
     """Hand each linear layer's weight over to the tuned kernel, so that only one copy stays."""
     table = model.get_input_embeddings().weight
-    copy_is_small = table.numel() <= _LARGEST_COPY * model.num_parameters()
+    copy_is_small = table.numel() <= LARGEST_COPY * model.num_parameters()
     layers = [layer for layer in model.modules() if type(layer) is nn.Linear]
     weights = {layer: layer.weight for layer in layers}
     for layer in layers:

@@ -15,6 +15,7 @@ from denoised.worker.models.peft import Adapter
 from denoised.worker.models.quantization import Quantization
 from denoised.worker.models.shards import Source
 
+LARGEST_COPY = 0.15  # of the weights: a larger tied head is not packed, as that would copy it
 _WIDE = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -26,11 +27,10 @@ class Weights:
         kernels: Kernels,
         device: torch.device,
         dtype: torch.dtype,
-        quantization: Quantization | None = None,
-        adapters: list[Adapter] | None = None,
+        quantization: Quantization,
+        adapters: list[Adapter],
     ) -> None:
-        self.adapters = adapters or []
-        self.quantization = quantization or Quantization()
+        self.quantization, self.adapters = quantization, adapters
         self.network, self.kernels, self.device, self.dtype = network, kernels, device, dtype
         self._source = source
         self._unread = set(source.shapes)
