@@ -37,7 +37,7 @@ def _card(options: EngineOptions) -> ModelCard:
         family="scripted",
         fingerprint=options.family or "weights",
         device="cpu",
-        dtype="float32",
+        dtype="float32" if options.dtype == "auto" else options.dtype,
         vocab_size=len(_SPELLINGS),
         context_length=4096,
         mask_id=None,
@@ -47,6 +47,7 @@ def _card(options: EngineOptions) -> ModelCard:
         default_max_tokens=16,
         max_output_tokens=options.max_output_tokens,
         operator_defaults=options.defaults,
+        quantize=options.quantize,
     )
 
 

@@ -106,6 +106,7 @@ class Reply(Record):
     seed: int | None = added()
     worker: str | None = added()
     fingerprint: str | None = added()
+    setup_hash: str | None = added()
     settings: dict[str, Any] | None = added()
     timing: Timing | None = added()
     stop_sequence: str | None = added()

@@ -20,6 +20,8 @@ class WorkerInfo(_Info):
     tokens_per_s: float
     steps_per_s: float
     kv_used: float
+    setup: dict[str, str] = {}  # what shapes its results besides the weights
+    setup_hash: str | None = None  # as on its replies
 
 
 class ModelInfo(_Info):

@@ -98,6 +98,8 @@ class Member:
             tokens_per_s=tokens_per_s,
             steps_per_s=steps_per_s,
             kv_used=batch.meter.kv_used if batch.in_engine else 0.0,
+            setup=self._card.setup,
+            setup_hash=self._card.setup_hash,
         )
         return {
             "worker": self._link.worker_id,
