@@ -16,7 +16,6 @@ from denoised.client._parsed import Model, with_schema
 from denoised.client._status import Census, likely_cause, read_status
 from denoised.client._views import DeadLetter, Ended, OpenJob, QueueStatus
 from denoised.protocol.codec import too_large
-from denoised.protocol.keys import commands_pattern, queue_of
 from denoised.protocol.limits import MAX_COMMAND_BYTES, MAX_WAITING
 from denoised.protocol.streams import Entry
 
@@ -134,10 +133,9 @@ class AsyncClient:
 
     async def queues(self) -> list[str]:
         """The names of all queues under this key prefix."""
-        prefix = self._link.keys.prefix
-        keys = await self._link.scan(commands_pattern(prefix))
-        names = {queue_of(prefix, key.decode(errors="replace")) for key in keys}
-        return sorted(name for name in names if name)
+        names: set[str] = set()
+        await self._link.find_queues(names.add)
+        return sorted(names)
 
     async def _submit(self, rid: str, data: bytes) -> AsyncJob:
         # These limits hold until a worker has joined and published its own.

@@ -11,6 +11,7 @@ from denoised.client._errors import InvalidRequest, Overloaded, ServerError, Ser
 from denoised.client._pooler import Pooler
 from denoised.client._reader import Reader
 from denoised.protocol.faults import explain
+from denoised.protocol.keys import commands_pattern, queue_of
 from denoised.protocol.outage import ServerDown, ServerFault, persist
 from denoised.protocol.streams import Entry
 
@@ -70,8 +71,15 @@ class Link:
     async def call(self, *command: str | bytes | int) -> Any:
         return await self._persist(lambda: self._server.call(*command), math.inf)
 
-    async def scan(self, pattern: str) -> list[bytes]:
-        return await self._persist(lambda: self._server.scan(pattern), math.inf)
+    async def find_queues(self, on_name: Callable[[str], None]) -> None:
+        """Give each queue's name as it is found, perhaps twice. Raises if a shard is down."""
+
+        def on_key(key: bytes) -> None:
+            if name := queue_of(self.keys.prefix, key.decode(errors="replace")):
+                on_name(name)
+
+        pattern = commands_pattern(self.keys.prefix)
+        await self._persist(lambda: self._server.scan(pattern, on_key), math.inf)
 
     async def read(self, key: str, cursor: str, wait_s: float, deadline: float) -> list[Entry]:
         """Entries after the cursor, or none if `wait_s` or the deadline passes first."""

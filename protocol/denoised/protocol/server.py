@@ -1,7 +1,8 @@
 """One queue on its server, wherever that is now. Every call and Redis error passes through here."""
 
+import asyncio
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -53,10 +54,10 @@ class Server:
                 self.reached = True
                 return reply
 
-    async def scan(self, pattern: str) -> list[bytes]:
-        """The keys that match, on every shard."""
-        found: set[bytes] = set()
-        for node in await self._route.primaries():
+    async def scan(self, pattern: str, on_key: Callable[[bytes], None]) -> None:
+        """Give the keys that match, from all shards at once: one that is down hides no other's."""
+
+        async def search(node: Node) -> None:
             cursor = None
             while cursor != b"0":
                 command: Command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 2000)
@@ -65,8 +66,13 @@ class Server:
                 except (exceptions.RedisError, OSError) as error:
                     raise self._fault(error, node) from None
                 self.reached = True
-                found.update(keys)
-        return sorted(found)
+                for key in keys:
+                    on_key(key)
+
+        searches = map(search, await self._route.primaries())
+        for fault in await asyncio.gather(*searches, return_exceptions=True):
+            if fault:
+                raise fault
 
     async def run(self, script: str, /, **arguments: Any) -> Any:
         """Run `lua/<script>.lua`, which sees the arguments as the table `args`."""
