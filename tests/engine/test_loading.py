@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from denoised.protocol.sampling import SamplingParams
 from denoised.worker.models.config import Config
 from denoised.worker.models.families import FAMILIES, recognise
-from denoised.worker.plan import resolve
+from denoised.worker.resolve import resolve
 from tests.engine.folders import INDEX, change_tensors, config_of, copy_of, refusal, shard, write
 from tests.support import cores, golden, oracles
 

@@ -1,17 +1,14 @@
 """Putting an engine together from the operator's options."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
-from pydantic import ValidationError
 
 from denoised.protocol.cpus import usable_cpus
-from denoised.protocol.faults import explain
-from denoised.protocol.sampling import SamplingParams
 from denoised.worker.card import ModelCard
 from denoised.worker.decoding.decide import Decider
 from denoised.worker.decoding.draws import Draws
+from denoised.worker.defaults import validate_defaults
 from denoised.worker.engine.core import Core
 from denoised.worker.engine.graphs import GraphRunner
 from denoised.worker.engine.memory import pool_bytes
@@ -19,7 +16,7 @@ from denoised.worker.engine.pages import PagePool
 from denoised.worker.engine.runner import Runner
 from denoised.worker.engine.scheduler import Scheduler
 from denoised.worker.engine.trial import TRIAL_SLOTS, capture_checked, run_trial
-from denoised.worker.errors import JobError, LoadError
+from denoised.worker.errors import LoadError
 from denoised.worker.kernels import cpu
 from denoised.worker.kernels.backend import Backend
 from denoised.worker.kernels.batch import PAGE
@@ -29,14 +26,13 @@ from denoised.worker.models.load import Model, load_model
 from denoised.worker.models.shards import Source
 from denoised.worker.models.transformer import Transformer
 from denoised.worker.options import EngineOptions
-from denoised.worker.plan import resolve, used_by
 
 _STEP_ROWS = {"cpu": 1024, "cuda": 8192}
 
 
 def load_core(options: EngineOptions, source: Source | None = None) -> Core:
     """Raises LoadError."""
-    _validate_defaults(options.defaults)
+    validate_defaults(options.defaults)
     # torch's own choice is the host's physical cores, or OMP_NUM_THREADS.
     torch.set_num_threads(options.threads or min(torch.get_num_threads(), usable_cpus()))
     backend = choose_backend(options.device, options.dtype)
@@ -47,7 +43,6 @@ def load_core(options: EngineOptions, source: Source | None = None) -> Core:
         cpu.return_freed_memory()
     try:
         model, card = load_model(options, backend, source)
-        _check_defaults(card)
         runner = _runner(model, card, backend)
         pages = _allocate(runner, card, options, max_rows)
     except torch.OutOfMemoryError as error:
@@ -102,28 +97,6 @@ def _allocate(runner: Runner, card: ModelCard, options: EngineOptions, max_rows:
     pages = _pool_pages(options, model, card, runner.device)
     model.allocate((pages + 1) * PAGE)
     return pages
-
-
-def _validate_defaults(defaults: dict[str, Any]) -> None:
-    """What needs no model is checked first, as a load can take minutes."""
-    try:
-        SamplingParams.model_validate(defaults)
-    except ValidationError as error:
-        raise LoadError(f"--defaults: {explain(error, defaults).message}") from error
-
-
-def _check_defaults(card: ModelCard) -> None:
-    """Refuse at start-up what would otherwise refuse every job."""
-    try:
-        resolve(SamplingParams(), card, rid="", prompt_tokens=1)
-    except JobError as error:
-        raise LoadError(f"No job could run with these settings: {error.message}") from error
-    if idle := sorted(card.operator_defaults.keys() - set(used_by(card.rules))):
-        raise LoadError(f"--defaults: {idle[0]} has no effect on {card.family} models.")
-    if always := sorted(card.operator_defaults.keys() & {"temperature", "ignore_eos"}):
-        logger().warning(
-            "these defaults reach only commands that leave them out", parameters=always
-        )
 
 
 def _sequences(card: ModelCard) -> int:

@@ -1,6 +1,8 @@
 """From a name or a folder to a model on its device, and the card that describes it."""
 
+import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,8 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from denoised.protocol.sampling import SamplingParams
-from denoised.worker.card import ModelCard
+from denoised.worker.card import ModelCard, short_hash
+from denoised.worker.defaults import check_defaults
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.backend import Backend
 from denoised.worker.models.architecture import Architecture
@@ -44,27 +47,15 @@ def load_model(
     local = Path(options.model).expanduser()
     served_name = options.served_name or (local.resolve().name if local.is_dir() else options.model)
     adapters = read_adapters(options.lora, served_name)
-    if network is not None and backend.device.type == "cuda":
-        recheck_kernels(backend, network, quantization)
-        # The FP8 kernels may just have given way, and their plain forms are no way to serve.
-        network, quantization = _describe(family, config, options, backend)
-
-    def build(source: Source) -> Model:
-        kernels, device, dtype = backend.kernels, backend.device, backend.dtype
-        if network is not None:
-            weights = Weights(source, network, kernels, device, dtype, quantization, adapters)
-            return Transformer(weights)
-        return Encoder(folder.path, source, kernels, device, dtype, adapters)
-
-    model, fingerprint = (build(source), "unsaved") if source else _from_files(folder, build)
-    return model, ModelCard(
+    context = network.context_length if network else sys.maxsize  # an encoder tells once built
+    card = ModelCard(
         name=served_name,
         family=name,
-        fingerprint=fingerprint,
+        fingerprint="",
         device=str(backend.device),
         dtype=str(backend.dtype).removeprefix("torch."),
-        vocab_size=model.vocab_size,
-        context_length=min(model.context_length, options.max_model_len or model.context_length),
+        vocab_size=size,
+        context_length=min(context, options.max_model_len or context),
         mask_id=vocabulary.mask_id,
         end_ids=vocabulary.end_ids,
         rules=family.rules,
@@ -78,7 +69,25 @@ def load_model(
         family_defaults=defaults,
         operator_defaults=options.defaults,
         adapters={adapter.name: adapter.fingerprint for adapter in adapters},
+        quantize=options.quantize,
+        config_hash=short_hash(config.values),
     )
+    check_defaults(card)  # before the weights download or load
+    if network is not None and backend.device.type == "cuda":
+        recheck_kernels(backend, network, quantization)
+        # The FP8 kernels may just have given way, and their plain forms are no way to serve.
+        network, quantization = _describe(family, config, options, backend)
+
+    def build(source: Source) -> Model:
+        kernels, device, dtype = backend.kernels, backend.device, backend.dtype
+        if network is not None:
+            weights = Weights(source, network, kernels, device, dtype, quantization, adapters)
+            return Transformer(weights)
+        return Encoder(folder.path, source, kernels, device, dtype, adapters)
+
+    model, fingerprint = (build(source), "unsaved") if source else _from_files(folder, build)
+    context = min(card.context_length, model.context_length)
+    return model, replace(card, fingerprint=fingerprint, context_length=context)
 
 
 def _describe(
