@@ -304,3 +304,43 @@ def test_resuming_refuses_whatever_would_mix_two_kinds_of_result(here, start_wor
     output.unlink()
     here.output(*command, 4)
     assert [row["text"] for row in records(here)] == ["abcd"] * 2
+
+
+def test_workers_that_are_set_up_otherwise_write_no_row_until_it_is_allowed(here, start_worker):
+    first, second = start_worker(), start_worker(dtype="bfloat16")
+    write(here, "in.jsonl", ["a", "b"])
+    command = ("batch", "in.jsonl", "out.jsonl", "--max-tokens", 2)
+    here.output(*command)  # a fleet may be mixed from the start
+    stop(first)
+    here.output(*command)
+    stop(second)
+    start_worker(dtype="bfloat16", quantize="int8", defaults={"top_k": 3})
+    refused = here.run(*command)
+    assert refused.returncode == 1 and "Worker w2 is set up otherwise" in refused.stderr
+    assert 'with: quantize was none and is now int8; defaults was {} and is now {"top_k": 3}.' in (
+        refused.stderr
+    )
+    here.output(*command, "--allow-mixed")
+    here.output(*command)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("killed", [False, True])
+def test_no_row_comes_from_a_worker_of_another_setup_that_came_and_went(
+    shell, start_worker, client, killed
+):
+    worker = start_worker(drain_s=0)
+    write(shell, "in.jsonl", ["a", "wait"])
+    running = shell.start(*(command := ("batch", "in.jsonl", "out.jsonl")))
+    wait_for(lambda: '"rows":1' in "".join(p.read_text() for p in shell.folder.glob("*.resume")))
+    running.process.send_signal(signal.SIGKILL if killed else signal.SIGSTOP)
+    stop(worker)
+    assert start_worker(revision="go", dtype="bfloat16", burst=True).wait() == 0
+    assert client.status().waiting == 0
+    if not killed:
+        running.process.send_signal(signal.SIGCONT)
+        assert (running.wait(), written(shell)) == (1, 1)
+        assert "Worker w1 is set up otherwise" in running.visible
+    last = start_worker(revision="go")
+    shell.output(*command)
+    assert (written(shell), len(last.logged("job started"))) == (2, 1)

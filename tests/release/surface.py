@@ -4,6 +4,7 @@ python -m tests.release.surface > tests/release/surface.txt
 """
 
 import inspect
+import re
 import typing
 
 import typer
@@ -12,6 +13,9 @@ from pydantic import BaseModel
 import denoised.client
 import denoised.worker
 from denoised.cli.app import build_app
+from denoised.cli.batch.work import DETAILS, RESULTS
+from denoised.cli.bench.report import summarise
+from denoised.cli.flags import flag_of
 from denoised.protocol import commands, events, sampling
 from denoised.protocol.keys import Keys
 
@@ -25,11 +29,37 @@ def python_names():
                 yield from (f"{path}[{key}]" for key in value.__annotations__)
             elif inspect.isclass(value) and issubclass(value, BaseModel):
                 yield from (f"{path}.{field}" for field in value.model_fields)
+                for field, info in value.model_fields.items():
+                    yield from _choices(f"{path}.{field}", info.annotation)
             elif inspect.isclass(value):
                 yield from _members(path, value)
 
 
+def _choices(path, annotation):
+    if typing.get_origin(annotation) is typing.Literal:
+        yield from (f"{path} may be {word!r}" for word in typing.get_args(annotation))
+    else:
+        for part in typing.get_args(annotation):
+            yield from _choices(path, part)
+
+
+def _default(path, field):
+    if isinstance(field.default, str | int | float) and field.default != "":
+        yield f"{path} = {field.default}"
+
+
+def _attributes(kind):
+    """Those that a constructor sets, which the class itself does not have."""
+    for base in kind.__mro__:
+        if inspect.isfunction(start := vars(base).get("__init__")):
+            yield from re.findall(r"self\.([a-z]\w*)(?:: .+)? = ", inspect.getsource(start))
+
+
 def _members(path, kind):
+    yield from (f"{path}.{name}" for name in _attributes(kind))
+    for name, words in (("__enter__", "with"), ("__aenter__", "async with")):
+        if hasattr(kind, name):
+            yield f"{path} works in {words}"
     if issubclass(kind, Exception):
         yield from (f"{path} is a {base.__name__}" for base in kind.__mro__[1:-3])
     for name, member in inspect.getmembers(kind):
@@ -39,6 +69,8 @@ def _members(path, kind):
             yield f"{path}.{name}"
         elif inspect.isfunction(member):
             yield f"{path}.{name}()"
+            if inspect.iscoroutinefunction(member):
+                yield f"{path}.{name}() is awaited"
             for place, parameter in enumerate(inspect.signature(member).parameters.values()):
                 at = f" at {place}" if parameter.kind < parameter.VAR_POSITIONAL else ""
                 if place:
@@ -60,19 +92,36 @@ def settings():
     for command in build_app().registered_commands:
         for parameter in inspect.signature(command.callback.__wrapped__).parameters.values():
             model = next(iter(typing.get_args(parameter.annotation)), None)
-            if prefix := getattr(model, "model_config", {}).get("env_prefix"):
-                for name, field in model.model_fields.items():
-                    simple = isinstance(field.default, str | int | float) and field.default != ""
-                    yield f"{prefix}{name.upper()}" + (f" = {field.default}" if simple else "")
+            if not hasattr(model, "model_fields") or model is sampling.SamplingParams:
+                continue
+            prefix = model.model_config.get("env_prefix")
+            for name, field in model.model_fields.items():
+                if prefix:
+                    path = f"{prefix}{name.upper()}"
+                    yield next(_default(path, field), path)
+                else:
+                    path = f"denoised {command.name} {flag_of(field.title or name)}"
+                    yield from _default(path, field)
+                yield from _choices(path, field.annotation)
 
 
 def records():
     for module in (commands, events, sampling):
         for name, value in vars(module).items():
             if inspect.isclass(value) and value.__module__ == module.__name__:
-                yield from (f"record {name}.{key}" for key in getattr(value, "model_fields", ()))
+                for key, field in getattr(value, "model_fields", {}).items():
+                    yield (path := f"record {name}.{key}")
+                    yield from _default(path, field)
+                    if key not in ("code", "type"):  # as the error codes, and as a default
+                        yield from _choices(path, field.annotation)
     for name in ("FinishReason", "ErrorCode"):
         yield from (f"record {name} {word}" for word in typing.get_args(getattr(events, name)))
+
+
+def reports():
+    """What programs read from `batch`'s output and from `bench --json`."""
+    yield from (f"batch column {name}" for name in (*RESULTS, *DETAILS))
+    yield from (f"bench figure {name}" for name in summarise([], [], seconds=1))
 
 
 def keys():
@@ -95,7 +144,7 @@ def routes():
         yield from (f"route gRPC {method.full_name}" for method in service.methods)
 
 
-def surface(parts=(python_names, flags, settings, records, keys, routes)):
+def surface(parts=(python_names, flags, settings, records, reports, keys, routes)):
     return sorted({line for part in parts for line in part()})
 
 

@@ -1,17 +1,21 @@
 """What a release stored opens whole in every later one. Never rewrite a file in stored/."""
 
+import json
+import shutil
 from pathlib import Path
 
 import pytest
 import redis
 
-from denoised.client import Client, Delta, JobFailed, ServerError
+from denoised.client import Client, Delta, JobFailed, ServerError, WorkerInfo
+from tests.cli.shell import InProcess
 from tests.release.store import QUEUE, restore
 from tests.support.scripted import letters
 from tests.support.server import RedisServer
 from tests.support.workers import Fleet
 
-STORED = sorted(Path(__file__).with_name("stored").glob("*.json"))
+FOLDER = Path(__file__).with_name("stored")
+STORED = sorted(FOLDER.glob("*.json"))
 WAITING = ["high", "normal", "unread", "bare", "low"]
 
 
@@ -58,3 +62,20 @@ def test_a_later_layout_is_refused_and_left_as_it_is(place):
     with pytest.raises(ServerError, match="layout 99"):
         client.submit("a")
     assert {key: bare.dump(key) for key in bare.keys()} == before  # noqa: SIM118
+
+
+def test_a_batch_that_was_stopped_goes_on(redis_url, queue, start_worker, tmp_path):
+    folder = shutil.copytree(FOLDER / "batch-1", tmp_path / "batch")
+    before = (folder / "out.jsonl").read_text()
+    start_worker(revision="go")
+    shell = InProcess(folder, DENOISED_REDIS_URL=redis_url, DENOISED_QUEUE=queue)
+    done = shell.run("batch", "in.csv", "out.jsonl", "--max-tokens", 5, "--temperature", 0)
+    assert "4 of 4 rows; 1 failed; 15 tokens in 15 passes; this run wrote 2" in done.stderr
+    after = (folder / "out.jsonl").read_text()
+    assert after.startswith(before)
+    assert [json.loads(line)["id"] for line in after.splitlines()] == list("1234")
+
+
+def test_a_worker_of_the_first_release_is_still_listed():
+    worker = WorkerInfo.model_validate_json((FOLDER / "worker-1.txt").read_text())
+    assert (worker.name, worker.setup, worker.setup_hash) == ("w0", {}, None)

@@ -15,10 +15,8 @@ from denoised.cli.live import JobView
 from denoised.cli.prompts import Form, PromptText
 from denoised.cli.sampling import Sampling
 from denoised.cli.screen import note
-from denoised.cli.session import Where, run_with
-from denoised.client import AsyncClient, AsyncJob, DenoisedError, Reply, WaitTimeout
-
-_ABORT_WAIT_S = 5.0
+from denoised.cli.session import Where, abort_all, run_with
+from denoised.client import AsyncClient, AsyncJob, Reply, WaitTimeout
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The id that `submit` printed.")]
 
@@ -53,10 +51,11 @@ def generate(
             job = await client.submit(content, rid=job.id, **options)
             return await follow(client, job, view, display)
         except (asyncio.CancelledError, WaitTimeout):
-            note(await _take_back(job))
+            advice = f"Could not abort the job. Try later: denoised abort {job.id}"
+            note("Aborted the job." if await abort_all([job]) else advice)
             raise
         except OSError:  # our reader has gone, as after `| head`
-            await _take_back(job)
+            await abort_all([job])
             raise
 
     reply = run_with(place.located(), work)
@@ -112,16 +111,6 @@ def abort(rid: JobId, place: Where) -> None:
         note(f"Asked for job {rid} to stop.")
 
     run_with(place.located(), work)
-
-
-async def _take_back(job: AsyncJob) -> str:
-    """Abort a job whose id nobody else has, and say how that went."""
-    try:
-        async with asyncio.timeout(_ABORT_WAIT_S):
-            await job.abort()
-    except (DenoisedError, TimeoutError):
-        return f"Could not abort the job. Try later: denoised abort {job.id}"
-    return "Aborted the job."
 
 
 def _refuse_aborted(reply: Reply) -> None:

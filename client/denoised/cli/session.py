@@ -2,24 +2,25 @@
 
 import asyncio
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Annotated, TypeVar
 
 import typer
 
 from denoised.cli.children import STOP_SIGNALS
 from denoised.cli.flags import Flags
-from denoised.client import AsyncClient
+from denoised.client import AsyncClient, AsyncJob, DenoisedError
 from denoised.protocol.place import Place
 from denoised.protocol.settings import QueueSettings
 
+_ABORT_WAIT_S = 5.0
 _T = TypeVar("_T")
 
 Where = Annotated[Place, Flags()]
 
 
-def connect(settings: QueueSettings, queue: str | None = None) -> AsyncClient:
-    return AsyncClient(settings.redis_url, queue or settings.queue, key_prefix=settings.key_prefix)
+def connect(settings: QueueSettings) -> AsyncClient:
+    return AsyncClient(settings.redis_url, settings.queue, key_prefix=settings.key_prefix)
 
 
 def run_with(settings: QueueSettings, work: Callable[[AsyncClient], Awaitable[_T]]) -> _T:
@@ -48,3 +49,13 @@ def run_with(settings: QueueSettings, work: Callable[[AsyncClient], Awaitable[_T
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+async def abort_all(jobs: Collection[AsyncJob]) -> bool:
+    """On a command's way out, which a lost server must not hold up. False if they may run on."""
+    try:
+        async with asyncio.timeout(_ABORT_WAIT_S):
+            await asyncio.gather(*(job.abort() for job in jobs))
+    except (DenoisedError, TimeoutError):
+        return False
+    return True

@@ -28,16 +28,19 @@ class Reading(BaseModel):
     )
 
 
-class Pace(BaseModel):
+class Running(BaseModel):
     window: int = Field(default=1024, ge=1, le=100_000, description="The most jobs in flight.")
     priority: int = Field(default=-1, description="Jobs above 0 start first, and below 0 last.")
+    allow_mixed: bool = Field(
+        default=False, description="Go on with workers whose dtype, defaults or the like differ."
+    )
 
 
 def batch(
     input_path: Annotated[Path, typer.Argument(metavar="IN", help="JSONL, CSV or plain text.")],
     output_path: Annotated[Path, typer.Argument(metavar="OUT", help="A .jsonl, .csv or .tsv.")],
     reading: Annotated[Reading, Flags()],
-    pace: Annotated[Pace, Flags()],
+    running: Annotated[Running, Flags()],
     form: Form,
     place: Where,
     sampling: Sampling,
@@ -59,6 +62,6 @@ def batch(
     settings: dict[str, Any] = {flag_of(name): json.dumps(value) for name, value in flags.items()}
     settings["the input's SHA-256"] = source.digest()
     with Ledger(output_path) as ledger:
-        job = Batch(source, ledger, form, options, settings, pace.window, pace.priority)
+        job = Batch(source, ledger, form, options, settings, **running.model_dump())
         if failed := run_with(place.located(), job.run):
             raise CommandError(f"{count(failed, 'row')} failed. {output_path} gives each cause.")

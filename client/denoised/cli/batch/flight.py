@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from denoised.cli.batch.ledger import State
+from denoised.cli.batch.pin import Pin
 from denoised.cli.batch.work import Fault, Order, Work
 from denoised.cli.errors import CommandError
+from denoised.cli.session import abort_all
 from denoised.client import (
     AsyncClient,
     DenoisedError,
@@ -19,7 +20,6 @@ from denoised.client import (
     Reply,
 )
 
-_ABORT_WAIT_S = 5.0
 _LONGEST_PAUSE_S = 8.0
 
 
@@ -51,20 +51,19 @@ class Flight:
     """A row's job ids follow from its place, so a resumed run finds the jobs that it left."""
 
     def __init__(
-        self, client: AsyncClient, works: Iterator[Work], state: State, window: int, priority: int
+        self, client: AsyncClient, works: Iterator[Work], pin: Pin, window: int, priority: int
     ) -> None:
-        self._client, self._works = client, works
-        self._name, self._weights = state.run, state.weights
+        self._client, self._works, self._pin = client, works, pin
         self._priority, self._room = priority, window
         self._flying: deque[_Flying] = deque()
-        self._next, self._left_over = state.totals.rows, state.reach
+        self._next, self._left_over = pin.state.totals.rows, pin.state.reach
 
     def fill(self) -> bool:
         """Start rows until the window is full. False once all have been collected."""
         while self._room > 0 and (work := next(self._works, None)):
             jobs = {}
             for number, order in enumerate(work.orders):
-                rid = f"batch-{self._name}-{self._next}-{number}"
+                rid = f"batch-{self._pin.state.run}-{self._next}-{number}"
                 jobs[rid] = asyncio.create_task(self._run(rid, order, self._next < self._left_over))
             self._flying.append(row := _Flying(work, jobs))
             self._room -= row.weight
@@ -94,10 +93,7 @@ class Flight:
         jobs = {rid: task for row in self._flying for rid, task in row.jobs.items()}
         unended = [rid for rid, task in jobs.items() if task.cancel()]
         await asyncio.gather(*jobs.values(), return_exceptions=True)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_ABORT_WAIT_S):
-                aborts = (self._client.job(rid).abort() for rid in unended)
-                await asyncio.gather(*aborts, return_exceptions=True)
+        await abort_all([self._client.job(rid) for rid in unended])
 
     async def _run(self, rid: str, order: Order, left_over: bool) -> Reply | Fault:
         (prompt, options), pause_s = order, 0.25
@@ -111,32 +107,26 @@ class Flight:
                 return error
             except JobFailed as error:
                 if error.code not in ("overloaded", "expired") and not left_over:
-                    if self._is_gone(error, adapter):
+                    if self._pin.is_gone(error, adapter):
                         raise CommandError(f"The model has changed. {error}") from None
                     return error
             except (Overloaded, JobLost):
                 pass
             else:
-                if (flaw := self._flaw(reply, adapter)) is None:
-                    return reply
-                if not left_over:  # else an earlier run stopped it, or stopped for this reason
+                flaw = self._flaw(reply, adapter)
+                if flaw and not left_over:  # else an earlier run stopped it, or stopped for this
                     raise CommandError(flaw)
+                # A fresh reply from another setup goes to the caller, which can say what differs.
+                if not flaw and not (left_over and self._pin.refuses(reply.setup_hash)):
+                    return reply
             await self._forget(rid)
             await asyncio.sleep(0 if left_over else pause_s)
             left_over, pause_s = False, min(2 * pause_s, _LONGEST_PAUSE_S)
 
-    def _is_gone(self, error: JobFailed, adapter: str | None) -> bool:
-        """A worker lacks what earlier rows ran on, which is no fault of this row's."""
-        lost_adapter = error.code == "adapter_not_found" and adapter in self._weights
-        return lost_adapter or error.code == "model_not_found"
-
     def _flaw(self, reply: Reply, adapter: str | None) -> str | None:
         if reply.finish_reason == "aborted":
             return "The batch's jobs were aborted from elsewhere."
-        found = reply.fingerprint or ""
-        if found != (wanted := self._weights.setdefault(adapter or "", found)):
-            return f"The model has changed: {reply.worker} has the weights {found}, not {wanted}."
-        return None
+        return self._pin.other_weights(reply, adapter)
 
     async def _forget(self, rid: str) -> None:
         with suppress(InvalidRequest):  # it has not ended, so submitting it again finds it

@@ -25,6 +25,7 @@ class State(BaseModel):
     run: str = Field(default_factory=lambda: uuid.uuid4().hex[:16])  # is in every job's id
     settings: dict[str, Any]
     weights: dict[str, str] = {}  # the fingerprint that replies have had, by adapter
+    setups: dict[str, dict[str, str]] = {}  # of the workers that may write rows, by hash
     totals: Totals = Totals()
     reach: int = 0  # rows before this may have jobs on the server
     size: int = 0
@@ -64,6 +65,8 @@ class Ledger:
         earlier = self.earlier
         if earlier and earlier.settings == settings:
             self.state = earlier
+            if not earlier.totals.rows:  # there is nothing yet to differ from
+                earlier.setups.clear()
         elif earlier and earlier.totals.rows:
             names = earlier.settings | settings
             name = next(n for n in names if earlier.settings.get(n) != settings.get(n))
@@ -97,7 +100,7 @@ class Ledger:
         self._save(self.state.model_copy(update={"unforgotten": [], "finished": True}))
 
     def _save(self, state: State) -> None:
-        """`self.state` is only ever what is on the disk, but for the weights seen since."""
+        """`self.state` is only ever what is on the disk, but for what the `Pin` has seen since."""
         draft = self._state_path.with_name(f"{self._state_path.name}.new")
         with draft.open("w", encoding="utf-8") as file:
             file.write(state.model_dump_json())

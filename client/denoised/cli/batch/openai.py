@@ -11,8 +11,6 @@ from typing import Any
 from denoised.cli.batch.row import Row
 from denoised.cli.batch.sink import Record
 from denoised.cli.batch.work import Fault, Work
-from denoised.cli.errors import UsageError
-from denoised.cli.prompts import PromptForm
 from denoised.client import InvalidRequest, ModelInfo, Reply
 from denoised.gateway.errors import GatewayError, translate
 from denoised.gateway.openai.offline import prepare, refusal
@@ -20,13 +18,8 @@ from denoised.gateway.openai.offline import prepare, refusal
 
 @dataclass(frozen=True)
 class Requests:
-    form: PromptForm
     options: dict[str, Any]  # for the fields that a body leaves out
     model: ModelInfo
-
-    def __post_init__(self) -> None:
-        if self.form.model_dump(exclude_defaults=True):
-            raise UsageError("--system, --raw, --token-ids and --suffix do not apply to requests.")
 
     def work(self, row: Row) -> Work:
         line = {"id": f"batch_req_{uuid.uuid4().hex}", "custom_id": row.fields.get("custom_id")}

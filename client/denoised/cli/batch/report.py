@@ -3,11 +3,9 @@
 import time
 from pathlib import Path
 
-from rich.progress import MofNCompleteColumn, Progress, TextColumn
-
 from denoised.cli.batch.flight import Outcome
 from denoised.cli.batch.ledger import Totals
-from denoised.cli.screen import count, err, note
+from denoised.cli.screen import count, note, progress_bar
 
 _MOST_NOTES = 100
 
@@ -17,14 +15,7 @@ class Report:
         self._source, self._rows = source, rows
         self._before, self._started = totals, time.monotonic()
         self._said: set[str] = set()
-        columns = (*Progress.get_default_columns()[1:], MofNCompleteColumn())
-        self.bar = Progress(
-            *columns,
-            TextColumn("{task.description}"),
-            console=err,
-            transient=True,
-            disable=not err.is_terminal,
-        )
+        self.bar = progress_bar()
         self._task = self.bar.add_task("", total=rows, completed=totals.rows)
 
     def add(self, outcome: Outcome, totals: Totals) -> None:

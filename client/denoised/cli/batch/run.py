@@ -8,6 +8,7 @@ from typing import Any
 
 from denoised.cli.batch.flight import Flight, Outcome
 from denoised.cli.batch.ledger import Ledger
+from denoised.cli.batch.pin import MODEL, Pin, named
 from denoised.cli.batch.report import Report
 from denoised.cli.batch.sink import JsonLines, Table
 from denoised.cli.batch.source import Source
@@ -16,10 +17,9 @@ from denoised.cli.errors import CommandError, UsageError
 from denoised.cli.extras import require_extra
 from denoised.cli.prompts import PromptForm
 from denoised.cli.screen import note
-from denoised.client import AsyncClient, JobFailed, ModelInfo
+from denoised.client import AsyncClient, JobFailed, ModelInfo, QueueStatus
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
-_MODEL = "the model"  # among the settings
 _MOST_COLUMNS = 1000
 _PATIENCE_S = 3.0
 _COMMIT_EVERY_S = 0.05  # each commit waits for the disk twice
@@ -34,23 +34,25 @@ class Batch:
     settings: dict[str, Any]  # all that a resumed run must share, by the name that a user knows
     window: int
     priority: int
+    allow_mixed: bool
 
     async def run(self, client: AsyncClient) -> int:
         """Returns how many rows have failed, in this run and those before it."""
         rows, sink = await self._survey()
-        model = await _model_of(client)
+        status, model = await _once_joined(client)
         ledger = self.ledger
-        ledger.start(self.settings | {_MODEL: _named(model)}, sink.header, model.fingerprint)
-        self._check_model(model)
+        ledger.start(self.settings | {MODEL: named(model)}, sink.header, model.fingerprint)
         state = ledger.state
+        pin = Pin(state, self.allow_mixed)
+        pin.check(status)
         works = self._works(model, skip=state.totals.rows)
-        flight = Flight(client, works, state, self.window, self.priority)
+        flight = Flight(client, works, pin, self.window, self.priority)
         report = Report(self.source.path, rows, state.totals)
         await flight.forget(state.unforgotten)
         ledger.append(b"", state.totals, [], self.window)
         try:
             with report.bar:
-                await self._drain(client, flight, sink, report)
+                await self._drain(client, flight, pin, sink, report)
         except BaseException:
             summary = report.summary(ledger.path, ledger.state.totals)
             note(f"{summary} The same command goes on from there.")
@@ -62,7 +64,7 @@ class Batch:
         return ledger.state.totals.failed
 
     async def _drain(
-        self, client: AsyncClient, flight: Flight, sink: JsonLines | Table, report: Report
+        self, client: AsyncClient, flight: Flight, pin: Pin, sink: JsonLines | Table, report: Report
     ) -> None:
         while flight.fill():
             if not (outcomes := await flight.collect(_PATIENCE_S)):
@@ -71,8 +73,10 @@ class Batch:
                 continue
             self.source.check_unchanged()
             # An error has no fingerprint, and another model's errors must not be written as final.
-            if any(isinstance(outcome.fault, JobFailed) for outcome in outcomes):
-                self._check_model((await client.status()).model)
+            failed = any(isinstance(outcome.fault, JobFailed) for outcome in outcomes)
+            replies = [reply for outcome in outcomes for reply in outcome.replies]
+            if failed or any(pin.is_new(reply.setup_hash) for reply in replies):
+                pin.check(await client.status(), replies)
             self._refuse_bad_flags(outcomes)
             data = b"".join(sink.encode(_record(outcome)) for outcome in outcomes)
             totals = self.ledger.state.totals.model_copy()
@@ -87,8 +91,8 @@ class Batch:
     async def _survey(self) -> tuple[int, JsonLines | Table]:
         """Read the input once: a fault in the file as a whole then shows before any job runs."""
         delimiter = _DELIMITERS.get(self.ledger.path.suffix.lower())
-        if delimiter and self.source.is_openai:
-            raise UsageError("OpenAI batch lines are answered in JSONL: name the output .jsonl.")
+        if self.source.is_openai:
+            self._check_openai(delimiter)
         names: dict[str, None] = {}
         rows = 0
         for rows, row in enumerate(self.source.rows(), 1):
@@ -103,24 +107,21 @@ class Batch:
             note(remark)
         return rows, Table([*names, *RESULTS, *DETAILS], delimiter) if delimiter else JsonLines()
 
+    def _check_openai(self, delimiter: str | None) -> None:
+        if delimiter:
+            raise UsageError("OpenAI batch lines are answered in JSONL: name the output .jsonl.")
+        if self.form.model_dump(exclude_defaults=True):
+            raise UsageError("--system, --raw, --token-ids and --suffix do not apply to requests.")
+        require_extra("gateway")
+
     def _works(self, model: ModelInfo, skip: int) -> Iterator[Work]:
         if not self.source.is_openai:
             prompts = Prompts(self.form, self.options, model, self.source.prompt_column)
             return map(prompts.work, islice(self.source.rows(), skip, None))
-        require_extra("gateway")
         from denoised.cli.batch.openai import Requests, each_id_once
 
-        requests = Requests(self.form, self.options, model)
+        requests = Requests(self.options, model)
         return map(requests.work, islice(each_id_once(self.source.rows()), skip, None))
-
-    def _check_model(self, model: ModelInfo | None) -> None:
-        if model is None:  # the server has lost its data
-            return
-        state = self.ledger.state
-        if (now := _named(model)) != (then := state.settings[_MODEL]):
-            raise CommandError(f"The model has changed: it was {then}, and is now {now}.")
-        if gone := [name for name in state.weights if name and name not in model.adapters]:
-            raise CommandError(f"The model has changed: it no longer has the adapter {gone[0]}.")
 
     def _refuse_bad_flags(self, outcomes: list[Outcome]) -> None:
         """A flag that the model refuses would fail every row alike."""
@@ -135,20 +136,16 @@ class Batch:
                 raise UsageError(str(sent.fault))
 
 
-def _named(model: ModelInfo) -> str:
-    return f"{model.name} ({model.fingerprint})"
-
-
 def _record(outcome: Outcome) -> dict[str, Any]:
     work = outcome.work
     return work.refusal(outcome.fault) if outcome.fault else work.answer(outcome.replies)
 
 
-async def _model_of(client: AsyncClient) -> ModelInfo:
+async def _once_joined(client: AsyncClient) -> tuple[QueueStatus, ModelInfo]:
     """The model decides how a prompt is sent, so one worker must have joined at some time."""
-    if (model := (await client.status()).model) is None:
+    if (status := await client.status()).model is None:
         note(f"Waiting: no worker has joined queue {client.queue}.", "yellow")
-    while model is None:
+    while status.model is None:
         await asyncio.sleep(0.2)
-        model = (await client.status()).model
-    return model
+        status = await client.status()
+    return status, status.model
