@@ -39,9 +39,11 @@ def bench(here, *flags, prompts=None):
     return here.run("bench", "--queue", QUEUE, *flags)
 
 
-def test_the_figures_add_up(here):
+def test_the_figures_add_up_and_no_reply_is_left(here, bare):
+    before = set(bare.scan_iter(replies := f"denoised:{{{QUEUE}}}:reply:*"))
     done = bench(here, "--jobs", 10, "--prompt-tokens", 20, "--max-tokens", 7, "--json")
     assert (done.returncode, done.stderr) == (0, "")
+    assert set(bare.scan_iter(replies)) <= before
     report = json.loads(done.stdout)
     counts = {"finished": 10, "failed": 0, "prompt_tokens": 200, "output_tokens": 70, "workers": 1}
     assert report.items() >= (counts | {"tokens_per_pass": 1, "concurrency": 8}).items()

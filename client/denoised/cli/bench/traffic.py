@@ -9,21 +9,9 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from rich.progress import MofNCompleteColumn, Progress
-
-from denoised.cli.screen import count, err, note
-from denoised.client import (
-    AsyncClient,
-    AsyncJob,
-    Delta,
-    DenoisedError,
-    Error,
-    JobLost,
-    Overloaded,
-    Reply,
-)
-
-_ABORT_WAIT_S = 5.0
+from denoised.cli.screen import count, note, progress_bar
+from denoised.cli.session import abort_all
+from denoised.client import AsyncClient, AsyncJob, Delta, Error, JobLost, Overloaded, Reply
 
 
 @dataclass(frozen=True)
@@ -52,39 +40,36 @@ class Traffic:
         self._client, self._prompts, self._options = client, prompts, options
         self._timeout_s = timeout_s
         self._open: set[AsyncJob] = set()
-        self._bar = Progress(
-            *Progress.get_default_columns(),
-            MofNCompleteColumn(),
-            console=err,
-            transient=True,
-            disable=not err.is_interactive,
-        )
+        self._bar = progress_bar()
+        self._group = asyncio.TaskGroup()
+        self._ended = 0.0
 
     async def run(self, jobs: int, concurrency: int, rate: float | None) -> float:
         """Returns the seconds from the first job's arrival to the last one's end."""
-        self._bar.add_task("Jobs", total=jobs)
+        self._bar.add_task("jobs", total=jobs)
         started = time.perf_counter()
         try:
             with self._bar:
-                async with asyncio.TaskGroup() as group:
+                async with self._group:
                     if rate is not None:
-                        await self._arrive(group, jobs, rate, started)
+                        await self._arrive(jobs, rate, started)
                     else:
                         left = iter(range(jobs))
                         for _ in range(min(jobs, concurrency)):
-                            group.create_task(self._take_turns(left))
+                            self._group.create_task(self._take_turns(left))
         except ExceptionGroup as errors:  # what would befall every job, such as a lost server
             raise errors.exceptions[0] from None
         finally:
-            await self._abort_open()
-        return time.perf_counter() - started
+            if not await abort_all(self._open):
+                note(f"Could not abort {count(len(self._open), 'job')}. See `denoised jobs`.")
+        return self._ended - started
 
-    async def _arrive(self, group: asyncio.TaskGroup, jobs: int, rate: float, due: float) -> None:
+    async def _arrive(self, jobs: int, rate: float, due: float) -> None:
         """A Poisson process. Times count from when a job was due, so our own lag hides no wait."""
         draw = random.Random(0)
         for _ in range(jobs):
             await asyncio.sleep(due - time.perf_counter())
-            group.create_task(self._send(due))
+            self._group.create_task(self._send(due))
             due += draw.expovariate(rate)
 
     async def _take_turns(self, left: Iterator[int]) -> None:
@@ -102,6 +87,7 @@ class Traffic:
             outcome = Failure("timeout", f"It took over the --timeout of {self._timeout_s:g} s.")
         except (Overloaded, JobLost) as error:
             outcome = Failure("lost" if isinstance(error, JobLost) else "overloaded", str(error))
+        self._ended = time.perf_counter()
         self._open.remove(job)
         if isinstance(outcome, Sample):
             self.samples.append(outcome)
@@ -117,6 +103,8 @@ class Traffic:
                 age_ms = 1000 * (time.perf_counter() - due)
                 if first_ms is None and isinstance(event, Delta | Reply) and event.token_ids:
                     first_ms = age_ms
+        # Or a long run would fill the server. The next job does not wait for it.
+        self._group.create_task(job.forget())
         if isinstance(event, Error):
             return Failure(event.code, event.message)
         assert isinstance(event, Reply)
@@ -126,10 +114,3 @@ class Traffic:
         prompt_tokens = event.usage.prompt_tokens if event.usage else 0
         queue_ms = event.timing.queue_ms if event.timing else None
         return Sample(prompt_tokens, len(event.token_ids), event.nfe, queue_ms, first_ms, age_ms)
-
-    async def _abort_open(self) -> None:
-        try:
-            async with asyncio.timeout(_ABORT_WAIT_S):
-                await asyncio.gather(*(job.abort() for job in self._open))
-        except (DenoisedError, TimeoutError):
-            note(f"Could not abort {count(len(self._open), 'job')}. See `denoised jobs`.")
