@@ -24,7 +24,7 @@ def imported_by(*arguments):
 
 
 def test_help_and_the_client_import_nothing_that_they_can_do_without():
-    slow = ENGINE | {"redis", "structlog"}
+    slow = ENGINE | {"redis", "structlog", "opentelemetry", "prometheus_client"}
     assert imported_by("-m", "denoised.cli", "--help") & {*slow, "pydantic"} == set()
     assert imported_by("-c", "import denoised.client") & slow == set()
     every = "; ".join(f"import denoised.cli.{module}" for module, _ in COMMANDS.values())

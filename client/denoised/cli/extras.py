@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import sys
 from importlib import metadata
 from importlib.util import find_spec
@@ -9,16 +10,15 @@ from urllib.parse import unquote, urlsplit
 
 from denoised.cli.errors import CommandError
 
-_TEXT = ("tokenizers", "jinja2", "prometheus_client")
-_SERVICE = ("opentelemetry", "uvloop")
+_BOTH = ("tokenizers", "jinja2", "prometheus_client", "uvloop")
 _MODULES = {
-    "worker": (*_TEXT, "torch", "transformers", "safetensors", "psutil", "llguidance", *_SERVICE),
-    "gateway": (*_TEXT, "fastapi", "uvicorn", "grpc", "grpc_health", "grpc_reflection"),
+    "worker": ("torch", "transformers", "safetensors", "psutil", "llguidance", "opentelemetry"),
+    "gateway": ("fastapi", "uvicorn", "httptools", "grpc", "grpc_health", "grpc_reflection"),
 }
 
 
 def require_extra(extra: str) -> None:
-    if not all(find_spec(module) for module in _MODULES[extra]):
+    if not all(find_spec(module) for module in (*_BOTH, *_MODULES[extra])):
         origin = metadata.distribution("denoised").read_text("direct_url.json")
         line = install_line(extra, origin)
         raise CommandError(f"This command needs the {extra} extra. Install it with:\n  {line}")
@@ -27,6 +27,8 @@ def require_extra(extra: str) -> None:
 def install_line(extra: str, origin_json: str | None) -> str:
     """Install again from where this copy came. The bare name is not ours on any index."""
     pip = [sys.executable, "-m", "pip", "install"]
+    if not find_spec("pip") and shutil.which("uv"):  # its environments have no pip
+        pip = ["uv", "pip", "install", "--python", sys.executable]
     if origin_json is None:
         return shlex.join([*pip, f".[{extra}]"]) + "  # in a clone of Denoised"
     origin = json.loads(origin_json)

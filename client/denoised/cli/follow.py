@@ -83,8 +83,8 @@ async def _explain_wait(
                 view.waiting_note = f"waiting behind {count((await job.info()).ahead, 'job')}"
             else:
                 view.waiting_note = (
-                    f"Waiting: queue {client.queue} has no worker yet. "
-                    "Start one with `denoised worker`, or check --queue."
+                    f"Waiting: queue {client.queue} has no worker yet. One may still be loading "
+                    "its model. Otherwise start one with `denoised worker`, or check --queue."
                 )
                 if not told:
                     note(view.waiting_note)
