@@ -140,6 +140,7 @@ def test_a_backlog_is_visible_with_no_worker(client, queue):
     status = client.status()
     assert (status.waiting, status.running, status.workers, status.model) == (3, 0, [], None)
     assert queue in client.queues()
+    assert [job.id for job in client.jobs(older_than_s=None)] == [job.id for job in jobs]
     with pytest.raises(InvalidRequest, match="has not ended"):
         jobs[0].forget()
 
@@ -227,6 +228,15 @@ def test_a_bare_command_may_be_waited_for_before_any_worker_has_seen_it(bare, cl
         client.job("bare").result(timeout=0)
 
 
+def test_a_handle_that_has_seen_its_job_knows_when_it_is_lost(bare, client, queue):
+    job = client.job(client.submit("a").id)
+    assert job.info().state == "queued"
+    bare.xtrim(key(queue, "commands"), 0, approximate=False)
+    add(bare, queue, generate("other"))
+    with pytest.raises(JobLost, match="it was forgotten"):
+        job.result(timeout=0)
+
+
 def test_a_lost_command_is_told_from_a_waiting_one_and_can_be_sent_again(bare, client, queue):
     job = client.submit("a")
     bare.xtrim(key(queue, "commands"), 0, approximate=False)
@@ -272,6 +282,21 @@ def test_a_client_gives_up_on_an_outage_and_works_after_it():
             client.status()
         server.start()
         assert client.status().waiting == 0
+
+
+async def test_each_outage_of_one_long_wait_has_its_own_reconnect_s():
+    with RedisServer() as server, server.connect() as bare:
+
+        def reads():
+            return bare.info("commandstats").get("cmdstat_xread", {}).get("calls", 0)
+
+        async with AsyncClient(server.url, "q", reconnect_s=0.5) as client:
+            waiting = asyncio.ensure_future(anext(client.endings("feed")))
+            for count in (1, 3):  # the second read lasts its whole second, and the third is cut
+                await asyncio.to_thread(wait_for, lambda count=count: reads() >= count)
+                assert bare.client_kill_filter(_type="normal", skipme=True)
+            bare.xadd(key("q", "done:feed"), {"rid": "r", "status": "finished", "user": ""})
+            assert (await waiting).rid == "r"
 
 
 @pytest.mark.parametrize("login", ["", ":hunter2@", "ann:hunter2@"])

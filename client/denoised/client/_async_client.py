@@ -7,10 +7,10 @@ from collections.abc import AsyncGenerator
 from typing import Self, Unpack, overload
 
 from denoised.client._async_job import AsyncJob, AsyncTypedJob
+from denoised.client._checks import checked_cursor, checked_name, checked_seconds, deadline_in
 from denoised.client._errors import InvalidRequest, Overloaded, ServerError, WaitTimeout
-from denoised.client._link import Link, deadline_in, queue_settings
+from denoised.client._link import Link, queue_settings
 from denoised.client._lists import dead_letters, open_jobs, revived
-from denoised.client._names import checked_cursor, checked_name
 from denoised.client._options import Prompt, SubmitOptions, generate_command
 from denoised.client._parsed import Model, with_schema
 from denoised.client._status import Census, likely_cause, read_status
@@ -38,7 +38,7 @@ class AsyncClient:
         key_prefix: str | None = None,
         reconnect_s: float | None = DEFAULT_RECONNECT_S,
     ) -> None:
-        deadline_in(reconnect_s, "reconnect_s")
+        reconnect_s = checked_seconds(reconnect_s, "reconnect_s")
         self._link = Link(queue_settings(redis_url, queue, key_prefix), reconnect_s)
         self._census = Census()
 

@@ -9,9 +9,9 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Generic
 
+from denoised.client._checks import START, checked_cursor, deadline_in
 from denoised.client._errors import InvalidRequest, JobFailed, JobLost, ServerError, WaitTimeout
-from denoised.client._link import Link, deadline_in
-from denoised.client._names import START, checked_cursor
+from denoised.client._link import Link
 from denoised.client._parsed import Model, ParsedReply, checked_model, parse
 from denoised.client._status import likely_cause, read_status
 from denoised.client._tally import Tally

@@ -36,16 +36,8 @@ def queue_settings(url: str | None, queue: str | None, key_prefix: str | None) -
     return place.located()
 
 
-def deadline_in(seconds: float | None, name: str = "timeout") -> float:
-    if seconds is None:
-        return math.inf
-    if not isinstance(seconds, int | float) or not seconds >= 0:
-        raise InvalidRequest(f"{name} should be a number of seconds, 0 or more, or None.", name)
-    return time.monotonic() + seconds
-
-
 class Link:
-    def __init__(self, settings: "QueueSettings", reconnect_s: float | None) -> None:
+    def __init__(self, settings: "QueueSettings", reconnect_s: float) -> None:
         from denoised.protocol.server import Server
 
         self.keys = settings.keys
@@ -69,7 +61,7 @@ class Link:
         return await self._persist(lambda: self._pooler.run(script, item), deadline)
 
     async def call(self, *command: str | bytes | int) -> Any:
-        return await self._persist(lambda: self._server.call(*command), math.inf)
+        return await self._persist(lambda: self._server.call(*command))
 
     async def find_queues(self, on_name: Callable[[str], None]) -> None:
         """Give each queue's name as it is found, perhaps twice. Raises if a shard is down."""
@@ -79,7 +71,7 @@ class Link:
                 on_name(name)
 
         pattern = commands_pattern(self.keys.prefix)
-        await self._persist(lambda: self._server.scan(pattern, on_key), math.inf)
+        await self._persist(lambda: self._server.scan(pattern, on_key))
 
     async def read(self, key: str, cursor: str, wait_s: float, deadline: float) -> list[Entry]:
         """Entries after the cursor, or none if `wait_s` or the deadline passes first."""
@@ -87,16 +79,21 @@ class Link:
         def attempt() -> Awaitable[list[Entry]]:
             return self._reader.read(key, cursor, min(wait_s, deadline - time.monotonic()))
 
-        return await self._persist(attempt, deadline)
+        return await self._persist(attempt, deadline, is_read=True)
 
-    async def _persist(self, call: Callable[[], Awaitable[_T]], deadline: float) -> _T:
-        give_up: float | None = None
+    async def _persist(
+        self, call: Callable[[], Awaitable[_T]], deadline: float = math.inf, is_read: bool = False
+    ) -> _T:
+        down_since: float | None = None
 
         def go_on(_: ServerDown) -> bool:
-            nonlocal give_up
-            give_up = give_up or min(deadline, deadline_in(self._reconnect_s))
+            nonlocal down_since
+            now = time.monotonic()
+            # One read may wait through several outages, and each has its own time.
+            if down_since is None or (is_read and down_since < self._reader.answered_at):
+                down_since = now
             # A server that has never answered is more likely a wrong URL than a restart.
-            return self._server.reached and time.monotonic() < give_up
+            return self._server.reached and now < min(deadline, down_since + self._reconnect_s)
 
         def checked() -> Awaitable[_T]:
             if self._closed:

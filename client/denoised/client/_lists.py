@@ -4,9 +4,9 @@ import re
 from collections.abc import AsyncGenerator
 from typing import Any
 
+from denoised.client._checks import START, checked_seconds
 from denoised.client._errors import InvalidRequest
-from denoised.client._link import Link, deadline_in
-from denoised.client._names import START
+from denoised.client._link import Link
 from denoised.client._views import DeadLetter, OpenJob
 from denoised.protocol.codec import renamed
 from denoised.protocol.faults import RecordError
@@ -22,7 +22,7 @@ _RETRY_MARK = ".retry-"
 async def open_jobs(
     link: Link, user: str | None, older_than_s: float
 ) -> AsyncGenerator[OpenJob, None]:
-    deadline_in(older_than_s, "older_than_s")
+    older_than_s = checked_seconds(older_than_s or 0, "older_than_s")
     if user is not None and not isinstance(user, str):
         raise InvalidRequest("user should be text or None.", "user")
     owner = None if user is None else user.encode(errors="surrogatepass")

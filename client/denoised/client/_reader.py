@@ -1,6 +1,7 @@
 """Wait on any number of streams over a few connections."""
 
 import asyncio
+import math
 import time
 import uuid
 from collections.abc import Coroutine
@@ -80,6 +81,7 @@ class Reader:
     """
 
     def __init__(self, server: "Server") -> None:
+        self.answered_at = -math.inf  # when a blocked read last came back
         self._server = server
         self._groups: list[_Group] = []
         self._gathering = _Group()
@@ -149,11 +151,12 @@ class Reader:
                 cursors = group.cursors | {nudges: nudge_cursor}
                 group.blocked, group.nudged = True, False
                 found = await self._server.read(cursors, _COUNT)
+                now = self.answered_at = time.monotonic()
                 group.blocked = False
                 if nudges in found:
                     nudge_cursor = found.pop(nudges)[-1].id
                 # A worker's jobs get their events together. In one group they cost one read.
-                if found and (now := time.monotonic()) >= self._gather_until:
+                if found and now >= self._gather_until:
                     self._gathering, self._gather_until = group, now + _GATHER_S
                 for key, fresh in found.items():
                     group.deliver(key, cursors[key], fresh)

@@ -7,8 +7,8 @@ from typing import Generic, Self, Unpack, overload
 
 from denoised.client._async_client import DEFAULT_RECONNECT_S, AsyncClient
 from denoised.client._async_job import DEFAULT_TIMEOUT_S, AsyncJob
-from denoised.client._link import deadline_in, queue_settings
-from denoised.client._names import checked_name
+from denoised.client._checks import checked_name, checked_seconds
+from denoised.client._link import queue_settings
 from denoised.client._options import Prompt, SubmitOptions
 from denoised.client._parsed import Model, ParsedReply, checked_model, parse, with_schema
 from denoised.client._portal import Portal
@@ -27,6 +27,7 @@ class Job:
         self.cursor: str | None = None
         self._portal = portal
         self._recorded = recorded
+        self._async: AsyncJob | None = None
 
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
@@ -68,7 +69,10 @@ class Job:
         self._portal.call(lambda client: self._twin(client).forget())
 
     def _twin(self, client: AsyncClient) -> AsyncJob:
-        return AsyncJob(client._link, self.id, recorded=self._recorded)
+        """Kept, since it learns that the server has had the job. A fork brings a new link."""
+        if self._async is None or self._async._link is not client._link:
+            self._async = AsyncJob(client._link, self.id, recorded=self._recorded)
+        return self._async
 
 
 class TypedJob(Job, Generic[Model]):
@@ -99,7 +103,7 @@ class Client:
         key_prefix: str | None = None,
         reconnect_s: float | None = DEFAULT_RECONNECT_S,
     ) -> None:
-        deadline_in(reconnect_s, "reconnect_s")
+        checked_seconds(reconnect_s, "reconnect_s")
         self._settings = settings = queue_settings(redis_url, queue, key_prefix)
         place = (settings.redis_url, settings.queue)
         connect = partial(AsyncClient, key_prefix=settings.key_prefix, reconnect_s=reconnect_s)

@@ -57,13 +57,9 @@ def _check(value: Any, path: list[str | int], max_depth: int, counter: Counter |
     for key, item in value.items() if kind is dict else enumerate(value):
         # Token ids, plain text, flags and nils are the bulk, and need no call.
         form = type(item)
-        if (
-            (0 <= item < 2**63)
-            if form is int
-            else item.isascii()
-            if form is str
-            else form in _HARMLESS
-        ):
+        if form is int and 0 <= item < 2**63:
+            continue
+        if (form is str and item.isascii()) or form in _HARMLESS:
             continue
         path.append(key)
         _check(item, path, max_depth, counter)

@@ -1,6 +1,8 @@
-"""Checks on the names and cursors that become part of a call."""
+"""Checks on a caller's names, cursors and times."""
 
+import math
 import re
+import time
 
 from denoised.client._errors import InvalidRequest
 from denoised.protocol.fields import NAME_RULE, is_name
@@ -20,3 +22,16 @@ def checked_cursor(cursor: str) -> str:
     if not well_formed or max(id_order(cursor)) >= 2**64:
         raise InvalidRequest("after should be a cursor, such as 1767225600000-0.", "after")
     return "{}-{}".format(*id_order(cursor))
+
+
+def checked_seconds(seconds: float | None, param: str) -> float:
+    """None is for ever."""
+    if seconds is None:
+        return math.inf
+    if not isinstance(seconds, int | float) or not seconds >= 0:
+        raise InvalidRequest(f"{param} should be a number of seconds, 0 or more, or None.", param)
+    return seconds
+
+
+def deadline_in(timeout: float | None) -> float:
+    return time.monotonic() + checked_seconds(timeout, "timeout")
