@@ -1,7 +1,7 @@
 import asyncio
 from contextlib import suppress
 
-from denoised.worker.service.signals import race
+from denoised.worker.service.loop import race
 
 
 async def test_a_runner_that_swallows_its_cancellation_does_not_keep_a_worker_from_leaving():

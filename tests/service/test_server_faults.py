@@ -129,7 +129,7 @@ def test_a_full_server_refuses_new_jobs_and_lets_the_rest_end(bare, client, star
 CALLS = {
     "read": (b"XREADGROUP", b"the-job"),
     "intake": (b"max_waiting_per_user", b""),
-    "claim": (b"takes_retry", b"the-job"),
+    "claim": (b"greedy", b"the-job"),
     "delta": (b"token_offset", b""),
     "ending": (b"finish_reason", b""),
 }

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -64,8 +65,11 @@ def test_one_port_shows_every_worker_and_a_dead_one_comes_back(supervise, client
     assert [each["restart_in_s"] for each in supervisor.logged("worker died")] == [0.5, 1.0]
 
     processes = family(supervisor)
+    supervisor.signal(signal.SIGSTOP)
+    time.sleep(1.2)  # it dies with reports unread, which resets the workers' ends of the sockets
     supervisor.signal(signal.SIGKILL)
     wait_for(lambda: all(map(has_ended, processes)))
+    assert "Traceback" not in supervisor.output
 
 
 def test_each_gpu_has_a_worker_and_signals_are_passed_on(supervise, client, redis_url, monkeypatch):
@@ -139,7 +143,7 @@ def test_a_worker_that_keeps_dying_as_it_starts_is_given_up_on(start_worker):
         wait_for(lambda n=starts: len(supervisor.logged("worker started")) == n)
         process_of(supervisor, "s-0").kill()
     assert supervisor.wait() == 1
-    assert "Worker s-0 cannot start: It died of signal 9" in supervisor.output.splitlines()[-1]
+    assert "Worker s-0 cannot start: It was killed" in supervisor.output.splitlines()[-1]
 
 
 @pytest.mark.slow

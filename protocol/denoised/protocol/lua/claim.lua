@@ -97,7 +97,7 @@ local function next_in(front)
 end
 
 -- How many jobs this worker has, how many of them are retried, and how many those allow it.
-local load, retried, company = args.load, args.retried, args.takes_retry
+local load, retried, company = args.load, args.retried, args.company
 local alone = false  -- it has a last attempt, or is making room for one
 
 -- A busy fleet has no idle worker, so one must let its batch run out. All agree on which.

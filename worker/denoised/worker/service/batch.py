@@ -1,8 +1,7 @@
-"""The jobs that this worker holds: into the engine, and their events out to the server."""
+"""The jobs that this worker holds: into the engine, and their events to the publisher."""
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Sequence
 
 from denoised.protocol.commands import Generate
@@ -14,16 +13,16 @@ from denoised.worker.service.claim import Claim
 from denoised.worker.service.closing import aborted_reply, refusal
 from denoised.worker.service.job import Job
 from denoised.worker.service.journal import Journal
-from denoised.worker.service.link import Link, to_ms
+from denoised.worker.service.link import Link
+from denoised.worker.service.loop import race
 from denoised.worker.service.meter import Meter
 from denoised.worker.service.opening import Opener, has_grammar, internal_error, is_long
 from denoised.worker.service.pipe import AbortJob, DropJob
+from denoised.worker.service.publisher import Publisher
 from denoised.worker.service.settings import WorkerSettings
-from denoised.worker.service.signals import race
 from denoised.worker.text.transcript import Transcript
 
-_FIRST_CLAIM, _RECENT_PASSES = 4, 8
-_JUST_NOW_S = 0.05
+_FIRST_CLAIM = 4
 _LONG_OPENERS = 4
 _TURN_S = 0.005  # how long opening may keep the event loop
 
@@ -34,8 +33,9 @@ class Batch:
     ) -> None:
         self.jobs: dict[str, Job] = {}
         self.changed = asyncio.Event()  # there may be room, or something to claim
-        self.meter = Meter()
+        self.meter = Meter(settings.max_batch)
         self.journal = Journal(settings.queue, name, card)
+        self.publisher = Publisher(settings, link, self.obey)
         self._settings = settings
         self._engine = engine
         self._link = link
@@ -44,13 +44,7 @@ class Batch:
         self._last_attempt: str | None = None
         self._short: asyncio.Queue[Job] = asyncio.Queue()
         self._long: asyncio.Queue[Job] = asyncio.Queue()
-        self._unsent: dict[str, Job] = {}
-        self._has_unsent = asyncio.Event()
-        self._all_sent = asyncio.Event()
-        self._all_sent.set()
         self._engine_full = False
-        self._pass_sizes = deque([0], maxlen=_RECENT_PASSES)
-        self._ended_at: deque[float] = deque(maxlen=settings.max_batch)
 
     @property
     def load(self) -> int:
@@ -67,17 +61,18 @@ class Batch:
         """How much of the room to fill now.
 
         Only a step tells whether jobs fit. So the batch grows by doubling, and leaves most of a
-        backlog to other workers if the engine turns out to be full long before `max_batch`. Jobs
-        that end at once never fill a pass, so those that have just ended count as one.
+        backlog to other workers if the engine turns out to be full long before `max_batch`.
         """
-        while self._ended_at and self._ended_at[0] < time.monotonic() - _JUST_NOW_S:
-            self._ended_at.popleft()
-        fitted = max(len(self._ended_at), *self._pass_sizes)
-        return max(0, max(_FIRST_CLAIM, 2 * fitted) - self.load)
+        return max(0, max(_FIRST_CLAIM, 2 * self.meter.largest_pass()) - self.load)
 
     @property
     def in_engine(self) -> bool:
         return any(job.transcript for job in self.jobs.values())
+
+    @property
+    def kv_used(self) -> float:
+        """An idle engine sends no report, so its last one may be stale."""
+        return self.meter.kv_used if self.in_engine else 0.0
 
     @property
     def retried(self) -> list[Claim]:
@@ -103,7 +98,10 @@ class Batch:
 
     def obey(self, job: Job, state: bytes) -> None:
         """Act on what the server says about a job."""
-        if state == b"abort":
+        if state == b"ended":
+            self._remove(job)
+            self.journal.ended(job.claim, job.ending)
+        elif state == b"abort":
             self.abort(job.claim.key)
         elif state == b"lost" and self._remove(job):
             self.journal.lost(job.claim)
@@ -129,31 +127,16 @@ class Batch:
     async def read_engine(self) -> None:
         while True:
             report = await self._engine.report()
+            had_room, could_take = self.room > 0, min(self.room, self.reach)
             self.meter.add(report)
             self.journal.stepped(report)
-            had_room, could_take = self.room > 0, min(self.room, self.reach)
             self._engine_full = report.waiting > 0
-            if report.jobs:
-                self._pass_sizes.append(report.jobs)
             # Others leave this worker its share until they hear that it is full.
             if min(self.room, self.reach) > could_take or (had_room and not self.room):
                 self.changed.set()
             for update in report.updates:
                 self._apply(update)
             await asyncio.sleep(0)  # buffered reports would otherwise starve the other tasks
-
-    async def publish(self) -> None:
-        """One write at a time, with everything that has come since the last."""
-        while True:
-            await self._has_unsent.wait()
-            self._has_unsent.clear()
-            jobs, self._unsent = list(self._unsent.values()), {}
-            await self._write(jobs)
-            if not self._unsent:
-                self._all_sent.set()
-
-    async def flush(self) -> None:
-        await self._all_sent.wait()
 
     async def _start(self, job: Job, *, may_take_long: bool) -> None:
         claim = job.claim
@@ -195,7 +178,7 @@ class Batch:
             if update.ending is None:
                 self._engine.send(DropJob(update.key))  # it was ended here, as by a stop string
             elif update.ending.reason != "aborted":
-                self._ended_at.append(time.monotonic())
+                self.meter.add_ending()
 
     def _emit(self, job: Job, events: Sequence[ServingEvent]) -> None:
         if not events or not self._is_open(job):
@@ -207,28 +190,10 @@ class Batch:
             job.add([internal_error(job.claim.rid)])
         if job.ending is not None:
             job.transcript = None
-        self._unsent[job.claim.key] = job
-        self._has_unsent.set()
-        self._all_sent.clear()
-
-    async def _write(self, jobs: list[Job]) -> None:
-        writes = [job.next_write() for job in jobs]
-        states = await self._link.run(
-            "publish",
-            writes=writes,
-            reply_ttl_ms=to_ms(self._settings.reply_ttl_s),
-            snapshot_ttl_ms=to_ms(self._settings.snapshot_ttl_s),
-            max_snapshots=self._settings.max_snapshots,
-        )
-        for job, write, state in zip(jobs, writes, states, strict=True):
-            if "status" in write and state != b"lost":
-                self._remove(job)
-                self.journal.ended(job.claim, job.ending)
-            else:
-                self.obey(job, state)
+        self.publisher.add(job)
 
     def _remove(self, job: Job) -> bool:
-        self._unsent.pop(job.claim.key, None)
+        self.publisher.discard(job)
         self._closing.discard(job.claim.key)
         self.changed.set()
         return self.jobs.pop(job.claim.key, None) is not None

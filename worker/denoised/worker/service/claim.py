@@ -29,7 +29,7 @@ class Claim:
     verdict: str | None  # set if it only needs an ending: aborted, or an error code
     message: str
     param: str | None
-    traceparent: str | None = None  # an older worker's intake leaves it in `data` alone
+    traceparent: str | None
 
 
 def parse_claims(token: str, now_ms: int, fields: bytes, commands: list[bytes]) -> list[Claim]:

@@ -135,7 +135,7 @@ class Claimer:
                 burst=self._settings.burst,
                 max_attempts=self._settings.max_attempts,
                 retried=len(retried),
-                takes_retry=min((claim.company for claim in retried), default=self.room),
+                company=min((claim.company for claim in retried), default=self.room),
                 greedy=since is not None and time.monotonic() - since >= _PATIENCE_S,
             )
 

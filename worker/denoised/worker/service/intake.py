@@ -3,30 +3,21 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any
 
-import structlog
-
-from denoised.protocol.codec import decode_command, encoding_of
-from denoised.protocol.commands import Abort, Generate, ServingCommand, Shutdown
-from denoised.protocol.faults import RecordError
 from denoised.protocol.keys import INTAKE_GROUP
 from denoised.protocol.outage import ServerDown, ServerFault
-from denoised.protocol.salvage import sender_of
 from denoised.protocol.streams import Entry, entries, id_order
 from denoised.worker.service.claimer import Claimer
-from denoised.worker.service.link import Link, to_ms
+from denoised.worker.service.link import Link
 from denoised.worker.service.settings import WorkerSettings
-
-log = structlog.get_logger()
+from denoised.worker.service.triage import aborts_among, triage
 
 _MAX_ENTRIES = 256
 _MAX_BYTES = 16 * 2**20
 _INLINE_BYTES = 65_536  # more than this is checked off the event loop
 _STRANDED_MS = 1000
 _BEHIND_ENTRIES = 32  # after a full read of this many, aborts are sought at the stream's end
-_MAX_ABORT_BYTES = _MAX_TRACEPARENT = 512
 
 
 class Intake:
@@ -87,11 +78,10 @@ class Intake:
         self._count = max(
             1, min(2 * self._count, _MAX_ENTRIES, len(batch) * _MAX_BYTES // (size + 1))
         )
-        items = (
-            self._sort(batch)
-            if size < _INLINE_BYTES
-            else await asyncio.to_thread(self._sort, batch)
-        )
+        if size < _INLINE_BYTES:
+            items = triage(batch, self._settings)
+        else:
+            items = await asyncio.to_thread(triage, batch, self._settings)
         intake = {
             "items": items,
             "early_aborts": await self._link.persist(self._early_aborts) if behind else [],
@@ -116,14 +106,7 @@ class Intake:
             self._count = 1
             raise
         self._peeked = found[0].id if found else self._peeked
-        aborts = []
-        for entry in found:
-            data = entry.fields.get(b"data", b"")
-            if len(data) <= _MAX_ABORT_BYTES and b"abort" in data:
-                with suppress(RecordError):  # it is refused in its turn
-                    if isinstance(command := self._decode(data), Abort):
-                        aborts.append({"entry": entry.id, "rid": command.rid})
-        return aborts
+        return aborts_among(found, self._settings)
 
     async def _read(self, read: Callable[[], Awaitable[list[Entry]]]) -> list[Entry]:
         try:
@@ -136,75 +119,3 @@ class Intake:
                 raise
         await self._rejoin()  # the server has lost the stream
         return []
-
-    def _sort(self, batch: list[Entry]) -> list[dict[str, Any]]:
-        return [{"entry": entry.id, **self._action(entry)} for entry in batch]
-
-    def _action(self, entry: Entry) -> dict[str, Any]:
-        data = entry.fields.get(b"data", b"")
-        try:
-            if b"data" not in entry.fields:
-                raise RecordError("The entry has no field named data.")
-            command = self._decode(data)
-        except RecordError as error:
-            return _refusal(entry.id, data, error)
-        except Exception:
-            # The entry would come back to every worker in turn, and stop the whole queue.
-            log.exception("command hit a bug", entry=entry.id)
-            return _refusal(entry.id, data, RecordError("The command could not be read."))
-        match command:
-            case Generate():
-                return _admission(command, data) | self._expiry(command)
-            case Abort():
-                return {"action": "abort", "rid": command.rid}
-            case Shutdown():
-                return {"action": "shutdown"}
-        log.info("command ignored", type=command.type)
-        return {"action": "ignore"}
-
-    def _decode(self, data: bytes) -> ServingCommand:
-        limits = self._settings
-        return decode_command(data, max_bytes=limits.max_command_bytes, max_depth=limits.max_depth)
-
-    def _expiry(self, command: Generate) -> dict[str, Any]:
-        limits = [] if command.expires_ms is None else [(command.expires_ms, "expires_ms")]
-        if self._settings.max_wait_s is not None:
-            limits.append((to_ms(self._settings.max_wait_s), "max_wait_s"))
-        if not limits:
-            return {}
-        wait_ms, name = min(limits)
-        message = f"The job was not started within {wait_ms} ms, the limit ({name})."
-        return {"expires_ms": wait_ms, "expiry_message": message}
-
-
-def _admission(command: Generate, data: bytes) -> dict[str, Any]:
-    return {
-        "action": "generate",
-        "rid": command.rid,
-        "encoding": encoding_of(data),
-        "user": command.user,
-        "notify": command.notify,
-        "traceparent": _short(command.traceparent),
-        "created": None if command.created_time is None else repr(command.created_time),
-        "lane": "high" if command.priority > 0 else "low" if command.priority < 0 else "normal",
-    }
-
-
-def _short(traceparent: str | None) -> str | None:
-    """One that is too long stays too long."""
-    return traceparent[: _MAX_TRACEPARENT + 1] if traceparent else None
-
-
-def _refusal(entry_id: str, data: bytes, error: RecordError) -> dict[str, Any]:
-    sender = sender_of(data)
-    log.warning("command refused", entry=entry_id, rid=sender.rid, reason=error.message)
-    return {
-        "action": "refuse",
-        "rid": sender.rid,
-        "encoding": encoding_of(data),
-        "user": sender.user,
-        "notify": sender.notify,
-        "traceparent": _short(sender.traceparent),
-        "message": error.message,
-        "param": error.param,
-    }

@@ -1,9 +1,12 @@
-"""The event loop of a worker's process."""
+"""The event loop of a worker's process, and how its tasks end together."""
 
+import asyncio
 import gc
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 
 import uvloop
+
+_CANCEL_AGAIN_S = 0.5
 
 
 def run_loop(main: Coroutine[object, object, None]) -> None:
@@ -11,3 +14,21 @@ def run_loop(main: Coroutine[object, object, None]) -> None:
     gc.freeze()
     gc.set_threshold(20_000)
     uvloop.run(main)  # its round trips take less CPU than asyncio's
+
+
+async def race(*runners: Awaitable[object]) -> None:
+    """Wait until one of them returns or raises, and cancel the others."""
+    tasks = [asyncio.ensure_future(runner) for runner in runners]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        _cancel(tasks)
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+def _cancel(tasks: list[asyncio.Task[object]]) -> None:
+    """Until they end: `wait_for`, which redis-py uses, can swallow a cancellation."""
+    if running := [task for task in tasks if task.cancel()]:
+        asyncio.get_running_loop().call_later(_CANCEL_AGAIN_S, _cancel, running)

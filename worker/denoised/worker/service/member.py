@@ -97,7 +97,7 @@ class Member:
             draining=self._claimer.draining,
             tokens_per_s=tokens_per_s,
             steps_per_s=steps_per_s,
-            kv_used=batch.meter.kv_used if batch.in_engine else 0.0,
+            kv_used=batch.kv_used,
             setup=self._card.setup,
             setup_hash=self._card.setup_hash,
         )

@@ -3,7 +3,6 @@
 Frames are pickles. Both ends are this program, joined by a socket pair that nobody else has.
 """
 
-import asyncio
 import pickle
 import struct
 from dataclasses import dataclass
@@ -42,9 +41,3 @@ class DropJob:
 def frame(message: object) -> bytes:
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return HEADER.pack(len(body)) + body
-
-
-async def read_frame(reader: asyncio.StreamReader) -> object:
-    """Raises IncompleteReadError or OSError once the other end has gone."""
-    (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
-    return pickle.loads(await reader.readexactly(size))

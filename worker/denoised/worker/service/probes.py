@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
 import structlog
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
@@ -70,9 +70,7 @@ class _Pages:
             return HTTPStatus.OK if ready else HTTPStatus.SERVICE_UNAVAILABLE, lines.encode()
         if path == "/metrics":
             families = [*await self._backlog(), *merged_metrics(self._queue, self._reports())]
-            registry = CollectorRegistry()
-            registry.register(_Collected(families))
-            return HTTPStatus.OK, generate_latest(registry)
+            return HTTPStatus.OK, generate_latest(_Collected(families))
         return HTTPStatus.NOT_FOUND, b"This port has /metrics, /livez and /readyz.\n"
 
     async def _backlog(self) -> list[Metric]:

@@ -6,12 +6,12 @@ from contextlib import aclosing
 
 import structlog
 
+from denoised.protocol.health import examine_server
 from denoised.protocol.outage import ServerFault
 from denoised.worker.errors import LoadError
 from denoised.worker.service.child import ENGINE_MODULE
 from denoised.worker.service.errors import WorkerFailure
-from denoised.worker.service.eviction import warn_of_eviction
-from denoised.worker.service.life import Life
+from denoised.worker.service.lifecycle import Lifecycle
 from denoised.worker.service.link import Link
 from denoised.worker.service.logs import configure_logging
 from denoised.worker.service.loop import run_loop
@@ -46,11 +46,19 @@ async def _run(settings: WorkerSettings, name: str, engine_module: str) -> None:
     async with aclosing(Link(settings)) as link:
         # Before the model, which can take minutes: is the server there, and in our layout?
         await link.server.run("status")
-        await warn_of_eviction(link.server)
+        await _warn_of_eviction(link)
         runner = (
             Supervisor(settings, name, engine_module)
             if settings.fans_out
-            else Life(settings, name, link, engine_module)
+            else Lifecycle(settings, name, link, engine_module)
         )
         with serving_probes(settings, link, runner.reports):
             await runner.run(signals)
+
+
+async def _warn_of_eviction(link: Link) -> None:
+    health = await examine_server(link.server)
+    if health.eviction_policy is None:
+        log.info("server hides its eviction policy", advice="Make sure that it is noeviction.")
+    elif health.eviction_warning:
+        log.warning("server can evict jobs", reason=health.eviction_warning)

@@ -2,9 +2,6 @@
 
 import asyncio
 import signal
-from collections.abc import Awaitable
-
-_CANCEL_AGAIN_S = 0.5
 
 
 class StopSignals:
@@ -29,21 +26,3 @@ class StopSignals:
     def _hear(self) -> None:
         self.stop(now=self._heard)
         self._heard = True
-
-
-async def race(*runners: Awaitable[object]) -> None:
-    """Wait until one of them returns or raises, and cancel the others."""
-    tasks = [asyncio.ensure_future(runner) for runner in runners]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        _cancel(tasks)
-        await asyncio.gather(*tasks, return_exceptions=True)
-    for task in done:
-        task.result()
-
-
-def _cancel(tasks: list[asyncio.Task[object]]) -> None:
-    """Until they end: `wait_for`, which redis-py uses, can swallow a cancellation."""
-    if running := [task for task in tasks if task.cancel()]:
-        asyncio.get_running_loop().call_later(_CANCEL_AGAIN_S, _cancel, running)

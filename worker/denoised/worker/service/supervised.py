@@ -4,21 +4,20 @@ import asyncio
 import os
 import socket
 import sys
-from collections.abc import AsyncIterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 
 import structlog
 
 from denoised.protocol.outage import ServerFault
 from denoised.worker.errors import LoadError
+from denoised.worker.service.channel import Channel
+from denoised.worker.service.control import Exit, Start, Stop
 from denoised.worker.service.errors import EngineFailure, WorkerFailure
-from denoised.worker.service.life import Life
+from denoised.worker.service.lifecycle import Lifecycle
 from denoised.worker.service.link import Link
 from denoised.worker.service.logs import configure_logging
-from denoised.worker.service.loop import run_loop
-from denoised.worker.service.pipe import frame
-from denoised.worker.service.signals import StopSignals, race
-from denoised.worker.service.tether import Farewell, Start, Stop, messages
+from denoised.worker.service.loop import race, run_loop
+from denoised.worker.service.signals import StopSignals
 
 _REPORT_S = 1.0
 
@@ -26,51 +25,48 @@ _REPORT_S = 1.0
 async def main(descriptor: int) -> None:
     signals = StopSignals()
     os.set_inheritable(descriptor, False)  # or our engine would hold it open, and hide our death
-    reader, writer = await asyncio.open_connection(sock=socket.socket(fileno=descriptor))
-    orders = messages(reader)
-    start = await anext(orders, None)
+    channel = await Channel.open(socket.socket(fileno=descriptor))
+    start = await channel.receive()
     if not isinstance(start, Start):
         return
     configure_logging(start.settings.log_level, start.settings.log_format)
     structlog.contextvars.bind_contextvars(worker=start.name)
     async with aclosing(Link(start.settings)) as link:
-        life = Life(start.settings, start.name, link, start.engine_module)
-        living = asyncio.create_task(_live(life, link, signals))
-        await race(living, _obey(orders, signals), _report(life, writer))
-        last_words = frame(life.reports()[0]) + frame(living.result())
-    with suppress(OSError):
-        writer.write(last_words)
-        writer.close()
-        await writer.wait_closed()
+        worker = Lifecycle(start.settings, start.name, link, start.engine_module)
+        running = asyncio.create_task(_run(worker, link, signals))
+        await race(running, _obey(channel, signals), _report(worker, channel))
+    channel.send(worker.reports()[0])
+    channel.send(running.result())
+    await channel.close()
 
 
-async def _live(life: Life, link: Link, signals: StopSignals) -> Farewell:
+async def _run(worker: Lifecycle, link: Link, signals: StopSignals) -> Exit:
     try:
         # The supervisor has reached this server, so an outage is one to wait out.
         await race(link.run("status"), signals.first.wait())
-        await life.run(signals)
+        await worker.run(signals)
     except (LoadError, ServerFault, WorkerFailure) as error:
-        took_shutdown = life.reports()[0].state == "draining" and not signals.first.is_set()
-        return Farewell(str(error), took_shutdown, refused=not isinstance(error, EngineFailure))
+        took_shutdown = worker.reports()[0].state == "draining" and not signals.first.is_set()
+        return Exit(str(error), took_shutdown, refused=not isinstance(error, EngineFailure))
     if signals.first.is_set():
-        return Farewell("A signal stopped it.")
-    return Farewell("Its work is done.", retired=True)
+        return Exit("A signal stopped it.")
+    return Exit("Its work is done.", retired=True)
 
 
-async def _obey(orders: AsyncIterator[object], signals: StopSignals) -> None:
-    async for order in orders:
+async def _obey(channel: Channel, signals: StopSignals) -> None:
+    while order := await channel.receive():
         assert isinstance(order, Stop)
         signals.stop(now=order.now)
     signals.stop(now=True)  # the supervisor was killed, and its successor will need the device
     await asyncio.Future()
 
 
-async def _report(life: Life, writer: asyncio.StreamWriter) -> None:
+async def _report(worker: Lifecycle, channel: Channel) -> None:
     while True:
-        if not writer.is_closing() and not writer.transport.get_write_buffer_size():
-            writer.write(frame(life.reports()[0]))
+        if channel.is_clear:
+            channel.send(worker.reports()[0])
         pause = asyncio.sleep(_REPORT_S)
-        await (pause if life.joined.is_set() else race(pause, life.joined.wait()))
+        await (pause if worker.joined.is_set() else race(pause, worker.joined.wait()))
 
 
 if __name__ == "__main__":

@@ -8,10 +8,11 @@ import structlog
 
 from denoised.worker.service.errors import WorkerFailure
 from denoised.worker.service.fanout import Share, divide
+from denoised.worker.service.loop import race
 from denoised.worker.service.report import Report
 from denoised.worker.service.settings import WorkerSettings
-from denoised.worker.service.signals import StopSignals, race
-from denoised.worker.service.ward import Ward
+from denoised.worker.service.signals import StopSignals
+from denoised.worker.service.worker_child import WorkerChild
 
 log = structlog.get_logger()
 
@@ -49,38 +50,38 @@ class _Seat:
         self.failure: str | None = None
         self._share = share
         self._engine_module = engine_module
-        self._ward: Ward | None = Ward(share, engine_module)
+        self._child: WorkerChild | None = WorkerChild(share, engine_module)
         self._restarts = 0
 
     @property
     def report(self) -> Report:
         absent = Report(self._share.name, "failed" if self.failure else "restarting")
-        return replace(self._ward.report if self._ward else absent, restarts=self._restarts)
+        return replace(self._child.report if self._child else absent, restarts=self._restarts)
 
     async def keep(self, signals: StopSignals) -> None:
         name, failed_starts, pause_s = self._share.name, 0, _FIRST_PAUSE_S
-        while ward := self._ward:
+        while child := self._child:
             began = time.monotonic()
-            farewell = await ward.run(signals)
-            self._ward = None
-            if farewell.retired or signals.first.is_set():
+            ended = await child.run(signals)
+            self._child = None
+            if ended.retired or signals.first.is_set():
                 self.retired = True
-                log.info("worker stopped", worker=name, cause=farewell.cause)
+                log.info("worker stopped", worker=name, cause=ended.cause)
                 return
-            self.has_served |= ward.has_joined
-            failed_starts = 0 if ward.has_joined else failed_starts + 1
-            if failed_starts >= _MAX_FAILED_STARTS or (farewell.refused and not self.has_served):
-                self.failure = f"Worker {name} cannot start: {farewell.cause}"
+            self.has_served |= child.has_joined
+            failed_starts = 0 if child.has_joined else failed_starts + 1
+            if failed_starts >= _MAX_FAILED_STARTS or (ended.refused and not self.has_served):
+                self.failure = f"Worker {name} cannot start: {ended.cause}"
                 if self.has_served:
-                    log.error("giving up on a worker", worker=name, cause=farewell.cause)
+                    log.error("giving up on a worker", worker=name, cause=ended.cause)
                 else:
                     signals.stop(now=False)  # better to fail at launch than to run short, unseen
                 return
-            if ward.has_joined and time.monotonic() - began >= _STEADY_S:
+            if child.has_joined and time.monotonic() - began >= _STEADY_S:
                 pause_s = _FIRST_PAUSE_S
-            log.warning("worker died", worker=name, cause=farewell.cause, restart_in_s=pause_s)
+            log.warning("worker died", worker=name, cause=ended.cause, restart_in_s=pause_s)
             await race(asyncio.sleep(pause_s), signals.first.wait())
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
             if not signals.first.is_set():
-                self._ward = Ward(self._share, self._engine_module)
+                self._child = WorkerChild(self._share, self._engine_module)
                 self._restarts += 1

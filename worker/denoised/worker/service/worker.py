@@ -14,14 +14,15 @@ from denoised.worker.service.claimer import Claimer
 from denoised.worker.service.errors import EngineFailure, ModelConflict
 from denoised.worker.service.intake import Intake
 from denoised.worker.service.link import Link
+from denoised.worker.service.loop import race
 from denoised.worker.service.member import Member
 from denoised.worker.service.report import State
 from denoised.worker.service.settings import WorkerSettings
-from denoised.worker.service.signals import StopSignals, race
+from denoised.worker.service.signals import StopSignals
 
 log = structlog.get_logger()
 
-_FAREWELL_S = 2.0  # for each of the last two writes, should the server be down
+_LAST_WRITE_S = 2.0  # for each of the last two writes, should the server be down
 
 
 class Worker:
@@ -44,9 +45,8 @@ class Worker:
 
     def metrics(self) -> list[Metric]:
         batch = self._batch
-        kv_used = batch.meter.kv_used if batch.in_engine else 0.0
         return batch.journal.metrics.read(
-            jobs=batch.load, tokens=batch.meter.tokens, kv_used=kv_used
+            jobs=batch.load, tokens=batch.meter.tokens, kv_used=batch.kv_used
         )
 
     async def run(self, signals: StopSignals, joined: asyncio.Event) -> None:
@@ -71,7 +71,7 @@ class Worker:
             model=self._card.name,
             device=self._card.device,
         )
-        await race(self._batch.publish(), self._work())
+        await race(self._batch.publisher.run(), self._work())
 
     async def _work(self) -> None:
         """All but one of these run for ever, unless they raise."""
@@ -90,7 +90,7 @@ class Worker:
         except EngineFailure:
             # Jobs that ended before the crash are not to be blamed for it.
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._batch.flush(), _FAREWELL_S)
+                await asyncio.wait_for(self._batch.publisher.flush(), _LAST_WRITE_S)
             raise
 
     async def _claim(self) -> None:
@@ -121,7 +121,7 @@ class Worker:
 
     async def _leave(self, blame: bool) -> None:
         try:
-            handed_back = await asyncio.wait_for(self._member.leave(blame=blame), _FAREWELL_S)
+            handed_back = await asyncio.wait_for(self._member.leave(blame=blame), _LAST_WRITE_S)
         except (TimeoutError, ServerFault):
             if self._batch.jobs:
                 log.warning("jobs left to their leases", jobs=len(self._batch.jobs))

@@ -1,14 +1,10 @@
-"""What a supervisor and its worker say to each other, as frames over a socket pair.
+"""What a supervisor and its worker say to each other.
 
 The settings travel this way, so no credential shows in a command line.
 """
 
-import asyncio
-from collections.abc import AsyncIterator
-from contextlib import suppress
 from dataclasses import dataclass
 
-from denoised.worker.service.pipe import read_frame
 from denoised.worker.service.settings import WorkerSettings
 
 
@@ -29,16 +25,9 @@ class Stop:
 
 
 @dataclass(frozen=True)
-class Farewell:
+class Exit:
     """A worker's last message."""
 
     cause: str
     retired: bool = False  # by --burst or a shutdown command, so it is not to come back
     refused: bool = False  # its settings are at fault, not its luck
-
-
-async def messages(reader: asyncio.StreamReader) -> AsyncIterator[object]:
-    """Until the other end has gone."""
-    with suppress(asyncio.IncompleteReadError, OSError):
-        while True:
-            yield await read_frame(reader)

@@ -4,14 +4,15 @@ import asyncio
 
 from denoised.worker.service.child import engine_child
 from denoised.worker.service.link import Link
+from denoised.worker.service.loop import race
 from denoised.worker.service.pipe import Load
 from denoised.worker.service.report import Report
 from denoised.worker.service.settings import WorkerSettings
-from denoised.worker.service.signals import StopSignals, race
+from denoised.worker.service.signals import StopSignals
 from denoised.worker.service.worker import Worker
 
 
-class Life:
+class Lifecycle:
     def __init__(self, settings: WorkerSettings, name: str, link: Link, engine_module: str) -> None:
         self.joined = asyncio.Event()
         self._settings = settings
