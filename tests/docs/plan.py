@@ -1,0 +1,103 @@
+"""What is done with each example. The keys are patterns, sought in a command or a Python block."""
+
+import re
+
+# These run as written. A command that is neither here nor in NOT_RUN fails a test.
+RUN = r"(\w+=\$\()?(denoised|curl|grpcurl|redis-cli|python|printf|echo|cat|export) "
+
+# test_commands.py still checks their arguments.
+NOT_RUN = {
+    r"--gpus|--device cuda|^scripts/gpu-check": "It needs a GPU.",
+    r"^docker compose": "It needs a container engine. tests/cli/test_deployment.py reads the file.",
+    r"^pip install|-m venv|^\. \.venv": "It sets Python up, as tests/cli/test_install.py does.",
+    r"^scripts/test|pytest ": "It runs these tests.",
+    r"^scripts/demo": "It installs packages. tests/cli/test_demo.py runs it.",
+    r"^scripts/soak": "It installs packages. tests/service/test_soak.py runs a short soak.",
+    r"^lm_eval": "It needs an environment of its own. tests/gateway/test_harness.py runs it.",
+    r"benchmarks\.scale .*backlog": "It queues 100,000 jobs, whatever --jobs says.",
+}
+
+# Python that is a piece of one of our modules, by page. test_commands.py runs it there.
+PIECES = "docs/adding-a-model.md"
+
+# Flags that are added to a command, so that it ends within seconds. The last of two flags wins.
+_ONCE = "--rounds 1 --threads 1"
+SMALLEST = {
+    r"^denoised bench": "--jobs 4",
+    r"benchmarks\.batch_memory": "--rows 200",
+    r"benchmarks\.chat": f"{_ONCE} --max-tokens 4",
+    r"benchmarks\.denoise": f"{_ONCE} --steps 1 --llama-cpp ''",
+    r"benchmarks\.gateway": "--streams 8 --batch 4 --seconds 1 --rates 2",
+    r"benchmarks.load_memory": "--model GSAI-ML/LLaDA-8B-Instruct",
+    r"benchmarks\.(profile_step|scaling)": _ONCE,
+    r"benchmarks\.quality": "--passages 1 --forms int8",
+    r"benchmarks\.scale compare": "--jobs 20 --rounds 1 --queues denoised streams",
+    r"benchmarks\.through_queue": f"{_ONCE} --steps 2",
+}
+
+# These exit with 1 if they miss a target, which means nothing at that size.
+HAS_TARGET = r"benchmarks.(gateway|load_memory)"
+
+# What a block must print. The models' weights are random, so free text can be anything.
+PRINTS = {
+    r"--choice yes": r"^(yes|no)$",
+    r"--json-schema": r'"age"\s*:\s*\d+',
+    r"--logprobs 2": r'"logprob": -\d.*"top": \[\{',
+    r"cat answers\.csv": r'^"Name a colour\.",1,(?s:.*)^"Name a city\.",2,',
+    r"denoised batch": r"has 2 of 2 rows",
+    r"denoised bench": r"^4 jobs in (?s:.*)\"finished\": 4",
+    r"denoised dead": r"\bann\b(?s:.*)poison\.retry-",
+    r"denoised doctor": r"^Device cpu",
+    r"denoised result": r'^\{"type": "reply"',
+    r"denoised status": r"0 waiting",
+    r"reply:hello-1": r'"type": ?"reply", ?"rid": ?"hello-1"',
+    r"reply:hello-2": r'"finish_reason": ?"aborted"',
+    r"curl .*/v1/completions": r'"completion_tokens":8',
+    r"curl .*/generate": r'"buffer_snapshot"(?s:.*)"final"(?s:.*)^data: \[DONE\]',
+    r"grpcurl ": r'"generated_token_count": 8',
+    r"response_model=Person": r"^name=.* age=\d+$",
+    r"tool_choice=named": r"^get_weather \{'city': '(Paris|Rome)'\}$",
+    r"#\[0-9a-f\]": r"^#[0-9a-f]{6}\b",
+    r"client\.endings": r"^ann 8$",
+    r"client\.dead_letters": r"^poison ",
+    r"benchmarks\.batch_memory": r"^Each row is there once",
+    r"benchmarks\.chat": r"^  Denoised: [\d.]+ tokens/s",
+    r"benchmarks\.denoise": r"final tokens are the loop's",
+    r"benchmarks\.gateway": r"^16 .* MiB$",
+    r"benchmarks.load_memory": r"^\| GSAI-ML.* \| float32 \|",
+    r"benchmarks\.profile_step": r"^int8, cache dual: ",
+    r"benchmarks\.quality": r"KL \d",
+    r"benchmarks\.scale compare": r"times bare streams",
+    r"benchmarks\.scaling": r"^10 jobs: time",
+    r"benchmarks\.schemas": r"^1 valid\b",
+    r"benchmarks\.through_queue": r"the same tokens: True",
+}
+
+# The only addresses that an example may name. Each is replaced by one that the test has set up.
+HTTP, GRPC, SENTINELS = "127.0.0.1:8000", "127.0.0.1:8033", "s1,s2,s3"
+
+
+def look_up(table, code):
+    return [value for pattern, value in table.items() if re.search(pattern, code)]
+
+
+def steps(block):
+    """What is run of a block: its commands, or its program."""
+    if block.language == "python" and block.page != PIECES:
+        return [block.code]
+    return [command for command in block.commands if not look_up(NOT_RUN, command)]
+
+
+def faults(block):
+    """Why a block's steps are not safe to run."""
+    found = []
+    for step in steps(block):
+        named = re.findall(
+            r"(?<=://)[^/\s\"']+|localhost|\d+(?:\.\d+){3}\S*|--\S*(?:host|port)\b", step
+        )
+        found += [f"it names {name}" for name in named if name not in (HTTP, GRPC, SENTINELS)]
+        if block.language == "sh" and not re.match(RUN, step):
+            found.append(f"{step!r} is neither in RUN nor in NOT_RUN")
+        if re.match(r"\w*curl ", step) and not named:
+            found.append(f"{step!r} names no known address")
+    return found

@@ -1,0 +1,54 @@
+"""Every shell and Python block of the manual runs as it is written. plan.py has the exceptions."""
+
+import re
+from itertools import groupby
+
+import pytest
+
+from tests.docs import plan, props
+from tests.docs.manual import BLOCKS
+from tests.docs.reader import SERVICE, Reader
+
+pytestmark = pytest.mark.slow
+
+FIRST = "denoised serve --model HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def first_terminal():
+    """The quick start leaves this running, and every other page counts on it."""
+    with Reader() as reader:
+        reader.start(FIRST)
+        yield reader
+        reader.stop()
+
+
+def follow(reader, block):
+    """All that the block prints."""
+    if block.language == "python":
+        return reader.run_program(block.code)
+    printed = ""
+    commands = [command for command in plan.steps(block) if command != FIRST]
+    for are_services, group in groupby(commands, lambda line: bool(re.match(SERVICE, line))):
+        if are_services:
+            for command in group:
+                reader.start(command)
+        else:
+            printed += reader.run_commands(group)
+    return printed
+
+
+@pytest.mark.parametrize("block", list(filter(plan.steps, BLOCKS)), ids=str)
+def test_the_block_runs(first_terminal, block):
+    assert plan.faults(block) == []
+    with Reader(beside=first_terminal) as reader:
+        if block.page == "docs/backlog.md":
+            props.leave_a_backlog(reader.url, reader.use_another_queue(), reader.folder)
+        if plan.SENTINELS in block.code:
+            reader.addresses[plan.SENTINELS] = reader.enter_context(props.sentinels(reader.folder))
+        printed = follow(reader, block)
+        reader.stop()
+    if re.search(r"print\(|denoised generate", block.code):
+        assert printed.strip()
+    for promise in plan.look_up(plan.PRINTS, "\n".join(plan.steps(block))):
+        assert re.search(promise, printed, re.MULTILINE), printed
