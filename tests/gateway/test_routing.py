@@ -8,14 +8,16 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.gateway.web import COMPLETIONS, gauges, http, post, refusal
+from tests.support.flavours import server_program
 from tests.support.gateways import Site
 from tests.support.server import RedisServer
 from tests.support.tiny_models import build_chat_model
+from tests.support.topologies import cluster
 from tests.support.waiting import wait_for
 
 
 def served(gateway):
-    return [model["id"] for model in http.get(gateway.url + "/v1/models").json()["data"]]
+    return [model["id"] for model in http.get(gateway.url + "/v1/models").json().get("data", [])]
 
 
 def test_requests_go_to_the_queues_that_serve_their_model(site, bare):
@@ -82,3 +84,44 @@ def test_an_adapter_is_a_model_of_its_own(site, tmp_path):
     assert text(model="a/b") == text(adapter_id="a/b") != text()
     both = post(gateway, COMPLETIONS, prompt="a", model="a/b", adapter_id="c")
     assert refusal(both) == (400, "invalid_request", "adapter_id")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
+def test_a_lost_shard_takes_only_its_own_queues_away(tmp_path, stop):
+    with cluster(server_program("default")) as servers:
+        for node in [*servers.primaries, servers.replica]:
+            node.call("CONFIG", "SET", "cluster-require-full-coverage", "no")
+        lost, live, later = map(servers.queue_on, range(3))
+        with Site(servers.url(*servers.primaries), tmp_path) as site:
+            old = site.gateway(queue=lost, grpc=False)
+            for queue in (lost, live):
+                site.worker(queue=queue, served_name=queue)
+            wait_for(lambda: served(old) == [lost, live])
+            assert post(old, COMPLETIONS, prompt="a").status_code == 200
+
+            servers.primaries[0].signal(stop)
+            new = site.gateway(queue=lost, grpc=False)
+            site.worker(queue=later, served_name=later)
+            for gateway in (old, new):
+                wait_for(lambda gateway=gateway: sorted(served(gateway)) == sorted([live, later]))
+                for model in (live, later):
+                    assert post(gateway, COMPLETIONS, model=model, prompt="a").status_code == 200
+                assert http.get(gateway.url + "/health").status_code == 200
+                # Not another model, and not a 404, which would tell the caller to give up.
+                for answer in (
+                    post(gateway, COMPLETIONS, prompt="a"),
+                    post(gateway, COMPLETIONS, model=lost, prompt="a"),
+                    http.get(f"{gateway.url}/v1/responses/resp_{'0' * 32}_{lost}"),
+                ):
+                    assert refusal(answer)[:2] == (503, "unavailable")
+                seen = gauges(gateway)
+                assert seen[f'denoised_queue_workers{{queue="{live}"}}'] == 1
+                assert f'denoised_queue_workers{{queue="{lost}"}}' not in seen
+                assert seen[f'denoised_gateway_turned_away_total{{queue="{lost}"}}'] == 0
+                assert seen["denoised_gateway_server_up"] == 0
+
+            if stop == signal.SIGSTOP:
+                servers.primaries[0].signal(signal.SIGCONT)
+                wait_for(lambda: served(new)[:1] == [lost])
+                wait_for(lambda: gauges(new)["denoised_gateway_server_up"] == 1)

@@ -11,6 +11,11 @@ import httpx2 as httpx
 import openai
 import pytest
 
+from denoised.gateway.access import Caller
+from denoised.gateway.core import Gateway
+from denoised.gateway.group import Order
+from denoised.gateway.settings import GatewaySettings
+from denoised.protocol.server import Server
 from tests.gateway.web import (
     CHAT,
     COMPLETIONS,
@@ -93,6 +98,27 @@ def test_a_delivered_reply_leaves_the_server_unless_it_is_to_be_kept(gateway, ha
     )
     wait_for(lambda: erased.info().state == "unknown")
     assert kept.result().text == letters(16)
+
+
+async def test_a_request_s_jobs_are_aborted_and_erased_together(shared_site, gateway, monkeypatch):
+    scripts, run = [], Server.run
+
+    async def counted(server, script, /, **arguments):
+        if script in ("abort", "forget"):
+            scripts.append((script, len(arguments["items"])))
+        return await run(server, script, **arguments)
+
+    monkeypatch.setattr(Server, "run", counted)
+    place = {"redis_url": shared_site.redis_url, "key_prefix": shared_site.key_prefix}
+    orders = [Order(prompt, {"max_tokens": 8}) for prompt in ["a"] * 5 + ["wait"] * 3]
+    async with (
+        Gateway(GatewaySettings(**place, worker_silence_s=3600)) as own,
+        own.run(await own.directory.find(None), Caller(), orders) as group,
+    ):
+        async for _ in group:
+            if len(group.ended) == 5:
+                break
+    assert scripts == [("abort", 3), ("forget", 5)]
 
 
 def test_a_stalled_stream_stays_open_until_its_deadline(hasty, shared_site):

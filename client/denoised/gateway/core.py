@@ -13,9 +13,9 @@ from denoised.client import DenoisedError, Reply
 from denoised.gateway.access import ApiKeys, Caller
 from denoised.gateway.bounds import check_bounds
 from denoised.gateway.directory import Directory, Model
-from denoised.gateway.errors import GatewayError, TooManyRequests, translate
+from denoised.gateway.errors import GatewayError, TooManyRequests, no_worker, timed_out, translate
 from denoised.gateway.group import Group, Order
-from denoised.gateway.queue import HANG_S, Queue
+from denoised.gateway.queue import Queue, promptly
 from denoised.gateway.settings import GatewaySettings
 
 _SETTLE_S = 1.0
@@ -37,8 +37,7 @@ class Gateway:
         self._chores: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
-        loops = (self.directory.watch(), self.directory.watch_large_server(), self._patrol())
-        self._loops = [asyncio.create_task(loop) for loop in loops]
+        self._loops = [*map(asyncio.create_task, (self.directory.watch(), self._patrol()))]
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -71,7 +70,7 @@ class Gateway:
                 yield group
             finally:
                 self._maybe_unbegun.discard(group)
-                self.later(self._tidy(group, forget=not (keep or self.settings.keep_replies)))
+                self.later(_tidy(group, forget=not (keep or self.settings.keep_replies)))
 
     async def submit(self, model: Model, caller: Caller, order: Order) -> str:
         """Submit a job that outlives its request, and give its id. Raises GatewayError."""
@@ -115,19 +114,19 @@ class Gateway:
         tried: list[str] = []
 
         async def send() -> None:
+            # In turn, so that other callers are served between them and a refusal stops the rest.
             for rid, order in zip(_ids(orders), orders, strict=True):
                 tried.append(rid)
-                async with asyncio.timeout(HANG_S):
-                    await queue.client.submit(order.prompt, **order.options)
+                await promptly(queue.client.submit(order.prompt, **order.options))
 
         async def undo() -> None:
             # An abort that overtook its job would miss it.
             (fault,) = await asyncio.gather(sending, return_exceptions=True)
             code = translate(fault).code if isinstance(fault, Exception) else None
-            await self._abort(queue, tried if code in (None, "unavailable") else tried[:-1])
+            await _abort(queue, tried if code in (None, "unavailable") else tried[:-1])
             if code == "unavailable":  # a server that hung reads what has piled up in any order
                 await asyncio.sleep(_SETTLE_S)
-                await self._abort(queue, tried[-1:])
+                await _abort(queue, tried[-1:])
 
         sending = self.later(send())
         try:
@@ -139,20 +138,6 @@ class Gateway:
                 raise translate(error) from None
             raise
 
-    async def _tidy(self, group: Group, *, forget: bool) -> None:
-        await self._abort(group.queue, [rid for rid in group.ids if rid not in group.ended])
-        with suppress(DenoisedError):  # they expire anyway
-            for rid, ending in group.ended.items():
-                if forget and isinstance(ending, Reply):
-                    await group.queue.client.job(rid).forget()
-
-    async def _abort(self, queue: Queue, ids: Sequence[str]) -> None:
-        try:
-            for rid in ids:
-                await queue.patient.job(rid).abort()
-        except DenoisedError as error:
-            log.warning("cannot abort jobs", queue=queue.name, jobs=len(ids), cause=str(error))
-
     async def _patrol(self) -> None:
         limit_s, wait_s = self.settings.max_request_s, self.settings.worker_wait_s
         while True:
@@ -161,8 +146,7 @@ class Gateway:
             for group in self._groups:
                 queue, open_s = group.queue, now - group.opened_at
                 if open_s > limit_s:
-                    message = f"The request took {limit_s:g} s, the limit (max_request_s)."
-                    group.fail(GatewayError("timeout", message))
+                    group.fail(timed_out(limit_s))
                 elif queue.is_deserted and min(queue.silent_s, open_s) > wait_s:
                     message = f"No worker has run for {wait_s:g} s, the limit (worker_wait_s)."
                     group.fail(GatewayError("unavailable", message))
@@ -171,12 +155,27 @@ class Gateway:
                 self.later(_refuse_unless_begun(group))
 
 
+async def _tidy(group: Group, *, forget: bool) -> None:
+    await _abort(group.queue, [rid for rid in group.ids if rid not in group.ended])
+    if forget:
+        delivered = [rid for rid, ending in group.ended.items() if isinstance(ending, Reply)]
+        with suppress(DenoisedError):  # they expire anyway
+            await asyncio.gather(*(group.queue.client.job(rid).forget() for rid in delivered))
+
+
+async def _abort(queue: Queue, ids: Sequence[str]) -> None:
+    try:  # the client sends concurrent calls as one
+        await asyncio.gather(*(queue.patient.job(rid).abort() for rid in ids))
+    except DenoisedError as error:
+        log.warning("cannot abort jobs", queue=queue.name, jobs=len(ids), cause=str(error))
+
+
 async def _refuse_unless_begun(group: Group) -> None:
     """Its caller loses nothing by asking again, and could be served elsewhere meanwhile."""
     with suppress(DenoisedError):  # worker_wait_s still holds
         jobs = await asyncio.gather(*(group.queue.patient.job(rid).info() for rid in group.ids))
         if all(job.state == "queued" and not job.attempt for job in jobs):
-            group.fail(GatewayError("unavailable", "No worker is running. Try again later."))
+            group.fail(no_worker())
 
 
 def _completed(order: Order, model: Model, caller: Caller) -> Order:

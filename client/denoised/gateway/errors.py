@@ -18,6 +18,8 @@ from denoised.protocol.faults import RecordError
 
 Code = ErrorCode | Literal["invalid_api_key", "forbidden", "not_found", "unavailable", "timeout"]
 
+LAST_WORDS_S = 2.0  # past a deadline, for the error to reach a caller that still reads
+
 log = structlog.get_logger()
 
 
@@ -50,6 +52,18 @@ def unsupported(message: str, param: str | None = None) -> GatewayError:
     return GatewayError("unsupported", message, param)
 
 
+def no_worker() -> GatewayError:
+    return GatewayError("unavailable", "No worker is running. Try again later.")
+
+
+def no_server() -> GatewayError:
+    return GatewayError("unavailable", "The queue's server is not available. Try again.")
+
+
+def timed_out(limit_s: float) -> GatewayError:
+    return GatewayError("timeout", f"The request took {limit_s:g} s, the limit (max_request_s).")
+
+
 def from_event(event: Error) -> GatewayError:
     return GatewayError(event.code, event.message, event.param, event=event)
 
@@ -70,6 +84,6 @@ def translate(error: Exception) -> GatewayError:
         case Overloaded():
             return GatewayError("overloaded", "The queue is full. Try again later.")
         case ServerError() | WaitTimeout() | TimeoutError():
-            return GatewayError("unavailable", "The queue's server is not available. Try again.")
+            return no_server()
     log.error("request failed", exc_info=error)
     return GatewayError("internal", "The gateway failed. Its log has the cause.")

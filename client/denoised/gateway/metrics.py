@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from denoised.gateway.core import Gateway
-from denoised.gateway.errors import GatewayError
+from denoised.gateway.errors import GatewayError, no_worker
 from denoised.gateway.web.answers import Json, gives
 from denoised.protocol.gauges import Backlog, queue_gauges
 
@@ -18,17 +18,19 @@ class _Fleet:
         self.reachable = False
 
     def collect(self) -> list[Metric]:
-        statuses = self._gateway.directory.statuses() if self.reachable else []
+        directory = self._gateway.directory
+        statuses = directory.statuses() if self.reachable else []
         backlogs = {
             s.queue: Backlog(s.waiting, s.running, s.dead, s.oldest_wait_s, len(s.workers))
             for s in statuses
         }
+        is_up = self.reachable and directory.is_whole
         own = {
-            "server_up": ("Whether the queues' server answers.", self.reachable),
+            "server_up": ("Whether the queues' server answers.", is_up),
             "open_requests": ("Requests that wait for output.", self._gateway.open_requests),
         }
         gauges = [GaugeMetricFamily(f"denoised_gateway_{name}", *own[name]) for name in own]
-        turned_away = self._gateway.directory.turned_away
+        turned_away = directory.turned_away
         refusals = CounterMetricFamily(
             "denoised_gateway_turned_away", "Requests that found no worker.", labels=["queue"]
         )
@@ -46,10 +48,8 @@ def router(gateway: Gateway, registry: CollectorRegistry) -> APIRouter:
     @routes.get("/health", responses=gives(dict[str, str]))
     async def health() -> Response:
         """200 if some model has a worker, else 503. It needs no key."""
-        if not gateway.directory.models():
-            await gateway.directory.refresh()
-        if not gateway.directory.models():
-            raise GatewayError("unavailable", "No worker is running.")
+        if not await gateway.directory.live_models():
+            raise no_worker()
         return Json({"status": "ok"})
 
     @routes.head("/live", include_in_schema=False)

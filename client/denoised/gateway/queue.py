@@ -3,16 +3,26 @@
 import asyncio
 import json
 import time
+from collections.abc import Awaitable
+from typing import TypeVar
 
 from denoised.client import AsyncClient, ModelInfo, QueueStatus, ServerError, ServerUnavailable
 from denoised.gateway.errors import GatewayError, unsupported
+from denoised.gateway.poll import Poll
 from denoised.gateway.settings import GatewaySettings
 from denoised.gateway.tokenizer import ModelTokenizer
-from denoised.protocol.keys import Keys
 
-HANG_S = 5.0  # how long a new request waits for a server that does not answer
+_HANG_S = 5.0  # how long a new request waits for a server that does not answer
 _PROMPT_S, _PATIENT_S = 0.25, 60.0
 _WATCHED_GAP_S = 1.5  # a longer gap between reads is an outage, which silences workers too
+
+_T = TypeVar("_T")
+
+
+async def promptly(call: Awaitable[_T]) -> _T:
+    """A hung server would otherwise cost the caller two rounds of connecting."""
+    async with asyncio.timeout(_HANG_S):
+        return await call
 
 
 class Queue:
@@ -23,10 +33,11 @@ class Queue:
     def __init__(self, settings: GatewaySettings, name: str) -> None:
         url, prefix = settings.redis_url, settings.key_prefix
         self.name = name
-        self.keys = Keys(prefix, name)
         self.client = AsyncClient(url, name, key_prefix=prefix, reconnect_s=_PROMPT_S)
         self.patient = AsyncClient(url, name, key_prefix=prefix, reconnect_s=_PATIENT_S)
-        self.status: QueueStatus | None = None  # None: it could not be read
+        self.link = self.client._link  # for the calls that the client does not offer
+        self.poll = Poll(f"queue {name}", self._read)
+        self.status: QueueStatus | None = None  # the last that could be read
         self.silent_s = 0.0  # how long we have watched it without hearing from a worker
         self._max_silent_s = settings.worker_silence_s
         self._leases: list[bytes] = []
@@ -35,10 +46,11 @@ class Queue:
         self._loading = asyncio.Lock()
 
     async def close(self) -> None:
+        await self.poll.close()
         await self.client.close()
         await self.patient.close()
 
-    async def refresh(self) -> None:
+    async def _read(self) -> None:
         status = await self.client.status()
         if self.status is None:
             await self.patient.status()  # a client waits only for a server that it has reached
@@ -47,8 +59,8 @@ class Queue:
 
     async def _listen(self, status: QueueStatus) -> None:
         """A killed worker is listed until its lease ends. A live one renews that every second."""
-        command = ("ZRANGE", self.keys.workers, 0, -1, "WITHSCORES")
-        leases = await self.client._link.call(*command) if status.workers else []
+        command = ("ZRANGE", self.link.keys.workers, 0, -1, "WITHSCORES")
+        leases = await self.link.call(*command) if status.workers else []
         now, heard = time.monotonic(), bool(leases) and leases != self._leases
         gap_s = min(now - self._listened_at, _WATCHED_GAP_S)
         self.silent_s = 0.0 if heard else self.silent_s + gap_s
@@ -61,7 +73,7 @@ class Queue:
     async def server_keys(self) -> int:
         """How many keys its server holds, or 0 if our user may not ask."""
         try:
-            return int(await self.client._link.call("DBSIZE"))
+            return int(await self.link.call("DBSIZE"))
         except ServerError as error:
             if isinstance(error, ServerUnavailable):
                 raise
@@ -70,8 +82,9 @@ class Queue:
     @property
     def seats(self) -> int:
         """How many jobs its workers can hold, leaving out those that take no more."""
-        workers = self.status.workers if self.status and not self.is_deserted else []
-        return sum(worker.max_batch for worker in workers if not worker.draining)
+        if not self.status or self.poll.fault or self.is_deserted:
+            return 0
+        return sum(worker.max_batch for worker in self.status.workers if not worker.draining)
 
     async def tokenizer(self, model: ModelInfo) -> ModelTokenizer:
         if not model.has_tokenizer:
@@ -84,8 +97,7 @@ class Queue:
             return self._tokenizer[1]
 
     async def _model_fields(self, *names: str) -> list[bytes]:
-        async with asyncio.timeout(HANG_S):
-            values: list[bytes] = await self.client._link.call("HMGET", self.keys.model, *names)
+        values: list[bytes] = await promptly(self.link.call("HMGET", self.link.keys.model, *names))
         if None in values:
             raise GatewayError("unavailable", f"Queue {self.name} has lost its model. Try again.")
         return values

@@ -11,10 +11,9 @@ import uvloop
 from denoised.gateway import tgis
 from denoised.gateway.app import build_app
 from denoised.gateway.core import Gateway
+from denoised.gateway.errors import LAST_WORDS_S
 from denoised.gateway.listen import HttpListener
 from denoised.gateway.settings import GatewaySettings, is_loopback
-
-_LAST_WORDS_S = 2.0  # after the drain, for the errors to reach their callers
 
 log = structlog.get_logger()
 
@@ -45,7 +44,7 @@ async def _serve(settings: GatewaySettings) -> None:
         stopped = asyncio.gather(*(listener.stop() for listener in listeners))
         await _first(asyncio.shield(stopped), signals.get(), asyncio.sleep(settings.drain_s))
         gateway.interrupt()
-        await asyncio.wait([stopped], timeout=_LAST_WORDS_S)
+        await asyncio.wait([stopped], timeout=LAST_WORDS_S)
         await asyncio.gather(stopped, *(listener.cut() for listener in listeners))
     log.info("gateway stopped")
 

@@ -67,14 +67,11 @@ def router(gateway: Gateway) -> APIRouter:
 
     @routes.get("/playground/fleet")
     async def fleet() -> Response:
-        directory = gateway.directory
-        if not directory.models():
-            await directory.refresh()  # which says so if the server is down
         models = [
             {"name": model.name, "masks": model.info.mask_id is not None}
-            for model in directory.models()
+            for model in await gateway.directory.live_models()
         ]
-        answer = {"models": models, "queues": directory.statuses()}
+        answer = {"models": models, "queues": gateway.directory.statuses()}
         return Json(answer, headers={"cache-control": "no-store"})
 
     @routes.post("/playground/run")

@@ -1,18 +1,17 @@
 """A response on the queue's server: the record of its request, and its job's events."""
 
-import asyncio
 import json
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from denoised.client import ServingEvent
 from denoised.gateway.access import Caller
 from denoised.gateway.directory import Directory
 from denoised.gateway.errors import GatewayError
-from denoised.gateway.queue import HANG_S, Queue
+from denoised.gateway.queue import Queue, promptly
 from denoised.protocol.codec import decode_event
 from denoised.protocol.fields import is_name, quoted
 from denoised.protocol.streams import entries
@@ -24,8 +23,6 @@ VERSION = 1
 _ID = re.compile(r"(resp_[0-9a-f]{32})_(.+)")
 _BACKSTOP_MS = 30 * 86_400_000
 _PAGE = 256  # events
-
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,12 +66,12 @@ class Stored:
 
     async def forget(self) -> None:
         """The record and the job. Raises InvalidRequest if the job has not ended."""
-        await _promptly(self.queue.client.job(self.rid).forget())
+        await promptly(self.queue.client.job(self.rid).forget())
 
     async def events_so_far(self) -> AsyncIterator[ServingEvent]:
-        link, key, start = self.queue.client._link, self.queue.keys.reply(self.rid), "-"
+        link, key, start = self.queue.link, self.queue.link.keys.reply(self.rid), "-"
         while True:
-            page = entries(await _promptly(link.call("XRANGE", key, start, "+", "COUNT", _PAGE)))
+            page = entries(await promptly(link.call("XRANGE", key, start, "+", "COUNT", _PAGE)))
             for entry in page:
                 yield decode_event(entry.fields[b"data"])
             if len(page) < _PAGE:
@@ -103,10 +100,4 @@ async def load(
 
 
 async def _script(queue: Queue, action: str, rid: str, **arguments: object) -> Any:
-    return await _promptly(queue.client._link.run("response", action=action, rid=rid, **arguments))
-
-
-async def _promptly(call: Awaitable[_T]) -> _T:
-    """A hung server would otherwise cost the caller two rounds of connecting."""
-    async with asyncio.timeout(HANG_S):
-        return await call
+    return await promptly(queue.link.run("response", action=action, rid=rid, **arguments))

@@ -51,9 +51,7 @@ class Health:
     async def _status(self, name: str) -> HealthCheckResponse:
         if name not in _NAMES:
             return HealthCheckResponse(status="SERVICE_UNKNOWN")
-        directory = self._gateway.directory
-        if not directory.models():
-            with suppress(GatewayError):
-                await directory.refresh()
-        is_serving = directory.models() and not self._gateway.stopping.is_set()
-        return HealthCheckResponse(status="SERVING" if is_serving else "NOT_SERVING")
+        with suppress(GatewayError):
+            if await self._gateway.directory.live_models() and not self._gateway.stopping.is_set():
+                return HealthCheckResponse(status="SERVING")
+        return HealthCheckResponse(status="NOT_SERVING")

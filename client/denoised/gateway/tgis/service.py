@@ -110,9 +110,7 @@ class Service:
 
 
 def _means_the_default(directory: Directory, name: str) -> bool:
-    known = (status.model for status in directory.statuses() if status.model)
-    is_known = any(name == info.name or name in info.adapters for info in known)
-    return not is_known and len({model.info.name for model in directory.models()}) == 1
+    return not directory.knows(name) and len({m.info.name for m in directory.models()}) == 1
 
 
 def _texts(inputs: Sequence[pb.GenerationRequest | pb.TokenizeRequest]) -> list[str]:
