@@ -29,7 +29,7 @@ _SETTINGS = {
 }
 # Without these flags, both programs exit with 0 on an error.
 _PREAMBLE = """
-curl() { command curl --silent --show-error --fail "$@"; }
+curl() { command curl --silent --show-error --fail --dump-header - "$@"; }
 redis-cli() {
     "$(type -P redis-cli || type -P valkey-cli)" -e -s "${DENOISED_REDIS_URL#unix://}" "$@"
 }
@@ -94,10 +94,13 @@ class Reader(ExitStack):
                 self.env["PATH"] += f":{Path(outside_program('grpcurl', 'grpcurl')).parent}"
         done = self._run(("bash", "-e", "-o", "pipefail", "-c"), _PREAMBLE + "\n".join(lines))
         assert "Traceback" not in done.stderr
+        assert "x-ignored-params" not in done.stdout
         return done.stdout + done.stderr
 
     def run_program(self, code):
-        return self._run((sys.executable, "-W", "error::DeprecationWarning", "-c"), code).stdout
+        done = self._run((sys.executable, "-c"), code)
+        assert not re.search(r"Warning\b|Traceback", done.stderr)
+        return done.stdout
 
     def _run(self, program, code):
         for documented in (plan.HTTP, plan.GRPC, plan.SENTINELS):
