@@ -49,7 +49,7 @@ def causal(kind, folder):
     return saved(hf.AutoModelForCausalLM.from_config(CAUSAL[kind]()), folder)
 
 
-def gemma(folder):
+def gemma(folder, canvas_length=8):
     text = {
         "vocab_size": 128,
         "hidden_size": 32,
@@ -65,7 +65,7 @@ def gemma(folder):
         "num_experts": 4,
         "top_k_experts": 2,
         "moe_intermediate_size": 16,
-        "max_position_embeddings": 256,
+        "max_position_embeddings": max(256, 2 * canvas_length),
     }
     vision = {
         "model_type": "gemma4_vision",
@@ -77,6 +77,8 @@ def gemma(folder):
         "num_key_value_heads": 2,
         "position_embedding_size": 16,
     }
-    config = hf.DiffusionGemmaConfig(text_config=text, vision_config=vision, canvas_length=8)
+    config = hf.DiffusionGemmaConfig(
+        text_config=text, vision_config=vision, canvas_length=canvas_length
+    )
     # With larger matrices, self-conditioning multiplies rounding error at every step.
     return saved(hf.DiffusionGemmaForBlockDiffusion(config), folder, 0.1, embedding_scale=1.0)

@@ -69,7 +69,7 @@ class Capture:
     length: int  # it holds once the output has this many tokens
 
 
-@dataclass(frozen=True)
+@dataclass  # never changed, but a frozen one is slow to make
 class Progress:
     """One job after a step. It is sent if it has tokens, a canvas, scores or an ending.
 
@@ -101,7 +101,7 @@ class Failure:
     param: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class StepReport:
     updates: list[Progress | Failure]
     seconds: float = 0.0

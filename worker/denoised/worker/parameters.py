@@ -1,5 +1,7 @@
 """Which sampling parameters each way of decoding uses."""
 
+from functools import cache
+
 from denoised.worker.card import Rules
 
 _GENERAL = (
@@ -68,6 +70,7 @@ SHORTCUTS = (
 )
 
 
+@cache
 def used_by(rules: Rules) -> tuple[str, ...]:
     if rules.strategy == "draft":
         return _ANY_MODEL

@@ -1,9 +1,8 @@
 """All the choices of one pass, as a few arrays that go to the device together."""
 
-from dataclasses import dataclass
 from enum import IntEnum
-from itertools import accumulate, pairwise
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,16 +24,14 @@ class Order(IntEnum):
     left_to_right = 3
 
 
-@dataclass(frozen=True)
-class Entry:
+_ORDERS = dict(Order.__members__)
+
+
+class Entry(NamedTuple):
     choice: Choice
     plan: Plan
     first_row: int  # of the job's feed in the flat batch
-    twin_offset: int  # from a row to its unprompted twin, under guidance
-
-    @property
-    def order(self) -> Order:
-        return Order.entropy if self.choice.entropy_bound else Order[self.plan.unmask_order]
+    twin_offset: int  # from a row to its unprompted twin, under classifier-free guidance
 
 
 class Ballot:
@@ -43,64 +40,67 @@ class Ballot:
     def __init__(
         self, entries: list[Entry], vocab_size: int, purpose: Purpose = Purpose.TOKEN
     ) -> None:
-        plans = [entry.plan for entry in entries]
-        sampled = [plan for plan in plans if plan.temperature]
         self.entries = entries
-        self.orders = {entry.order for entry in entries}
-        self.sampled = bool(sampled)
-        self.filtered = any(plan.top_k > 0 or plan.top_p < 1 for plan in sampled)
-        self.guided = any(plan.cfg_scale for plan in plans) and any(map(_twin_offset, entries))
-        self.ends_last = any(plan.end_tokens_last for plan in plans)
-        self.factored = any(entry.choice.factor for entry in entries)
-        self.bounded = any(entry.choice.entropy_bound for entry in entries)
-        self.arrays = self._lay_out(vocab_size, purpose)
+        self.spans: list[range] = []  # each choice's rows among the logits
+        self.orders: list[Order] = []
+        self.sampled = self.filtered = self.guided = self.ends_last = False
+        self.factored = self.bounded = False
         self.extras: Extras | None = None
-        if any(entry.choice.controls for entry in entries):
-            self.extras = self._gather_extras(vocab_size)
+        for entry in entries:
+            self._note(entry, vocab_size)
+        sizes = list(map(len, self.spans))
+        self.arrays = self._lay_out(sizes, vocab_size)
+        if self.guided:
+            self._add_twins(sizes)
+        if self.sampled:
+            self._add_keys(sizes, purpose)
+        if self.extras:
             self.arrays |= self.extras.lay_out()
 
-    def _gather_extras(self, vocab_size: int) -> Extras:
-        extras, row = Extras(vocab_size), 0
-        for entry in self.entries:
-            if entry.choice.controls:
-                extras.add(entry.choice, entry.choice.controls, entry.plan, row)
-            row += len(entry.choice.rows)
-        return extras
+    def _note(self, entry: Entry, vocab_size: int) -> None:
+        choice, plan, first = entry.choice, entry.plan, self.spans[-1].stop if self.spans else 0
+        self.spans.append(range(first, first + len(choice.rows)))
+        self.orders.append(Order.entropy if choice.entropy_bound else _ORDERS[plan.unmask_order])
+        self.sampled |= plan.temperature > 0
+        self.filtered |= plan.temperature > 0 and (plan.top_k > 0 or plan.top_p < 1)
+        self.guided |= entry.twin_offset > 0
+        self.ends_last |= plan.end_tokens_last
+        self.factored |= choice.factor is not None
+        self.bounded |= choice.entropy_bound is not None
+        if choice.controls:
+            self.extras = self.extras or Extras(vocab_size)
+            self.extras.add(choice, choice.controls, plan, first)
 
-    def _lay_out(self, vocab_size: int, purpose: Purpose) -> dict[str, NDArray[Any]]:
-        entries = self.entries
-        sizes = [len(entry.choice.rows) for entry in entries]
-        rows = np.array([e.first_row + row for e in entries for row in e.choice.rows], np.int64)
-        widest, spans = max(sizes), pairwise(accumulate(sizes, initial=0))
-        cells = np.array([[*range(a, b), *[-1] * (widest - b + a)] for a, b in spans], np.int64)
-        sampling = np.array([_sampling(entry, vocab_size) for entry in entries], np.float32)
-        arrays: dict[str, NDArray[Any]] = {
-            "rows": rows,
-            "cells": cells,
-            "sampling": sampling.T.repeat(sizes, 1),
-            "rules": np.array([_rules(entry) for entry in entries], np.float32).T[:, :, None],
+    def _lay_out(self, sizes: list[int], vocab_size: int) -> dict[str, NDArray[Any]]:
+        rows: list[int] = []  # of the flat batch
+        cells, sampling, rules, widest = [], [], [], max(sizes)
+        for entry, span, order in zip(self.entries, self.spans, self.orders, strict=True):
+            choice, plan, first_row, _ = entry
+            rows += [first_row + row for row in choice.rows]
+            cells.append([*span, *[-1] * (widest - len(span))])
+            sampling.append(_sampling(choice, plan, vocab_size))
+            rules.append(_rules(choice, order))
+        return {
+            "rows": np.array(rows, np.int64),
+            "cells": np.array(cells, np.int64),  # [choices, widest]: rows of the logits, then -1
+            "sampling": np.array(sampling, np.float32).T.repeat(sizes, 1),
+            "rules": np.array(rules, np.float32).T[:, :, None],
         }
-        if self.guided:
-            offsets = np.repeat([_twin_offset(entry) for entry in entries], sizes)
-            arrays["guided"] = guided = offsets.nonzero()[0]
-            arrays["rows"] = np.concatenate([rows, (rows + offsets)[guided]])
-        if self.sampled:
-            seeds = np.array([entry.plan.seed for entry in entries], np.uint64).repeat(sizes)
-            positions = [at for entry in entries for at in entry.choice.positions]
-            steps = np.repeat([entry.choice.step for entry in entries], sizes)
-            arrays["keys"] = draw_keys(seeds, purpose, positions, steps)
-        return arrays
+
+    def _add_twins(self, sizes: list[int]) -> None:
+        offsets = np.repeat([entry.twin_offset for entry in self.entries], sizes)
+        rows, guided = self.arrays["rows"], offsets.nonzero()[0]
+        self.arrays |= {"guided": guided, "rows": np.concatenate([rows, (rows + offsets)[guided]])}
+
+    def _add_keys(self, sizes: list[int], purpose: Purpose) -> None:
+        pairs = [(entry.plan.seed, entry.choice.step) for entry in self.entries]
+        seeds, steps = np.array(pairs, np.uint64).T.repeat(sizes, 1)
+        positions = list(chain(*[entry.choice.positions for entry in self.entries]))
+        self.arrays["keys"] = draw_keys(seeds, purpose, positions, steps)
 
 
-def _twin_offset(entry: Entry) -> int:
-    """A prompt is scored without guidance."""
-    controls = entry.choice.controls
-    return 0 if controls and controls.given else entry.twin_offset
-
-
-def _sampling(entry: Entry, vocab_size: int) -> tuple[float, ...]:
-    plan = entry.plan
-    temperature = entry.choice.temperature or plan.temperature or 1
+def _sampling(choice: Choice, plan: Plan, vocab_size: int) -> tuple[float, ...]:
+    temperature = choice.temperature or plan.temperature or 1
     sampled = plan.temperature > 0
     return (
         1 / max(temperature, _COLDEST),
@@ -112,7 +112,6 @@ def _sampling(entry: Entry, vocab_size: int) -> tuple[float, ...]:
     )
 
 
-def _rules(entry: Entry) -> tuple[float, ...]:
-    choice = entry.choice
+def _rules(choice: Choice, order: Order) -> tuple[float, ...]:
     factor, bound = min(choice.factor or 0, _LARGEST), min(choice.entropy_bound or 0, _LARGEST)
-    return choice.quota, choice.threshold, entry.order, factor, bound
+    return choice.quota, choice.threshold, order, factor, bound

@@ -1,9 +1,7 @@
 """One batched function from logits to decisions, on the device, for every job of a pass."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -15,8 +13,8 @@ from denoised.worker.decoding.distribution import Distribution
 from denoised.worker.decoding.draws import Draws
 from denoised.worker.decoding.extras import Extras
 from denoised.worker.decoding.logprobs import score_rows
+from denoised.worker.decoding.readback import pack
 from denoised.worker.decoding.slab import narrow, steer
-from denoised.worker.decoding.strategy import Decision
 from denoised.worker.kernels.scores import Scores
 from denoised.worker.kernels.set import Kernels
 
@@ -29,7 +27,7 @@ class Reading(NamedTuple):
     tokens: Tensor
     best: Tensor
     confidence: Tensor
-    entropy: Tensor
+    entropy: Tensor | None
     margin: Tensor | None
     last: Tensor | None  # the token is an end token that waits for the others
     probabilities: Tensor | None
@@ -63,12 +61,11 @@ class Decider:
         reading = self._read(scores, ballot, sampling, inputs.get("keys"), {}, whole)
         for slab in ballot.extras.slabs if ballot.extras else ():
             self._read_again(reading, scores, ballot, inputs, slab.select(inputs))
-        tokens, best, confidence, entropy = reading[:4]
-        by_row = torch.stack([tokens.float(), best.float(), entropy, confidence])
-        packed = torch.cat([by_row[:, inputs["cells"]], _accept(ballot, inputs, reading)[None]])
-        if ballot.extras and "scored" in inputs:
-            scored = _score(scores, reading, inputs["scored"], ballot.extras)
-            packed = torch.cat([packed.flatten(), *scored])
+        by_row = [reading.tokens, reading.best, reading.confidence]
+        if ballot.bounded and reading.entropy is not None:
+            by_row.append(reading.entropy)
+        scored = _score(scores, reading, inputs, ballot.extras) if ballot.extras else ()
+        packed = pack(by_row, _accept(ballot, inputs, reading), scored)
         return Verdicts(packed, logits, reading.probabilities)
 
     def _read(
@@ -94,7 +91,7 @@ class Decider:
         last = None
         if ballot.ends_last:
             last, confidence = self._defer_ends(distribution, tokens, confidence, ends_last > 0)
-        entropy = distribution.entropy() if Order.entropy in ballot.orders else confidence * 0
+        entropy = distribution.entropy() if Order.entropy in ballot.orders else None
         margin = distribution.margin() if Order.margin in ballot.orders else None
         probabilities = distribution.probabilities() if whole else None
         return Reading(tokens, best, confidence, entropy, margin, last, probabilities)
@@ -127,41 +124,17 @@ class Decider:
         return last, torch.where(asked, others, confidence) * ~last
 
 
-def read_decisions(packed: Tensor, ballot: Ballot) -> list[Decision | None]:
-    """The step's one read from the device. None marks logits that were not finite."""
-    scored: Iterator[list[float]] = iter(())
-    if "scored" in ballot.arrays:
-        shape, packed = (5, *ballot.arrays["cells"].shape), packed.cpu()
-        packed, rest = packed.tensor_split([math.prod(shape)])
-        packed, scored = (
-            packed.view(shape),
-            iter(rest.view(len(ballot.arrays["scored"][0]), -1).tolist()),
-        )
-    decisions: list[Decision | None] = []
-    row = 0
-    for entry, *padded in zip(ballot.entries, *packed.tolist(), strict=True):
-        size, controls = len(entry.choice.rows), entry.choice.controls
-        tokens, best, entropy, confidence, accepted = (values[:size] for values in padded)
-        scores = (
-            list(islice(scored, size)) if controls and controls.alternatives is not None else ()
-        )
-        if math.isfinite(sum(confidence)):
-            drawn, likeliest = list(map(int, tokens)), list(map(int, best))
-            kept = list(map(bool, accepted))
-            decisions.append(Decision(drawn, kept, likeliest, sum(entropy) / size, row, scores))
-        else:
-            decisions.append(None)
-        row += size
-    return decisions
-
-
 def _pin(logits: Tensor, rows: Tensor, tokens: Tensor) -> None:
     logits.index_fill_(0, rows, -_PINNED)
     logits[rows, tokens] = logits.new_full((), _PINNED)
 
 
-def _score(scores: Scores, reading: Reading, scored: Tensor, extras: Extras) -> Iterator[Tensor]:
-    for rows, subject, given in scored.split(extras.slab_rows, 1):
+def _score(
+    scores: Scores, reading: Reading, inputs: dict[str, Tensor], extras: Extras
+) -> Iterator[Tensor]:
+    if "scored" not in inputs:
+        return
+    for rows, subject, given in inputs["scored"].split(extras.slab_rows, 1):
         subjects = torch.stack([reading.tokens[rows], reading.best[rows], given])
         tokens = subjects.gather(0, subject[None])[0]
         yield score_rows(scores, rows, tokens, alternatives=extras.alternatives).flatten()
@@ -174,21 +147,22 @@ def _guide(logits: Tensor, guided: Tensor, guidance: Tensor) -> Tensor:
 
 
 def _accept(ballot: Ballot, inputs: dict[str, Tensor], reading: Reading) -> Tensor:
-    _, _, confidence, entropy, margin, last, _ = reading
-    quota, threshold, order, factor, bound = inputs["rules"]
+    """For each cell of the ballot, whether its position is decided."""
+    quota, threshold, order, factor, bound = inputs["rules"].unbind()
     cells = inputs["cells"]
-    valid = cells >= 0
-    score = confidence = confidence[cells]
-    if margin is not None:
-        score = torch.where(order == Order.margin, margin[cells], score)
-    if Order.entropy in ballot.orders:
-        score = torch.where(order == Order.entropy, -entropy[cells], score)
+    padding = cells < 0
+    score = confidence = reading.confidence[cells]
+    if reading.margin is not None:
+        score = torch.where(order == Order.margin, reading.margin[cells], score)
+    if reading.entropy is not None:
+        score = torch.where(order == Order.entropy, -reading.entropy[cells], score)
     if Order.left_to_right in ballot.orders:
         score = score.masked_fill(order == Order.left_to_right, 0)
-    if last is not None:
-        score = score.masked_fill(last[cells], torch.finfo(score.dtype).min)
+    if reading.last is not None:
+        score = score.masked_fill(reading.last[cells], torch.finfo(score.dtype).min)
+    ordered, ranks = unmask.rank(score, padding)
     if ballot.factored:
-        quota = quota.maximum(unmask.factor_quota(confidence, valid, factor) * (factor > 0))
-    if ballot.bounded:
-        quota = unmask.entropy_quota(entropy[cells], valid, bound)
-    return unmask.ranks(score, valid).lt(quota) | confidence.gt(threshold)
+        quota = quota.maximum(unmask.factor_quota(confidence, padding, factor) * (factor > 0))
+    if ballot.bounded:  # the score is then minus the entropy
+        quota = unmask.entropy_quota(-ordered, bound)
+    return ranks.lt(quota) | confidence.gt(threshold)

@@ -12,16 +12,18 @@ from denoised.worker.kernels.set import Kernels
 class Distribution:
     def __init__(self, scores: Scores, kernels: Kernels, *, entropy: bool = False) -> None:
         self.scores = scores
-        self._kernels = kernels
-        self._peaks, self._masses, self._moments = kernels.summarise(scores, entropy)
-        self._top, self._top_chunk = self._peaks.max(1, keepdim=True)
-        self._weights = (self._peaks - self._top).exp()
+        self._kernels, self._last_id = kernels, scores.logits.shape[1] - 1
+        peaks, self._masses, self._moments = kernels.summarise(scores, entropy)
+        self._top, self._top_chunk = peaks.max(1, keepdim=True)
+        self._peaks = peaks - self._top  # [rows, chunks]
+        self._weights = self._peaks.exp()
         self._total = (self._weights * self._masses).sum(1, keepdim=True)
 
     def best(self) -> tuple[Tensor, Tensor]:
         """The most likely token, and its probability."""
-        ids, values = self.inside(self._top_chunk[:, 0])
-        return ids.gather(1, values.argmax(1, keepdim=True))[:, 0], 1 / self._total[:, 0]
+        ids = _ids_in(self._top_chunk).clamp_(max=self._last_id)
+        best = ids.gather(1, self.scores.values(ids).argmax(1, keepdim=True))
+        return best[:, 0], self._total[:, 0].reciprocal()
 
     def probability(self, ids: Tensor) -> Tensor:
         """Of the given ids, [rows, n]."""
@@ -33,24 +35,23 @@ class Distribution:
 
     def entropy(self) -> Tensor:
         assert self._moments is not None
-        moments = self._moments + self._masses * (self._peaks - self._top)
+        moments = self._moments + self._masses * self._peaks
         mean = (self._weights * moments).sum(1, keepdim=True) / self._total
         return (self._total.log() - mean)[:, 0]
 
     def margin(self) -> Tensor:
         """The best probability less the second best."""
-        others = (self._peaks - self._top).scatter(1, self._top_chunk, -torch.inf)
-        rivals = torch.cat([others, self.inside(self._top_chunk[:, 0])[1]], 1)
+        others = self._peaks.scatter(1, self._top_chunk, -torch.inf)
+        rivals = torch.cat([others, self.inside(self._top_chunk)[1]], 1)
         second = rivals.topk(2).values[:, 1:]
         return ((1 - second.exp()) / self._total)[:, 0]
 
     def chunk_log_mass(self) -> Tensor:
-        return self._peaks - self._top + self._masses.log()
+        return self._peaks + self._masses.log()
 
     def inside(self, chunk: Tensor) -> tuple[Tensor, Tensor]:
-        """The ids of one chunk a row, and their scores relative to the row's best."""
-        ids = chunk[:, None] * CHUNK + torch.arange(CHUNK, device=chunk.device)
-        last = self.scores.logits.shape[1] - 1
+        """The ids of one chunk a row, [rows, 1], and their scores relative to the row's best."""
+        ids, last = _ids_in(chunk), self._last_id
         within = ids.clamp(max=last)
         return within, (self.scores.values(within) - self._top).masked_fill(ids > last, -torch.inf)
 
@@ -61,3 +62,8 @@ class Distribution:
 
     def _log_total(self) -> Tensor:
         return (self._top + self._total.log())[:, 0]
+
+
+def _ids_in(chunk: Tensor) -> Tensor:
+    """The last chunk's may lie beyond the vocabulary."""
+    return torch.arange(CHUNK, device=chunk.device).add(chunk, alpha=CHUNK)

@@ -55,7 +55,7 @@ class Draws:
         """
         chunks = distribution.chunk_log_mass()
         noise = _gumbel(keys, chunks.shape[1] + CHUNK)
-        ids, values = distribution.inside((chunks + noise[:, CHUNK:]).argmax(1))
+        ids, values = distribution.inside((chunks + noise[:, CHUNK:]).argmax(1, keepdim=True))
         return ids.gather(1, (values + noise[:, :CHUNK]).argmax(1, keepdim=True))[:, 0]
 
 

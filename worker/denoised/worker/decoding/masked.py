@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from itertools import compress
 
 from denoised.worker.card import ModelCard
 from denoised.worker.decoding.quota import even_quota, timestep_quota
@@ -77,10 +78,12 @@ class Masked(Strategy):
         self.opened = stop
 
     def _masks(self, start: int, stop: int) -> list[int]:
-        return [at for at in range(start, stop) if self.tokens[at] == self.mask]
+        tokens, mask = self.tokens, self.mask
+        return [at for at in range(start, stop) if tokens[at] == mask]
 
     def _rows(self, positions: list[int], first_fed: int) -> list[int]:
-        return [position - first_fed - self.rules.shifted for position in positions]
+        first = first_fed + self.rules.shifted
+        return [position - first for position in positions]
 
     def _choice(self, block: Block, masks: list[int], first_fed: int, *, forced: bool) -> Choice:
         """The block's masks under the job's rule. Unless forced, only the threshold applies."""
@@ -105,9 +108,9 @@ class Masked(Strategy):
 
     def _write(self, choice: Choice, decision: Decision) -> bool:
         """Write the accepted tokens, and say whether any changed."""
-        changed = False
-        for at, token, ok in zip(choice.positions, decision.tokens, decision.accepted, strict=True):
-            if ok and self.tokens[at] != token:
+        changed, drawn = False, zip(choice.positions, decision.tokens, strict=True)
+        for at, token in compress(drawn, decision.accepted):
+            if self.tokens[at] != token:
                 self.tokens[at], changed = token, True
         return changed
 

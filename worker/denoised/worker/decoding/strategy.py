@@ -15,21 +15,21 @@ Mask = NDArray[np.int64]  # a bit for each token, lowest first: 1 allows it
 _NO_TABLE = np.zeros((1, 0), np.float32)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # these records are made at every step, and frozen ones are slow to make
 class Span:
     """Consecutive positions of one sequence, to be fed."""
 
     start: int
     tokens: list[int]
     ends: Sequence[int]  # each row sees the positions before its end
-    sequence: int = 0  # a guided job owns two
+    sequence: int = 0  # under classifier-free guidance, a job owns two
     keep: bool = True  # a later pass will read these keys and values
     canvas: bool = False  # the rows play DiffusionGemma's decoder
     conditioned: bool = False  # they take in the last pass's probabilities
+    stop: int = field(init=False)
 
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.tokens)
+    def __post_init__(self) -> None:
+        self.stop = self.start + len(self.tokens)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Controls:
     given: Sequence[int] = ()  # the tokens to score, in place of those decided
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Choice:
     """Positions that compete to be decided: the first `quota`, and all above `threshold`."""
 
@@ -60,27 +60,27 @@ class Choice:
     controls: Controls | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Feed:
     """One job's part of a pass. With no choices, it is a prefill."""
 
     spans: list[Span]
     reach: int  # positions that need KV slots, for this pass and up to the next decision
     choices: list[Choice] = field(default_factory=list)
+    rows: int = field(init=False)
 
-    @property
-    def rows(self) -> int:
-        return sum(len(span.tokens) for span in self.spans)
+    def __post_init__(self) -> None:
+        self.rows = sum([len(span.tokens) for span in self.spans])
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Decision:
     """The answer to a choice, position by position."""
 
     tokens: list[int]
     accepted: list[bool]
     best: list[int]  # the most likely token, whatever was drawn
-    mean_entropy: float
+    mean_entropy: float  # under an entropy bound, else 0
     row: int = 0  # its first among the pass's logits
     scores: Sequence[list[float]] = ()  # see `logprobs.py`
 

@@ -4,12 +4,9 @@ import time
 from collections.abc import Iterable
 from itertools import islice
 
-from torch import Tensor
-
 from denoised.protocol.events import FinishReason
 from denoised.worker.card import ModelCard
 from denoised.worker.decoding.grammar.compiler import Compiler
-from denoised.worker.decoding.strategy import Decision
 from denoised.worker.engine.errands import Errands, Outcome
 from denoised.worker.engine.job import Job
 from denoised.worker.engine.runner import NOT_A_NUMBER, Runner, is_out_of_memory
@@ -33,6 +30,43 @@ class Core:
     def busy(self) -> bool:
         return bool(self.scheduler.jobs or self._updates)
 
+    def step(self) -> StepReport:
+        """One pass over the jobs that fit. Jobs are added and aborted between steps."""
+        started = time.perf_counter()
+        # News that is already known does not wait behind a pass.
+        jobs = [] if self._updates else self.scheduler.schedule()
+        rows = sum([job.feed.rows for job in jobs if job.feed])
+        if jobs:
+            self._run_pass(jobs, rows, started)
+        if self._errands:
+            self._run_errands(time.perf_counter() - started, idle=not (jobs or self._updates))
+        if self._timed:
+            self._end_overdue()
+        updates, self._updates = self._updates, []
+        pool = self.scheduler.pool
+        seconds, kv_used = time.perf_counter() - started, 1 - pool.available / pool.size
+        return StepReport(updates, seconds, len(jobs), rows, self.scheduler.waiting, kv_used)
+
+    def _run_pass(self, jobs: list[Job], rows: int, started: float) -> None:
+        try:
+            decisions, logits = self.runner.run(jobs)  # lay out, forward, decide, read back
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._meet_out_of_memory(jobs, rows)
+            return
+        answers, seconds = iter(decisions), time.perf_counter() - started
+        for job in jobs:
+            assert job.feed is not None
+            own = [decision for decision in islice(answers, len(job.feed.choices)) if decision]
+            if len(own) < len(job.feed.choices):
+                self._meet_nan(job)
+            elif work := job.advance(own, seconds):  # its grammar must first judge the tokens
+                own_rows = range(own[0].row, own[-1].row + len(own[-1].tokens))
+                self._errands.add(job, work, own_rows, logits)
+            else:
+                self._report(job)
+
     def add(self, request: Request) -> None:
         job = Job(request, self.card, self.runner.decider.draws)
         self.scheduler.add(job)
@@ -54,47 +88,6 @@ class Core:
         self._updates = [update for update in self._updates if update.key != key]
         if job := self.scheduler.jobs.get(key):
             self._remove(job)
-
-    def step(self) -> StepReport:
-        started = time.perf_counter()
-        # News that is already known does not wait behind a pass.
-        jobs = [] if self._updates else self.scheduler.schedule()
-        rows = sum(job.feed.rows for job in jobs if job.feed)
-        if jobs:
-            self._run_pass(jobs, rows, started)
-        if self._errands:
-            self._run_errands(time.perf_counter() - started, idle=not (jobs or self._updates))
-        if self._timed:
-            self._end_overdue()
-        updates, self._updates = self._updates, []
-        pool = self.scheduler.pool
-        seconds, kv_used = time.perf_counter() - started, 1 - pool.available / pool.size
-        return StepReport(updates, seconds, len(jobs), rows, self.scheduler.waiting, kv_used)
-
-    def _run_pass(self, jobs: list[Job], rows: int, started: float) -> None:
-        try:
-            decisions, logits = self.runner.run(jobs)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            self._meet_out_of_memory(jobs, rows)
-            return
-        answers, seconds = iter(decisions), time.perf_counter() - started
-        for job in jobs:
-            assert job.feed is not None
-            self._advance(job, list(islice(answers, len(job.feed.choices))), logits, seconds)
-
-    def _advance(
-        self, job: Job, decisions: list[Decision | None], logits: Tensor | None, seconds: float
-    ) -> None:
-        sound = [decision for decision in decisions if decision is not None]
-        if len(sound) < len(decisions):
-            self._meet_nan(job)
-        elif work := job.advance(sound, seconds):
-            rows = range(sound[0].row, sound[-1].row + len(sound[-1].tokens))
-            self._errands.add(job, work, rows, logits)
-        else:
-            self._report(job)
 
     def _run_errands(self, pass_s: float, *, idle: bool) -> None:
         if idle:

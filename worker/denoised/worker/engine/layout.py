@@ -24,7 +24,7 @@ class Member(Protocol):
     seat: int | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Layout:
     per_row: NDArray[np.int64]  # [PER_ROW, rows]
     pages: NDArray[np.int64]
@@ -33,13 +33,9 @@ class Layout:
     entries: list[Entry]
     remembered: list[int]  # for each row of the head, the row of memory that it fills
 
-    @property
-    def rows(self) -> int:
-        return len(self.per_row[0])
-
-    @property
-    def adapted(self) -> bool:
-        return any(segment.adapter for segment in self.segments)
+    def __post_init__(self) -> None:
+        self.rows: int = self.per_row.shape[1]
+        self.adapted = any(segment.adapter for segment in self.segments)
 
     @property
     def arrays(self) -> dict[str, NDArray[Any]]:
@@ -69,11 +65,12 @@ def lay_out(jobs: Sequence[Member]) -> Layout:
     remembered: list[int] = []
     row, store = 0, False
     for job in jobs:
-        assert job.feed is not None
-        twin_offset = len(job.feed.spans[0].tokens) if job.plan.cfg_scale else 0
-        entries += [Entry(choice, job.plan, row, twin_offset) for choice in job.feed.choices]
-        adapter = adapter_key(job.plan.adapter_id) if job.plan.adapter_id else 0
-        for span in job.feed.spans:
+        feed, plan = job.feed, job.plan
+        assert feed is not None
+        twin_offset = len(feed.spans[0].tokens) if feed.spans[-1].sequence else 0
+        entries += [Entry(choice, plan, row, twin_offset) for choice in feed.choices]
+        adapter = adapter_key(plan.adapter_id) if plan.adapter_id else 0
+        for span in feed.spans:
             rows, table = slice(row, row + len(span.tokens)), job.tables[span.sequence]
             _append(columns, span, table, job, adapter)
             whole = span.start == 0 and span.ends[-1] == span.stop
@@ -93,15 +90,23 @@ def _append(
     columns: list[list[int]], span: Span, table: list[int], job: Member, adapter: int
 ) -> None:
     tokens, positions, slots, ends, anchors, roles, memories, adapters = columns
-    fed = range(span.start, span.stop)
+    fed, size = range(span.start, span.stop), len(span.tokens)
     tokens += span.tokens
     positions += fed
-    slots += [table[at // PAGE] * PAGE + at % PAGE for at in fed]
+    slots += _slots(span, table)
     ends += span.ends
-    anchors += [span.start] * len(fed) if span.canvas else fed
-    roles += [int(span.canvas)] * len(fed)
-    memories += _memory_rows(span, job) if span.conditioned else [0] * len(fed)
-    adapters += [adapter + span.canvas] * len(fed)
+    anchors += [span.start] * size if span.canvas else fed
+    roles += [int(span.canvas)] * size
+    memories += _memory_rows(span, job) if span.conditioned else [0] * size
+    adapters += [adapter + span.canvas] * size
+
+
+def _slots(span: Span, table: list[int]) -> list[int]:
+    first, skipped = divmod(span.start, PAGE)
+    slots: list[int] = []
+    for page in table[first : -(-span.stop // PAGE)]:
+        slots += range(page * PAGE, (page + 1) * PAGE)
+    return slots[skipped : skipped + len(span.tokens)]
 
 
 def _memory_rows(span: Span, job: Member) -> range:

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from denoised.worker.decoding.ballot import Ballot, Entry
-from denoised.worker.decoding.decide import Decider, Verdicts, read_decisions
+from denoised.worker.decoding.decide import Decider, Verdicts
 from denoised.worker.decoding.draws import Purpose
 from denoised.worker.decoding.grammar.work import Redraw
+from denoised.worker.decoding.readback import read_decisions
 from denoised.worker.decoding.strategy import Decision
 from denoised.worker.engine.layout import PER_ROW, Layout, Member, lay_out
 from denoised.worker.kernels.batch import Batch
@@ -23,12 +24,13 @@ NOT_A_NUMBER = "The model's output for this job was not a number (NaN or infinit
 class Runner:
     def __init__(self, model: Model, decider: Decider, device: torch.device) -> None:
         self.model, self.decider, self.device = model, decider, device
+        # Triton launches on the calling thread's current GPU, wherever its tensors are.
+        self._on_device = torch.cuda.device(device if device.type == "cuda" else -1)
 
-    @torch.inference_mode()
     def run(self, jobs: Sequence[Member]) -> tuple[list[Decision | None], Tensor | None]:
         """One decision for each choice of each job, in order, and the logits behind them."""
         layout = lay_out(jobs)
-        with self._on_device():
+        with torch.inference_mode(), self._on_device:
             if not layout.entries:  # only prefills: nothing to decide, but the pass must finish
                 self.forward(layout, {"rows": np.zeros(1, np.int64)})[0][0, :1].cpu()
                 return [], None
@@ -46,12 +48,11 @@ class Runner:
             conditioning.remember(verdicts.probabilities, inputs["remembered"])
         return verdicts
 
-    @torch.inference_mode()
     def redraw(self, redraws: list[tuple[Redraw, Tensor]]) -> list[Decision | None]:
         """Decide single positions again, each from its row of an earlier pass's logits."""
         entries = [Entry(redraw.choice, redraw.plan, 0, 0) for redraw, _ in redraws]
         ballot = Ballot(entries, self.model.vocab_size, Purpose.REDRAW)
-        with self._on_device():
+        with torch.inference_mode(), self._on_device:
             logits = torch.stack([row for _, row in redraws])
             verdicts = self.decider.decide(logits, ballot, self._upload(ballot.arrays))
             return read_decisions(verdicts.packed, ballot)
@@ -69,10 +70,6 @@ class Runner:
             for name, array in arrays.items()
         }
 
-    def _on_device(self) -> torch.cuda.device:
-        """Triton launches on the calling thread's current GPU, wherever its tensors are."""
-        return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
-
 
 def is_out_of_memory(error: Exception) -> bool:
     # The CPU allocator raises a plain RuntimeError.
@@ -81,6 +78,6 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def batch_of(layout: Layout, inputs: dict[str, Tensor]) -> Batch:
-    tensors: dict[str, Any] = dict(zip(PER_ROW, inputs["per_row"], strict=True))
+    tensors: dict[str, Any] = dict(zip(PER_ROW, inputs["per_row"].unbind(), strict=True))
     tensors |= {"tiles": inputs["tiles"], "pages": inputs["pages"]}
     return Batch(**tensors, segments=layout.segments, store=layout.store)

@@ -1,6 +1,7 @@
 """Who takes part in the next pass. Older jobs come first for pages; turns go round for rows."""
 
 from itertools import islice
+from operator import attrgetter
 
 from denoised.worker.engine.job import Job
 from denoised.worker.engine.pages import PagePool
@@ -41,7 +42,7 @@ class Scheduler:
         self._step += 1
         chosen: list[Job] = []
         rows = 0
-        for job in sorted(ready, key=lambda job: job.last_step):
+        for job in sorted(ready, key=attrgetter("last_step")):
             assert job.feed is not None
             # A feed that cannot be split runs alone, however long it is.
             if not chosen or rows + job.feed.rows <= self.row_budget:
@@ -115,7 +116,8 @@ class Scheduler:
     def _grow(self, job: Job, younger: list[Job]) -> bool:
         # The piece size is fixed, so that a job's passes do not depend on its batch mates.
         job.feed = job.feed or job.next_feed(max(1, self.max_rows // 2))
-        missing = max(0, -(-job.feed.reach // PAGE) - len(job.tables[0]))
+        if (missing := -(-job.feed.reach // PAGE) - len(job.tables[0])) <= 0:
+            return True
         while missing * len(job.tables) > self.pool.available:
             if not younger:
                 return False

@@ -1,0 +1,97 @@
+"""The host's work in one ordinary step of one job on the CUDA path, counted on any machine.
+
+python -m benchmarks.step_calls
+
+The layers are left out, as a graph replays them. A GPU is idle from the read of one step's
+decisions to the replay of the next pass; the head and the decisions are launched while it works.
+"""
+
+import sys
+import tempfile
+from collections import Counter
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from denoised.worker.engine.graphs import GraphRunner
+from tests.support import cores, golden, oracles
+
+PROMPT = list(range(5, 69)) * 2
+GREEDY = {"temperature": 0, "ignore_eos": True, "snapshots": False}
+MASKED = GREEDY | {"max_tokens": 128, "max_denoising_steps": 16, "accept_threshold": 1}
+CANVAS = GREEDY | {"max_tokens": 256, "diffusion_eb_confidence": 1e-30}
+
+
+class Tally(TorchDispatchMode):
+    """Counts by phase. Operators and Python are counted in separate steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self.phase = Counter(), "idle"
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.counts[self.phase, "views" if operator.is_view else "other operators"] += 1
+        return operator(*args, **(kwargs or {}))
+
+    def profile(self, frame, event, _):
+        if event in ("call", "c_call"):
+            self.counts[self.phase, "Python calls" if event == "call" else "C calls"] += 1
+
+    def trace(self, frame, event, _):
+        frame.f_trace_opcodes = True
+        self.counts[self.phase, "bytecodes"] += event == "opcode"
+        return self.trace
+
+
+def count(core, params):
+    tally, plain = Tally(), core.runner
+
+    class Phased(GraphRunner):
+        def record(self, work):
+            output = work()
+
+            def replay():
+                tally.phase = "busy"
+                return output
+
+            return replay
+
+        def launch(self, layout, ballot):
+            verdicts = super().launch(layout, ballot)
+            tally.phase = "idle"
+            return verdicts
+
+    core.runner = Phased(plain.model, plain.decider, plain.device)
+    core.runner.capture(256)
+    core.add(cores.request(core, "job", PROMPT, **params))
+    for _ in range(4):
+        core.step()
+    with tally:
+        core.step()
+    sys.setprofile(tally.profile)
+    sys.settrace(tally.trace)
+    rows = core.step().rows
+    sys.settrace(None)
+    sys.setprofile(None)
+    return rows, tally.counts
+
+
+def main():
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        oracles.gemma(folder, canvas_length=256)
+        cases = {
+            "LLaDA, dual cache": (cores.load(**golden.options("llada")), MASKED),
+            "DiffusionGemma": (cores.load(folder), CANVAS),
+            "DiffusionGemma, sampled": (cores.load(folder), CANVAS | {"temperature": 1}),
+        }
+    for name, (core, params) in cases.items():
+        rows, counts = count(core, params)
+        print(f"{name}, {rows} rows")
+        for phase in ("idle", "busy"):
+            found = sorted((kind, n) for (when, kind), n in counts.items() if when == phase)
+            print(f"  GPU {phase}:", ", ".join(f"{n} {kind}" for kind, n in found))
+
+
+if __name__ == "__main__":
+    main()
