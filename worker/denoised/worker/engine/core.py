@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterable
 from itertools import islice
 
+import torch
+
 from denoised.protocol.events import FinishReason
 from denoised.worker.card import ModelCard
 from denoised.worker.decoding.grammar.compiler import Compiler
@@ -116,6 +118,7 @@ class Core:
 
     def _meet_out_of_memory(self, jobs: list[Job], rows: int) -> None:
         """The pass has changed nothing that its retry reads."""
+        torch.cuda.empty_cache()  # CUDA's own libraries cannot use what torch keeps
         if len(jobs) == 1:
             message = f"The worker ran out of memory on this job's {rows} rows alone."
             self._fail(jobs[0], JobError("internal", message))

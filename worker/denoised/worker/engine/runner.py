@@ -19,6 +19,9 @@ from denoised.worker.kernels.batch import Batch
 from denoised.worker.models.load import Model
 
 NOT_A_NUMBER = "The model's output for this job was not a number (NaN or infinity)."
+# In a plain RuntimeError: from the CPU allocator, and from CUDA and cuBLAS, which load kernels and
+# make workspaces outside torch's allocator. None of them breaks the CUDA context.
+_NO_MEMORY = ("can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
 class Runner:
@@ -72,9 +75,8 @@ class Runner:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    # The CPU allocator raises a plain RuntimeError.
     known = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return known or "can't allocate memory" in str(error)
+    return known or any(words in str(error) for words in _NO_MEMORY)
 
 
 def batch_of(layout: Layout, inputs: dict[str, Tensor]) -> Batch:

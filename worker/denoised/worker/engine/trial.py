@@ -38,20 +38,27 @@ def run_trial(runner: Runner, card: ModelCard, rows: int) -> None:
     count = -(-rows // size)
     # Controls work on one slab of rows at a time, so a full one is the most that they take.
     steered = min(count, -(-SLAB_LOGITS // (size * card.vocab_size)))
-    controlled = _dummy(card, size, _STEERED, Controls(alternatives=1))
+    # With any adapter, all rows pass through LoRA, which on the head doubles the logits.
+    plan = replace(_STEERED, adapter_id=next(iter(card.adapters), None))
+    controlled = _dummy(card, size, plan, Controls(alternatives=1))
     runner.run([controlled] * steered + [_dummy(card, size)] * (count - steered))
 
 
 @torch.inference_mode()
 def capture_checked(runner: GraphRunner, card: ModelCard, max_rows: int) -> Check:
-    """Capture the graphs, and keep them if one replays what a direct pass computes."""
+    """Capture the graphs, and keep them if one of each set replays what a direct pass computes."""
+
+    def logits(adapter_id: str | None) -> torch.Tensor:
+        plan = replace(_COSTLIEST, adapter_id=adapter_id)
+        layout = lay_out([_dummy(card, min(PAGE - 3, max_rows), plan)])
+        rows = {"rows": Ballot(layout.entries, card.vocab_size).arrays["rows"]}
+        return runner.forward(layout, rows)[0].cpu()
 
     def measure() -> float:
-        layout = lay_out([_dummy(card, min(PAGE - 3, max_rows))])
-        rows = {"rows": Ballot(layout.entries, card.vocab_size).arrays["rows"]}
-        direct = runner.forward(layout, rows)[0].cpu()
+        adapter_ids = [None, *card.adapters][:2]
+        direct = torch.cat([*map(logits, adapter_ids)])
         runner.capture(max_rows)
-        return float(relative_error(runner.forward(layout, rows)[0].cpu(), direct))
+        return float(relative_error(torch.cat([*map(logits, adapter_ids)]), direct))
 
     check = compare("step", "cuda-graph", measure, getattr(torch, card.dtype))
     if check.failure:
