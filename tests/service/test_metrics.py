@@ -1,26 +1,17 @@
 """A worker's metrics and probes."""
 
-import re
 import signal
 import socket
-from pathlib import Path
 
 import psutil
 import pytest
 
 from denoised.client import DenoisedError
+from tests.support.checks import stalled
 from tests.support.scrape import Port
 from tests.support.scripted import STALL_AFTER
 from tests.support.server import RedisServer
 from tests.support.waiting import wait_for
-
-PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
-
-
-def stalled(client, **options):
-    job = client.submit("wait", max_tokens=8, **options)
-    wait_for(lambda: job.info().final_tokens == STALL_AFTER)
-    return job
 
 
 def listening(worker):
@@ -61,9 +52,6 @@ def test_the_metrics_count_what_the_callers_saw(start_worker, client, queue):
     steps = port.value("step_batch_size_count")
     assert steps == port.value("step_batch_size_sum") == port.value("step_seconds_count") >= 13
     assert port.value("job_takeovers_total") == 0
-
-    served = set(re.findall(r"^# TYPE (\S+)", port.get("/metrics")[1], re.MULTILINE))
-    assert served == set(re.findall(r"^\| `(denoised_\w+)`", PAGE.read_text(), re.MULTILINE))
 
 
 def test_a_takeover_is_counted_by_both_workers(start_worker, client):

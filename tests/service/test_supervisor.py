@@ -14,8 +14,9 @@ from denoised.protocol.keys import Keys
 from denoised.worker.service import fanout
 from denoised.worker.service.errors import WorkerFailure
 from denoised.worker.service.settings import WorkerSettings
+from tests.support.checks import stalled
 from tests.support.scrape import Port
-from tests.support.scripted import STALL_AFTER, letters
+from tests.support.scripted import letters
 from tests.support.waiting import wait_for
 from tests.support.workers import command_line, has_ended
 
@@ -38,12 +39,6 @@ def process_of(supervisor, name):
 
 def family(supervisor):
     return psutil.Process(supervisor.process.pid).children(recursive=True)
-
-
-def stalled(client):
-    job = client.submit("wait", max_tokens=8)
-    wait_for(lambda: job.info().final_tokens == STALL_AFTER)
-    return job
 
 
 def test_one_port_shows_every_worker_and_a_dead_one_comes_back(supervise, client):
