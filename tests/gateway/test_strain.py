@@ -150,6 +150,15 @@ def test_a_stalled_stream_stays_open_until_its_deadline(hasty, shared_site):
     assert job.result(60).finish_reason == "aborted"
 
 
+@pytest.mark.slow
+def test_a_body_that_is_still_coming_at_the_deadline_gets_a_504(hasty):
+    with socket.create_connection(("127.0.0.1", hasty.port)) as connection:
+        connection.sendall(f"POST {CHAT} HTTP/1.1\r\nContent-Length: 2\r\n\r\n{{".encode())
+        with HTTPResponse(connection) as answer:
+            answer.begin()
+            assert answer.status == 504 and b"max_request_s" in answer.read()
+
+
 def test_a_full_gateway_refuses_and_then_recovers(hasty):
     wait_for(lambda: gauges(hasty)[OPEN] == 0)
     with ExitStack() as stack:

@@ -12,12 +12,12 @@ from starlette.types import ASGIApp
 
 from denoised.gateway import diffulex, metrics, playground, responses, tokens
 from denoised.gateway.core import Gateway
-from denoised.gateway.errors import GatewayError, invalid, translate
+from denoised.gateway.errors import GatewayError, invalid
 from denoised.gateway.openai import chat, completions, models
+from denoised.gateway.web.access_log import AccessLog
 from denoised.gateway.web.answers import HttpError, Json, error_response
 from denoised.gateway.web.call import call_of
 from denoised.gateway.web.door import Door
-from denoised.gateway.web.ledger import Ledger
 from denoised.gateway.web.reference import add_reference
 from denoised.protocol.fields import quoted
 
@@ -46,7 +46,7 @@ def build_app(gateway: Gateway) -> ASGIApp:
         app = CORSMiddleware(
             app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED
         )
-    return Ledger(app, registry)
+    return AccessLog(app, registry)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -56,12 +56,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
         case RequestValidationError():
             first = error.errors()[0]
             name = str(first["loc"][-1])
-            fault = invalid(f"{name}: {first['msg']}.", name)
+            error = invalid(f"{name}: {first['msg']}.", name)
         case HTTPException(status_code=404):
-            fault = GatewayError("not_found", f"There is no route {quoted(path)}.")
+            error = GatewayError("not_found", f"There is no route {quoted(path)}.")
         case HTTPException():
-            fault = HttpError(error.status_code, f"{error.detail}.", dict(error.headers or {}))
-        case _:
-            fault = translate(error)
-    call_of(request).failure = fault.code
-    return error_response(fault, path)
+            error = HttpError(error.status_code, f"{error.detail}.", dict(error.headers or {}))
+    return error_response(call_of(request).fail(error), path)

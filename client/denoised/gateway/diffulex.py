@@ -7,7 +7,7 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
-from denoised.client import Error, Reply, ServingEvent, Snapshot, SubmitOptions
+from denoised.client import Error, Reply, ServingEvent, Snapshot
 from denoised.gateway.core import Gateway
 from denoised.gateway.drafts import DiffulexView
 from denoised.gateway.errors import GatewayError
@@ -24,14 +24,11 @@ from denoised.protocol.http import generate_sse, http_form
 class GenerateRequest(Sampling):
     prompt: str | Items[Count] = Field(examples=["The sky is"])
     suffix: str | None = Field(default=None, description="Text after the output: infill.")
-    model: str | None = None
-    stream: bool = False
     stream_mode: Literal["block_append", "denoise"] = "denoise"
-    user: str | None = Field(default=None, max_length=1000)
 
     def order(self, call: Call) -> Order:
-        options: SubmitOptions = {**self.sampling(call), "stream": self.stream, "user": self.user}
-        options["rid"], options["traceparent"] = f"diffulex-{call.id}", call.traceparent
+        options = self.options(call)
+        options["rid"], options["stream"] = f"diffulex-{call.id}", self.stream
         options["suffix"] = self.suffix or None
         if self.stream:
             drafts = self.stream_mode == "denoise"

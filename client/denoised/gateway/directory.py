@@ -52,8 +52,10 @@ class Directory:
         self._gap_s = _MIN_GAP_S
 
     async def close(self) -> None:
-        for part in (self._size, self._listing, *self._queues.values()):
-            await part.close()
+        await self._size.close()
+        await self._listing.close()
+        for queue in self._queues.values():
+            await queue.close()
 
     async def watch(self) -> None:
         while True:

@@ -220,15 +220,31 @@ def test_truncation(responses, parrot):
 def test_what_has_no_effect_is_reported(responses):
     raw = responses.with_raw_response.create(
         input="hi",
-        reasoning={"summary": "auto"},
+        reasoning={"summary": "auto", "effort": "low"},
         text={"verbosity": "low"},
         include=["reasoning.encrypted_content"],
         service_tier="flex",
         extra_body={"block_size": 4, "stop": "c"},
     )
     ignored = {"reasoning.summary", "text.verbosity", "include", "service_tier", "block_size"}
-    assert set(raw.headers["x-ignored-params"].split(", ")) == ignored
+    assert set(raw.headers["x-ignored-params"].split(", ")) == ignored | {"reasoning.effort"}
     assert raw.parse().output_text == "ab"
+
+
+def test_an_error_names_the_constraint_that_was_given(responses, chat_model):
+    schema = {"type": "nothing"}
+    given = {
+        "text.format": {"text": {"format": {"type": "json_schema", "schema": schema}}},
+        "structured_outputs": {"structured_outputs": {"json": schema}},
+    }
+    for param, fields in given.items():
+        with pytest.raises(openai.BadRequestError) as refused:
+            responses.create(model=chat_model, input="hi", extra_body=fields)
+        assert refused.value.param == param
+
+
+def test_without_a_limit_the_model_s_default_applies(responses):
+    assert responses.create(input="hi").usage.output_tokens == 16
 
 
 IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,"}

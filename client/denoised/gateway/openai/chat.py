@@ -15,7 +15,7 @@ from denoised.gateway.errors import invalid
 from denoised.gateway.group import Order
 from denoised.gateway.openai.chat_output import ChatChunks, View, assistant_message
 from denoised.gateway.openai.logprobs import chat_logprobs, prompt_scores
-from denoised.gateway.openai.messages import Messages, Templated
+from denoised.gateway.openai.messages import Messages, Templated, thinking_for
 from denoised.gateway.openai.request import Generation
 from denoised.gateway.openai.shapes import ChatCompletion
 from denoised.gateway.openai.work import Events, Work, finish, orders_for
@@ -25,8 +25,6 @@ from denoised.gateway.web.call import Call, call_of
 from denoised.gateway.web.sampling import read_request
 from denoised.gateway.web.sse import DONE, EventStream, frame
 from denoised.protocol.http import http_form
-
-NO_THINKING = ("none", "minimal", "instant")
 
 
 class ChatRequest(Templated, Generation):
@@ -39,6 +37,9 @@ class ChatRequest(Templated, Generation):
     diffusing: bool = Field(default=False, description="Each chunk holds the whole draft.")
     diffusion_visual: bool = Field(default=False, description="Extra chunks hold the drafts.")
     stream_mode: Literal["block_append", "denoise"] | None = None
+
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
 
     def view(self, call: Call) -> View | None:
         """Which way of watching the denoising was asked for. Raises GatewayError."""
@@ -88,14 +89,12 @@ class ChatRequest(Templated, Generation):
     def _job(self, call: Call) -> tuple[Prompt, SubmitOptions]:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs needs logprobs: true.", "top_logprobs")
-        options = self.options(call)
-        limit = self.max_completion_tokens or self.max_tokens
-        options["max_tokens"] = limit and min(limit, 2**62)
+        thinking = thinking_for(self.reasoning_effort, self.chat_template_kwargs)
+        options = thinking | self.options(call)
+        options.setdefault("max_tokens", None)  # the model's default, where absent is Diffulex's
         options.pop("logprobs", None)
         if self.logprobs:
             options["logprobs"] = self.top_logprobs
-        if self.reasoning_effort and "enable_thinking" not in self.chat_template_kwargs:
-            options.setdefault("thinking", self.reasoning_effort not in NO_THINKING)
         messages = [message.record() for message in self.messages]
         if not self.nvext.is_raw:
             idle = () if self.tools else ("tool_choice", "parallel_tool_calls")

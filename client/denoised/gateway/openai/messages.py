@@ -10,6 +10,13 @@ from denoised.gateway.web.body import Body
 from denoised.protocol.fields import Items, quoted
 
 
+def thinking_for(effort: str | None, template_kwargs: dict[str, Any]) -> SubmitOptions:
+    """What a reasoning effort asks for, unless the template has been told directly."""
+    if not effort or "enable_thinking" in template_kwargs:
+        return {}
+    return {"thinking": effort not in ("none", "minimal", "instant")}
+
+
 class Part(Body):
     type: str = Field(examples=["text"])
     text: str | None = None
@@ -53,12 +60,11 @@ class Message(Body):
             raise invalid(f"A {self.role} message should have content.", "messages")
         if self.role == "tool" and not self.tool_call_id:
             raise invalid("A tool message should have a tool_call_id.", "messages")
-        content = self.content or ""
+        parts = self.content or ""
+        content = parts if isinstance(parts, str) else "\n".join(map(Part.as_text, parts))
         return {
             "role": "system" if self.role == "developer" else self.role,
-            "content": content
-            if isinstance(content, str)
-            else "\n".join(map(Part.as_text, content)),
+            "content": content,
             "name": self.name,
             "tool_calls": [call.record() for call in self.tool_calls] or None,
             "tool_call_id": self.tool_call_id,

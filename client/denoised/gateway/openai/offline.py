@@ -5,7 +5,6 @@ from typing import Any
 
 from denoised.client import ModelInfo, Reply
 from denoised.gateway.errors import GatewayError, invalid, translate
-from denoised.gateway.group import Order
 from denoised.gateway.openai.chat import ChatRequest
 from denoised.gateway.openai.completions import CompletionRequest
 from denoised.gateway.openai.work import Work
@@ -39,6 +38,11 @@ class Prepared:
             self._work.count(index, reply)
         return self._body.answer(self._work)
 
+    def refusal(self, error: Exception) -> tuple[int, dict[str, Any]]:
+        """The status and body of the response, if an order has failed."""
+        fault = self._work.call.fail(error)
+        return status_of(fault), error_body(fault)
+
 
 def prepare(url: str, body: dict[str, Any], model: ModelInfo) -> Prepared:
     """Raises GatewayError."""
@@ -56,7 +60,7 @@ def prepare(url: str, body: dict[str, Any], model: ModelInfo) -> Prepared:
         message = f"This queue serves {model.name}, not {quoted(name)}."
         raise GatewayError("model_not_found", message, "model")
     adapter = None if name == model.name else name
-    orders: list[Order] = [order.on(model.name, adapter) for order in request.orders(call)]
+    orders = [order.on(model.name, adapter) for order in request.orders(call)]
     for order in orders:
         del order.options["rid"]
     return Prepared(request, Work(call, request, name, orders))

@@ -1,6 +1,6 @@
 """What the bodies of chat and completions share."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -14,15 +14,6 @@ from denoised.protocol.fields import Count, Items
 MAX_CHOICES = 128
 
 _GUIDES = ("json", "regex", "choice", "grammar")
-# A job's fields, and the others of a body from which each may have come.
-_SOURCES = {
-    "structured_outputs": (*(f"guided_{kind}" for kind in _GUIDES), "response_format", "nvext"),
-    "thinking": ("reasoning_effort",),
-    "max_thinking_tokens": ("thinking_token_budget", "thinking"),
-    "max_tokens": ("max_completion_tokens",),
-    "prompt_logprobs": ("echo",),
-    "prompt": ("messages",),
-}
 
 
 class JsonSchema(Body):
@@ -82,12 +73,18 @@ class StreamOptions(Body):
 
 
 class Generation(Guided, Sampling):
-    model: str | None = Field(default=None, description="A model or an adapter; else the default.")
-    stream: bool = False
+    SOURCES: ClassVar = {
+        "structured_outputs": (*(f"guided_{kind}" for kind in _GUIDES), "response_format", "nvext"),
+        "thinking": ("reasoning_effort",),
+        "max_thinking_tokens": ("thinking_token_budget", "thinking"),
+        "max_tokens": ("max_completion_tokens",),
+        "prompt_logprobs": ("echo",),
+        "prompt": ("messages",),
+    }
+
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     best_of: int = Field(default=0, ge=0, le=20, description="0 means unset.")
-    user: str | None = Field(default=None, max_length=1000)
     temperature: float | None = Field(default=None, ge=0, le=2)
     response_format: ResponseFormat | None = None
     thinking_token_budget: Count | None = None
@@ -107,12 +104,8 @@ class Generation(Guided, Sampling):
         """What all of the request's jobs have in common. Raises GatewayError."""
         self._check_counts()
         call.ignore(self._without_effect())
-        options: SubmitOptions = {"skip_special_tokens": True, **self.sampling(call)}
-        options["stream"], options["user"] = self.stream, self.user
-        options["traceparent"], options["priority"] = (
-            call.traceparent,
-            self.nvext.agent_hints.priority,
-        )
+        options: SubmitOptions = {"skip_special_tokens": True, **super().options(call)}
+        options["stream"], options["priority"] = self.stream, self.nvext.agent_hints.priority
         options["return_prompt"] = bool(self.annotations)
         if self.nvext.greed_sampling:
             options["temperature"], options["top_p"] = 0.0, 1.0
@@ -124,11 +117,6 @@ class Generation(Guided, Sampling):
         if constraint := self._constraint(call, options):
             options["structured_outputs"] = constraint
         return options
-
-    def own_name(self, name: str) -> str:
-        """What this body calls a field of its jobs."""
-        names = (name, *_SOURCES.get(name, ()))
-        return next((own for own in names if own in self.model_fields_set), name)
 
     def _check_counts(self) -> None:
         if self.tries < self.n:

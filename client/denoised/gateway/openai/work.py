@@ -9,7 +9,7 @@ from denoised.client import Delta, Reply, Snapshot, SubmitOptions
 from denoised.client._options import Prompt
 from denoised.gateway.core import Gateway
 from denoised.gateway.directory import Model
-from denoised.gateway.errors import GatewayError, invalid
+from denoised.gateway.errors import invalid
 from denoised.gateway.group import Order, Output
 from denoised.gateway.openai.logprobs import mean_score
 from denoised.gateway.openai.request import MAX_CHOICES, Generation
@@ -43,11 +43,15 @@ def orders_for(
     return orders
 
 
+def was_cut_short(reply: Reply) -> bool:
+    return reply.finish_reason in _LENGTH
+
+
 def finish(reply: Reply) -> dict[str, Any]:
     """The keys of a choice that has ended."""
     reason = "tool_calls" if reply.chat and reply.chat.tool_calls else "stop"
     return {
-        "finish_reason": "length" if reply.finish_reason in _LENGTH else reason,
+        "finish_reason": "length" if was_cut_short(reply) else reason,
         "diffusion": {"finish_reason": reply.finish_reason, "nfe": reply.nfe},
     }
 
@@ -72,15 +76,11 @@ class Work:
         }
 
     async def events(self, gateway: Gateway, model: Model) -> Events:
-        try:
-            async with gateway.run(model, self.call.caller, self.orders) as group:
-                async for index, event in group:
-                    if not isinstance(event, Snapshot):
-                        self.count(index, event)
-                    yield index, event
-        except GatewayError as error:
-            error.param = error.param and self.body.own_name(error.param)
-            raise
+        async with gateway.run(model, self.call.caller, self.orders) as group:
+            async for index, event in group:
+                if not isinstance(event, Snapshot):
+                    self.count(index, event)
+                yield index, event
 
     async def run(self, gateway: Gateway, model: Model) -> None:
         async for _ in self.events(gateway, model):
@@ -134,7 +134,7 @@ class Work:
 
     def count(self, index: int, event: Delta | Reply) -> None:
         if event.warnings:
-            self.call.ignore(map(self.body.own_name, event.warnings))
+            self.call.ignore(event.warnings)
         if event.usage:
             self._usages[index] = event.usage
         if isinstance(event, Delta):

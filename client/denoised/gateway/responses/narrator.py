@@ -8,7 +8,7 @@ from typing import Any
 
 from denoised.client import Delta, Error, Reply, ServingEvent
 from denoised.gateway.openai.chat_output import parsed
-from denoised.gateway.openai.work import finish
+from denoised.gateway.openai.work import was_cut_short
 from denoised.gateway.responses.output import Event, FunctionCall, OutputItem, Reasoning, Text
 from denoised.gateway.responses.store import Stored
 from denoised.protocol.events import TokenDetail, Usage
@@ -120,7 +120,7 @@ class Narrator:
         outcome: dict[str, Any] = {"usage": _usage(ending.usage or Usage(prompt_tokens=0))}
         if self.cancelled or ending.finish_reason == "aborted":
             return "cancelled", outcome
-        if finish(ending)["finish_reason"] == "length":
+        if was_cut_short(ending):
             return "incomplete", outcome | {"incomplete_details": {"reason": "max_output_tokens"}}
         took_s = int(ending.timing.total_ms / 1000) if ending.timing else 0
         return "completed", outcome | {"completed_at": self._stored.record.created_at + took_s}

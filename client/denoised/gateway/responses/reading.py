@@ -8,7 +8,6 @@ from denoised.client import Delta, Error, Reply, ServingEvent
 from denoised.gateway.errors import GatewayError, from_event
 from denoised.gateway.group import Group
 from denoised.gateway.responses.narrator import Narrator
-from denoised.gateway.responses.request import own_names
 from denoised.gateway.responses.store import Stored
 from denoised.gateway.web.answers import error_body
 from denoised.gateway.web.call import Call
@@ -59,8 +58,7 @@ class Replay:
             async for event in _with_errors(group):
                 self._unsent += await _tell(self._narrator, self._stored, event, self._call.ignore)
                 if hold and isinstance(event, Error):
-                    with own_names():
-                        raise from_event(event)
+                    raise from_event(event)
                 hold = False
                 yield self._flush()
 

@@ -1,15 +1,12 @@
 """The body of `POST /v1/responses`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from denoised.client import SubmitOptions
-from denoised.gateway.errors import GatewayError, invalid, unsupported
-from denoised.gateway.openai.chat import NO_THINKING
-from denoised.gateway.openai.messages import Function, Templated, Tool
+from denoised.gateway.errors import invalid, unsupported
+from denoised.gateway.openai.messages import Function, Templated, Tool, thinking_for
 from denoised.gateway.responses.items import Item
 from denoised.gateway.web.body import Body
 from denoised.gateway.web.call import Call
@@ -17,7 +14,6 @@ from denoised.gateway.web.sampling import Sampling
 from denoised.protocol.fields import Items
 
 _SCORES = "message.output_text.logprobs"
-_OWN_NAMES = {"messages": "input", "prompt": "input", "structured_outputs": "text.format"}
 
 _Key = Annotated[str, Field(max_length=64)]
 _Value = Annotated[str, Field(max_length=512)]
@@ -68,11 +64,18 @@ class ReasoningOptions(Body):
 
 
 class ResponseRequest(Sampling):
-    model: str | None = Field(default=None, description="A model or an adapter; else the default.")
+    SOURCES: ClassVar = {
+        "messages": ("input", "previous_response_id"),
+        "prompt": ("input", "previous_response_id"),
+        "structured_outputs": ("text.format",),
+        "thinking": ("reasoning.effort",),
+        "max_thinking_tokens": ("thinking",),
+        "max_tokens": ("max_output_tokens",),
+    }
+
     input: str | Items[Item] = Field(default=[], examples=["Why is the sky blue?"])
     instructions: str | None = None
     previous_response_id: str | None = None
-    stream: bool = False
     background: bool = False
     store: bool = True
     max_output_tokens: int | None = Field(default=None, ge=1)
@@ -88,29 +91,28 @@ class ResponseRequest(Sampling):
     top_logprobs: int = Field(default=0, ge=0, le=20)
     chat_template_kwargs: dict[str, Any] = Field(default={})
     metadata: dict[_Key, _Value] = Field(default={}, max_length=16)
-    user: str | None = Field(default=None, max_length=1000)
 
     def items(self) -> list[Item]:
         return (
             [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         )
 
+    def token_limit(self) -> int | None:
+        return self.max_output_tokens or self.max_tokens
+
     def options(self, call: Call) -> SubmitOptions:
         """Raises GatewayError."""
         self._refuse()
         call.ignore(self._without_effect())
-        options: SubmitOptions = {"skip_special_tokens": True, **self.sampling(call)}
+        thinking = thinking_for(self.reasoning.effort, self.chat_template_kwargs)
+        options: SubmitOptions = {"skip_special_tokens": True, **thinking, **super().options(call)}
         options |= self._templated().template_options()
-        options["user"], options["traceparent"] = self.user, call.traceparent
+        options.setdefault("max_tokens", None)  # the model's default, where absent is Diffulex's
         options.pop("prompt_logprobs", None)
-        limit = self.max_output_tokens or self.max_tokens
-        options["max_tokens"] = limit and min(limit, 2**62)
         if self.top_logprobs or _SCORES in self.include:
             options["logprobs"] = self.top_logprobs
         if self.truncation == "auto":
             options.setdefault("truncate_prompt_tokens", -1)
-        if self.reasoning.effort and "enable_thinking" not in self.chat_template_kwargs:
-            options.setdefault("thinking", self.reasoning.effort not in NO_THINKING)
         if constraint := self.text.format.constraint():
             if options.get("structured_outputs"):
                 message = "Give one constraint, not text.format and structured_outputs."
@@ -157,14 +159,3 @@ class ResponseRequest(Sampling):
         names += [f"tools.{name}" for tool in self.tools for name in tool.model_extra or ()]
         names += ["include"] if set(self.include) - {_SCORES} else []
         return names + sorted(self.model_fields_set & {"prompt_logprobs"})
-
-
-@contextmanager
-def own_names() -> Iterator[None]:
-    """Make an error about a field of the job name the field of this body."""
-    try:
-        yield
-    except GatewayError as error:
-        if error.event or error.param == "messages":
-            error.param = _OWN_NAMES.get(error.param or "", error.param)
-        raise

@@ -8,7 +8,7 @@ from denoised.gateway.core import Gateway
 from denoised.gateway.responses.actions import NewResponse, cancel, delete
 from denoised.gateway.responses.narrator import Narrator
 from denoised.gateway.responses.reading import Replay, as_it_stands, to_its_end
-from denoised.gateway.responses.request import ResponseRequest, own_names
+from denoised.gateway.responses.request import ResponseRequest
 from denoised.gateway.responses.shapes import DeletedResponse, ResponseObject
 from denoised.gateway.responses.store import Stored, load
 from denoised.gateway.web.answers import Json, gives
@@ -33,20 +33,19 @@ def router(gateway: Gateway) -> APIRouter:
         """Answer an input, now or in the background."""
         call = call_of(request)
         body = read_request(call, ResponseRequest)
-        with own_names():
-            new = await NewResponse.of(gateway, call, body)
-            if body.background and not body.stream:
-                await new.submit()
-                return Json(Narrator(new.stored).response())
-            replay = Replay(new.stored, call)
-            running = (
-                new.submit_and_follow()
-                if body.background
-                else new.run(store=body.store, is_announced=replay.has_begun)
-            )
-            if body.stream:
-                return replay.stream(running, keep_alive_s, hold=not body.background)
-            return Json(await to_its_end(new.stored, running, call))
+        new = await NewResponse.of(gateway, call, body)
+        if body.background and not body.stream:
+            await new.submit()
+            return Json(Narrator(new.stored).response())
+        replay = Replay(new.stored, call)
+        running = (
+            new.submit_and_follow()
+            if body.background
+            else new.run(store=body.store, is_announced=replay.has_begun)
+        )
+        if body.stream:
+            return replay.stream(running, keep_alive_s, hold=not body.background)
+        return Json(await to_its_end(new.stored, running, call))
 
     @routes.get("/{response_id}", responses=gives(ResponseObject, streams=True))
     async def get_response(

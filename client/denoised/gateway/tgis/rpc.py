@@ -1,18 +1,23 @@
 """What every call passes: its key is checked, its error becomes a status, and it is logged."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, TypeVar
 
 import grpc
-import structlog
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
 from denoised.gateway.core import Gateway
-from denoised.gateway.errors import Code, GatewayError, TooManyRequests, invalid, translate
+from denoised.gateway.errors import (
+    LAST_WORDS_S,
+    Code,
+    GatewayError,
+    TooManyRequests,
+    invalid,
+    timed_out,
+)
 from denoised.gateway.tgis import generation_pb2 as pb
 from denoised.gateway.tgis.service import Service
 from denoised.gateway.web.call import Call
@@ -35,12 +40,9 @@ _STATUS: dict[Code, StatusCode] = {
     "timeout": StatusCode.DEADLINE_EXCEEDED,
 }
 _MAX_DETAILS_BYTES = 2000  # they travel escaped in a trailer, and clients drop one over 8 KiB
-_LAST_WORDS_S = 2.0  # so that a request which is waiting for its jobs fails by itself first
 
 _Context = grpc.aio.ServicerContext[bytes, bytes]
 _Request = TypeVar("_Request", bound=Message)
-
-log = structlog.get_logger()
 
 
 def handlers(gateway: Gateway) -> grpc.GenericRpcHandler:
@@ -84,33 +86,23 @@ def handlers(gateway: Gateway) -> grpc.GenericRpcHandler:
 @asynccontextmanager
 async def _attend(gateway: Gateway, method: str, context: _Context) -> AsyncIterator[Call]:
     metadata = {name: str(value) for name, value in context.invocation_metadata() or ()}
-    call, began, status = Call(), time.monotonic(), StatusCode.CANCELLED
+    call, status = Call(), StatusCode.CANCELLED
     call.trace(metadata.get("traceparent"))
     context.set_trailing_metadata([("x-request-id", call.id)])
     limit_s = gateway.settings.max_request_s
-    limit = asyncio.timeout(limit_s + _LAST_WORDS_S)  # ends a call whose caller does not read
+    limit = asyncio.timeout(limit_s + LAST_WORDS_S)  # ends a call whose caller does not read
     try:
         call.caller = gateway.keys.identify(metadata.get("authorization"))
         async with limit:
             yield call
         status = StatusCode.OK
     except Exception as error:
-        late = f"The request took {limit_s:g} s, the limit (max_request_s)."
-        fault = GatewayError("timeout", late) if limit.expired() else translate(error)
-        call.failure, status = fault.code, _STATUS[fault.code]
+        fault = call.fail(timed_out(limit_s) if limit.expired() else error)
+        status = _STATUS[fault.code]
         await context.abort(status, _details(fault))
     finally:
-        log.info(
-            "request",
-            id=call.id,
-            method="gRPC",
-            route=method,
-            status=status.name,
-            error=call.failure,
-            caller=call.caller.name,
-            correlation_id=metadata.get("x-correlation-id", "")[:200] or None,
-            ms=round(1000 * (time.monotonic() - began), 1),
-        )
+        correlation_id = metadata.get("x-correlation-id", "")[:200] or None
+        call.log(method="gRPC", route=method, status=status.name, correlation_id=correlation_id)
 
 
 async def _write(context: _Context, message: Message) -> None:

@@ -1,16 +1,21 @@
-"""One HTTP request, once it is through the door."""
+"""One request over HTTP or gRPC: who made it, and what its answer and the log say about it."""
 
 import re
+import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
+import structlog
 from starlette.requests import Request
 
 from denoised.gateway.access import Caller
+from denoised.gateway.errors import GatewayError, translate
 
 _MAX_IGNORED = 32
+
+log = structlog.get_logger()
 
 
 @dataclass
@@ -21,12 +26,26 @@ class Call:
     traceparent: str | None = None
     ignored: dict[str, None] = field(default_factory=dict)
     failure: str | None = None  # the code of the error that it ended with
+    own_name: Callable[[str], str] = str  # what its body calls a field of its jobs
+    began_at: float = field(default_factory=time.monotonic)
 
     def ignore(self, names: Iterable[str]) -> None:
         """Report parameters that had no effect. It works until the status line is sent."""
         for name in names:
             if len(self.ignored) < _MAX_IGNORED:
-                self.ignored[name[:64]] = None
+                self.ignored[self.own_name(name)[:64]] = None
+
+    def fail(self, error: Exception) -> GatewayError:
+        """Note that the request ends with this, and give what to tell the caller."""
+        fault = translate(error)
+        self.failure, fault.param = fault.code, fault.param and self.own_name(fault.param)
+        return fault
+
+    def log(self, *, routine: bool = False, **facts: object) -> None:
+        ms = round(1000 * (time.monotonic() - self.began_at), 1)
+        (log.debug if routine else log.info)(
+            "request", id=self.id, **facts, error=self.failure, caller=self.caller.name, ms=ms
+        )
 
     def headers(self) -> list[tuple[bytes, bytes]]:
         headers = [(b"x-request-id", self.id.encode()), (b"x-content-type-options", b"nosniff")]

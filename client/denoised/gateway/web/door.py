@@ -7,17 +7,17 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from denoised.gateway.core import Gateway
-from denoised.gateway.errors import GatewayError, translate
+from denoised.gateway.errors import LAST_WORDS_S, GatewayError, timed_out
 from denoised.gateway.settings import is_loopback
 from denoised.gateway.web.answers import HttpError, error_response
 from denoised.gateway.web.call import Call
 
 # Pages and probes. They hold nothing about the fleet, and a browser sends no key for a page.
-PUBLIC_PATHS = ("/", "/health", "/live", "/docs", "/openapi.json", "/favicon.ico")
-PUBLIC_FOLDER = "/static/"
+_PUBLIC_PATHS = ("/", "/health", "/live", "/docs", "/openapi.json", "/favicon.ico")
+_PUBLIC_FOLDER = "/static/"
 
 _BODY_SILENCE_S = 30.0
-_LAST_WORDS_S = 2.0  # past the deadline, for the error to reach a caller that still reads
+_HUNG_UP = 0.0  # the deadline of a request whose caller has left
 
 
 class _CallerLeft(Exception):
@@ -41,8 +41,9 @@ class Door:
             started = True
             await send(message)
 
+        limit_s = self._settings.max_request_s
         try:
-            async with asyncio.timeout(self._settings.max_request_s + _LAST_WORDS_S) as limit:
+            async with asyncio.timeout(limit_s + LAST_WORDS_S) as limit:
                 await self._admit(scope, receive, call)
                 watcher = asyncio.create_task(_expire_on_disconnect(receive, limit))
                 try:
@@ -52,9 +53,8 @@ class Door:
         except _CallerLeft:
             pass
         except Exception as error:
-            if not limit.expired() and not started:
-                fault = translate(error)
-                call.failure = fault.code
+            if not started and limit.when() != _HUNG_UP:
+                fault = call.fail(timed_out(limit_s) if limit.expired() else error)
                 await error_response(fault, scope["path"])(scope, receive, send)
 
     async def _admit(self, scope: Scope, receive: Receive, call: Call) -> None:
@@ -100,14 +100,14 @@ class Door:
 
 
 def is_public(path: str) -> bool:
-    return path in PUBLIC_PATHS or path.startswith(PUBLIC_FOLDER)
+    return path in _PUBLIC_PATHS or path.startswith(_PUBLIC_FOLDER)
 
 
 async def _expire_on_disconnect(receive: Receive, limit: asyncio.Timeout) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
     if not limit.expired():
-        limit.reschedule(0)
+        limit.reschedule(_HUNG_UP)
 
 
 async def _nothing_more() -> Message:

@@ -1,6 +1,6 @@
-"""The sampling parameters at the top level of a body, and the names that are refused there."""
+"""What every body that asks for output shares, and the names that are refused in one."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar, cast
 
 from pydantic import Field, create_model
 
@@ -43,8 +43,14 @@ class Thinking(Body):
 
 
 class Sampling(_Declared):
-    """Every parameter of the queue. Those below also take the spellings of other servers."""
+    """Every sampling parameter of the queue. Some also take the spellings of other servers."""
 
+    # A job's fields, and the others of this body from which each may have come.
+    SOURCES: ClassVar[dict[str, tuple[str, ...]]] = {}
+
+    model: str | None = Field(default=None, description="A model or an adapter; else the default.")
+    stream: bool = False
+    user: str | None = Field(default=None, max_length=1000)
     max_tokens: int | None = Field(default=None, ge=0)
     prompt_logprobs: int | None = Field(default=None, ge=0, le=20)
     stop: str | Annotated[Items[str], Field(max_length=32)] | None = None
@@ -52,11 +58,20 @@ class Sampling(_Declared):
     diffusion_kv_cache: bool | Literal["on", "off", "auto"] | None = None
     length_penalty: LengthPenalty | float | None = None
 
-    def sampling(self, call: Call) -> SubmitOptions:
+    def token_limit(self) -> int | None:
+        return self.max_tokens
+
+    def own_name(self, name: str) -> str:
+        """What this body calls a field of its jobs."""
+        names = (name, *self.SOURCES.get(name, ()))
+        return next((own for own in names if own.split(".")[0] in self.model_fields_set), name)
+
+    def options(self, call: Call) -> SubmitOptions:
         """Only what the caller gave, so that the operator's defaults apply to the rest."""
         given = self.model_dump(include=self.model_fields_set & SamplingParams.model_fields.keys())
-        if self.max_tokens is not None:
-            given["max_tokens"] = min(self.max_tokens, 2**62)  # a worker lowers it to what fits
+        given |= {"user": self.user, "traceparent": call.traceparent}
+        if (limit := self.token_limit()) is not None:
+            given["max_tokens"] = min(limit, 2**62)  # a worker lowers it to what fits
         if isinstance(self.thinking, Thinking):
             given["thinking"] = self.thinking.type == "enabled"
             given.setdefault("max_thinking_tokens", self.thinking.budget_tokens)
@@ -81,7 +96,9 @@ def read_request(call: Call, model: type[_S], parsed: object = None) -> _S:
         del given["extra_body"]
         given |= {name: value for name, value in nested.items() if value is not None}
     _refuse(given)
-    return read_body(call, model, given)
+    body = read_body(call, model, given)
+    call.own_name = body.own_name
+    return body
 
 
 def _refuse(given: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from denoised.gateway.errors import GatewayError, translate
+from denoised.gateway.errors import GatewayError
 from denoised.gateway.web.answers import dumps, error_body
 
 DONE = b"data: [DONE]\n\n"
@@ -73,9 +73,7 @@ class EventStream(Response):
         except Exception as error:
             if not self._started:
                 raise
-            fault = translate(error)
-            scope["call"].failure = fault.code
-            last = self._on_error(fault)
+            last = self._on_error(scope["call"].fail(error))
         finally:
             ticker.cancel()
         await self._write(send, last, more=False)

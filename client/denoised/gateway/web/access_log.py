@@ -2,7 +2,6 @@
 
 import time
 
-import structlog
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -11,10 +10,8 @@ from denoised.gateway.web.call import Call
 _GONE = 499  # as nginx logs a caller that left before the answer
 _BUCKETS_S = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 180, 600)
 
-log = structlog.get_logger()
 
-
-class Ledger:
+class AccessLog:
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
         self._app = app
         self._requests = Counter(
@@ -33,7 +30,7 @@ class Ledger:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["call"], scope["send"] = (call := Call()), send
-        began, status = time.monotonic(), _GONE
+        status = _GONE
 
         async def stamping(message: Message) -> None:
             nonlocal status
@@ -45,21 +42,12 @@ class Ledger:
         try:
             await self._app(scope, receive, stamping)
         finally:
-            self._record(scope, call, status, time.monotonic() - began)
+            self._record(scope, call, status)
 
-    def _record(self, scope: Scope, call: Call, status: int, seconds: float) -> None:
+    def _record(self, scope: Scope, call: Call, status: int) -> None:
         # Never the path as sent: a caller could put a secret in it, or make labels without end.
         route = getattr(scope.get("route"), "path", "")
         self._requests.labels(route, status, call.failure or "").inc()
-        self._seconds.labels(route).observe(seconds)
+        self._seconds.labels(route).observe(time.monotonic() - call.began_at)
         routine = route == "/health" or (scope["method"] == "GET" and status < 400)
-        (log.debug if routine else log.info)(
-            "request",
-            id=call.id,
-            method=scope["method"],
-            route=route,
-            status=status,
-            error=call.failure,
-            caller=call.caller.name,
-            ms=round(1000 * seconds, 1),
-        )
+        call.log(routine=routine, method=scope["method"], route=route, status=status)
