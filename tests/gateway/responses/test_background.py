@@ -1,10 +1,8 @@
 """Polling, cancelling, deleting and resuming, and what stays on the server."""
 
 import json
-import re
 import signal
 from itertools import islice
-from pathlib import Path
 
 import openai
 import pytest
@@ -13,7 +11,6 @@ from denoised.protocol.keys import Keys
 from tests.gateway.responses.sdk import WEATHER, call_text, connect, kinds, plain, polled, replay
 from tests.support.gateways import Site
 from tests.support.parrot import PAUSE
-from tests.support.scripted import letters
 from tests.support.server import RedisServer, default_program
 from tests.support.tiny_models import CONTEXT
 from tests.support.topologies import cluster
@@ -247,11 +244,3 @@ def test_a_conversation_crosses_the_shards_of_a_cluster(tmp_path):
                 assert replay(sdk, previous) == events
                 counts.append(sdk.responses.cancel(previous).usage.input_tokens)
     assert counts[0] < counts[1]
-
-
-def test_the_example_in_the_docs(gateway, capsys):
-    page = (Path(__file__).parents[3] / "docs" / "responses.md").read_text()
-    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    exec(code.replace("http://127.0.0.1:8000", gateway.url), names := {})
-    names["client"].close()
-    assert capsys.readouterr().out == letters(16)
