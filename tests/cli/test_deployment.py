@@ -14,6 +14,7 @@ import yaml
 
 from denoised.cli.workers import PlacedWorker
 from tests.cli.shell import InProcess
+from tests.docs.manual import BLOCKS
 from tests.support.gateways import GatewayProcess
 from tests.support.scrape import Port
 
@@ -82,8 +83,7 @@ def test_a_service_runs_a_command_that_the_cli_accepts(settings_from, name):
 
 
 def test_the_manifest_in_the_docs_is_one_that_the_cli_accepts(settings_from):
-    page = (ROOT / "docs" / "operations.md").read_text()
-    manifests = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", page, re.DOTALL))
+    manifests = [yaml.safe_load(block.code) for block in BLOCKS if block.language == "yaml"]
     (pod,) = [each["spec"]["template"]["spec"] for each in manifests if "template" in each["spec"]]
     (container,) = pod["containers"]
     given = {each["name"]: each.get("value", "secret") for each in container["env"]}
