@@ -140,7 +140,7 @@ class AsyncClient:
     async def _submit(self, rid: str, data: bytes) -> AsyncJob:
         # These limits hold until a worker has joined and published its own.
         limits = {"max_command_bytes": MAX_COMMAND_BYTES, "max_waiting": MAX_WAITING}
-        match await self._link.pooled("submit", rid=rid, data=data, **limits):
+        match await self._link.batched("submit", rid=rid, data=data, **limits):
             case [b"too_large", limit]:
                 raise InvalidRequest(too_large(len(data), limit).message)
             case [b"overloaded", limit]:

@@ -79,11 +79,11 @@ class AsyncJob:
 
     async def abort(self) -> None:
         """Queue an abort, and return at once. It does nothing to a job that has ended."""
-        await self._link.pooled("abort", data=encode(Abort(rid=self.id)))
+        await self._link.batched("abort", data=encode(Abort(rid=self.id)))
 
     async def forget(self) -> None:
         """Erase an ended job and its events, which also frees its id."""
-        if not await self._link.pooled("forget", rid=self.id):
+        if not await self._link.batched("forget", rid=self.id):
             raise InvalidRequest(f"Job {self.id} has not ended. Abort it and wait for its result.")
 
     async def _follow(
@@ -136,7 +136,7 @@ class AsyncJob:
             )
 
     async def _standing(self, deadline: float) -> _Standing:
-        reply = await self._link.pooled("inspect", deadline, rid=self.id)
+        reply = await self._link.batched("inspect", deadline, rid=self.id)
         state, ahead, final_tokens, attempt, worker, ending, unread = reply
         info = JobInfo(
             id=self.id,

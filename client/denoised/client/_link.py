@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import ValidationError
 
+from denoised.client._batcher import Batcher
 from denoised.client._errors import InvalidRequest, Overloaded, ServerError, ServerUnavailable
-from denoised.client._pooler import Pooler
 from denoised.client._reader import Reader
 from denoised.protocol.faults import explain
 from denoised.protocol.keys import commands_pattern, queue_of
@@ -43,22 +43,22 @@ class Link:
         self.keys = settings.keys
         self._server = Server(settings.redis_url, self.keys)
         self._reader = Reader(self._server)
-        self._pooler = Pooler(self._server)
+        self._batcher = Batcher(self._server)
         self._reconnect_s = reconnect_s
         self._closed = False
 
     async def close(self) -> None:
         self._closed = True
         await self._reader.close()
-        await self._pooler.close()
+        await self._batcher.close()
         await self._server.close()
 
     async def run(self, script: str, deadline: float = math.inf, /, **arguments: Any) -> Any:
         return await self._persist(lambda: self._server.run(script, **arguments), deadline)
 
-    async def pooled(self, script: str, deadline: float = math.inf, /, **item: Any) -> Any:
+    async def batched(self, script: str, deadline: float = math.inf, /, **item: Any) -> Any:
         """Like `run`, for a script that takes the items of many callers at once."""
-        return await self._persist(lambda: self._pooler.run(script, item), deadline)
+        return await self._persist(lambda: self._batcher.run(script, item), deadline)
 
     async def call(self, *command: str | bytes | int) -> Any:
         return await self._persist(lambda: self._server.call(*command))

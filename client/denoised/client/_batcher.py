@@ -21,7 +21,7 @@ class _Call(NamedTuple):
     answer: asyncio.Future[Any]
 
 
-class Pooler:
+class Batcher:
     """For scripts that take `items` and answer each.
 
     A call leaves at once if its script is idle, and else with all that come meanwhile, in order.
