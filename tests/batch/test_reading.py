@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from denoised.cli.batch.sink import Table
 from denoised.cli.batch.source import Source
+from denoised.cli.batch.work import Prompts
 from denoised.cli.errors import CommandError
+from denoised.cli.prompts import PromptForm
 
 ROWS = [
     {"id": "007", "prompt": 'Zürich; "east", west\n東京'},
@@ -90,6 +92,18 @@ def test_a_bad_row_costs_only_its_own_line(tmp_path, name, content, cause):
     first, bad, last = read(tmp_path, name, content)
     assert (first.fields["prompt"], bad.line, last.line, last.fields["prompt"]) == ("a", 3, 4, "b")
     assert pytest.RaisesExc(match=cause).matches(Exception(bad.fault))
+
+
+def test_our_names_may_have_any_case_and_the_users_own_keep_theirs(tmp_path):
+    messages = [{"Role": "SYSTEM", "Content": "User"}, {"role": "Critic", "content": "b"}]
+    line = json.dumps({"Messages": messages, "URL": 1, "url": 2, "Max_Tokens": 3})
+    (row,) = read(tmp_path, "a.jsonl", line)
+    work = Prompts(PromptForm(), {}, None, None).work(row)
+    sent = [{"role": "system", "content": "User"}, {"role": "Critic", "content": "b"}]
+    assert (work.orders, work.ignored) == ([(sent, {})], ["Max_Tokens"])
+    assert row.fields == {"messages": messages, "URL": 1, "url": 2, "Max_Tokens": 3}
+    (row,) = read(tmp_path, "a.jsonl", '{"Custom_ID": "a", "URL": "b", "Body": {}}')
+    assert list(row.fields) == ["custom_id", "url", "body"]
 
 
 def test_a_named_encoding_is_used(tmp_path):

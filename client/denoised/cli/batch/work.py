@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from denoised.cli.batch.row import Row
+from denoised.cli.batch.row import Row, folded
 from denoised.cli.batch.sink import Record
 from denoised.cli.errors import UsageError
 from denoised.cli.prompts import PromptForm
@@ -28,6 +28,8 @@ _OWN = {
     *("suffix", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
     *("add_generation_prompt", "continue_final_message"),
 }
+_IDLE = {*_OWN, "system"}  # as columns these look like settings, but only pass through
+_MESSAGE_WORDS = {"role", "content", "system", "user", "assistant", "tool", "developer"}
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Prompts:
             return blank | {"error": str(fault)}
 
         try:
-            idle = [name for name in row.fields if name in _OWN or name == "system"]
+            idle = [name for name in row.fields if folded(name) in _IDLE]
             return Work(row.line, [self._order(row)], answer, refusal, ignored=idle)
         except (InvalidRequest, UsageError) as error:
             return Work(row.line, [], answer, refusal, InvalidRequest(str(error)))
@@ -82,7 +84,7 @@ class Prompts:
         if isinstance(prompt, str):
             prompt = self.form.wrap(self.form.check(prompt), self.model)
         elif isinstance(prompt := prompt if messages is None else messages, list):
-            prompt = self._list(prompt)
+            prompt = self._list([_lowered(entry) for entry in prompt])
         else:
             wanted = "prompt should be text" if messages is None else "messages should be a list"
             raise InvalidRequest(f"Its {wanted}.")
@@ -98,6 +100,20 @@ class Prompts:
         if not is_chat:
             raise InvalidRequest("It has token ids, so not --system.")
         return [{"role": "system", "content": form.system}, *prompt]
+
+
+def _lowered(message: Any) -> Any:
+    """A template would take the role `User` for one that it does not know, and say nothing."""
+    if not isinstance(message, dict):
+        return message
+    lowered = {_known(key): value for key, value in message.items()}
+    if isinstance(role := lowered.get("role"), str):
+        lowered["role"] = _known(role)
+    return lowered if len(lowered) == len(message) else message
+
+
+def _known(word: str) -> str:
+    return folded(word) if folded(word) in _MESSAGE_WORDS else word
 
 
 @lru_cache(16)
