@@ -101,6 +101,9 @@ def test_the_node_producer_prints_the_answer(environment, start_worker, tmp_path
     assert subprocess.check_output(command, cwd=tmp_path, env=environment).decode() == (
         "Zürich, 東京 🙂\n"
     )
+    environment["DENOISED_REDIS_URL"] = f"unix://{tmp_path}/none"
+    lost = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, timeout=30)
+    assert lost.returncode == 1 and lost.stderr.startswith(b"Redis: connect ")
 
 
 def test_extraction_gives_an_instance_even_from_random_weights(environment, start_worker, tmp_path):

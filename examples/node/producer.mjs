@@ -9,7 +9,8 @@ import { Redis } from "ioredis";
 const PATIENCE_MS = 60_000; // a bare reader sets its own deadline
 
 const url = process.env.DENOISED_REDIS_URL ?? "redis://localhost:6379";
-const redis = new Redis(url.replace(/^unix:\/\//, ""));
+const redis = new Redis(url.replace(/^unix:\/\//, ""), { lazyConnect: true });
+redis.on("error", (error) => console.error(`Redis: ${error.message}`));
 const { DENOISED_KEY_PREFIX = "denoised", DENOISED_QUEUE = "default" } = process.env;
 const prefix = `${DENOISED_KEY_PREFIX}:{${DENOISED_QUEUE}}`;
 const send = (command) => redis.xadd(`${prefix}:commands`, "*", "data", Buffer.from(encode(command)));
@@ -30,6 +31,7 @@ async function* events(rid) {
 
 const rid = randomUUID();
 try {
+  await redis.connect(); // a wrong URL fails here at once, and a later outage is retried
   await send({
     type: "generate",
     rid,
