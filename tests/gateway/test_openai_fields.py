@@ -7,6 +7,8 @@ import msgpack
 import pytest
 import redis
 
+from denoised.client import JobFailed
+from denoised.gateway.openai.offline import prepare
 from tests.gateway.web import CHAT, COMPLETIONS, http, ignored, post, refusal, said
 from tests.support.waiting import wait_for
 
@@ -314,6 +316,16 @@ def test_errors_and_warnings_use_the_names_that_the_caller_did(gateway, chat_mod
     assert answer.json()["error"]["message"].startswith("stop[0] should")
     idle = {"reasoning_effort": "high", "tool_choice": "auto", "stream_mode": "block_append"}
     assert ignored(post(gateway, CHAT, messages=said("a"), **idle)) == set(idle)
+
+
+def test_a_batch_line_s_error_uses_the_caller_s_names_too(gateway, shared_site):
+    client, body = shared_site.client(), {"messages": said("a" * 5000)}
+    prepared = prepare(CHAT, body, client.status().model)
+    (order,) = prepared.orders
+    with pytest.raises(JobFailed) as failed:
+        client.submit(order.prompt, **order.options).result(60)
+    online = post(gateway, CHAT, **body)
+    assert prepared.refusal(failed.value) == (online.status_code, online.json())
 
 
 def test_other_routes_and_methods_get_the_error_body(gateway):
