@@ -12,8 +12,8 @@ from denoised.cli.batch.row import Row
 from denoised.cli.batch.sink import Record
 from denoised.cli.batch.work import Fault, Work
 from denoised.client import InvalidRequest, ModelInfo, Reply
-from denoised.gateway.errors import GatewayError, translate
-from denoised.gateway.openai.offline import prepare, refusal
+from denoised.gateway.errors import GatewayError
+from denoised.gateway.openai.offline import prepare
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Requests:
             return answered(200, prepared.answer(replies))
 
         def refused(fault: Fault) -> Record:
-            return answered(*refusal(translate(fault)))
+            return answered(*prepared.refusal(fault))
 
         orders = [(order.prompt, dict(order.options)) for order in prepared.orders]
         # --priority holds for every row.
