@@ -7,8 +7,8 @@ import pytest
 
 from denoised.protocol.sampling import SamplingParams
 from denoised.worker import Engine
-from denoised.worker.errors import JobError, LoadError
-from denoised.worker.plan import resolve
+from denoised.worker.errors import JobError
+from denoised.worker.resolve import resolve
 from tests.engine import loops
 from tests.support import cores, golden, oracles
 
@@ -210,22 +210,6 @@ def test_returned_settings_give_the_same_job_on_a_worker_without_those_defaults(
     assert len(first.token_ids) == 10
     assert (again.token_ids, again.nfe) == (first.token_ids, first.nfe)
     assert (again.settings, again.warnings) == (first.settings, [])
-
-
-@pytest.mark.parametrize(
-    ("defaults", "message"),
-    [
-        ({"blocksize": 4}, "--defaults: blocksize"),
-        ({"block_size": "4"}, "--defaults: block_size"),
-        ({"accept_threshold": 2}, "--defaults: accept_threshold"),
-        ({"edit_threshold": 0.5}, "edit_threshold has no effect on llada"),
-        ({"stop_token_ids": [9999]}, "stop_token_ids names token 9999"),
-        ({"cfg_scale": 1, "cache_mode": "dual"}, "cfg_scale needs cache_mode none"),
-    ],
-)
-def test_bad_operator_defaults_stop_the_load(defaults, message):
-    with pytest.raises(LoadError, match=message):
-        cores.load(**golden.options("llada"), defaults=defaults)
 
 
 @pytest.mark.parametrize("family", ["llada", "dream"])

@@ -6,7 +6,7 @@ from typing import Any
 from denoised.protocol.events import FinishReason
 from denoised.protocol.sampling import CacheMode, LengthPenalty, UnmaskOrder
 from denoised.worker.card import ModelCard, Rules
-from denoised.worker.parameters import used_by as used_by
+from denoised.worker.parameters import used_by
 
 
 @dataclass(kw_only=True)  # never changed, but a frozen one is slow to make
@@ -77,9 +77,3 @@ class Plan:
         used = [name for name in used_by(rules) if name != "diffusion_kv_cache"]
         values = {name: getattr(self, name) for name in used}
         return values | {"length_penalty": self.length_penalty and self.length_penalty.model_dump()}
-
-
-def resolve(*args: Any, **kwargs: Any) -> Plan:
-    from denoised.worker.resolve import resolve
-
-    return resolve(*args, **kwargs)
