@@ -32,7 +32,7 @@ def beside_a_plain_job(core, **params):
         ("start: <[99999]>", "too large"),
         ('start: "\ud800"', r"\ud800"),
         ("{", "EOF"),
-        ('start: "a"' + " " * compiler.MOST_CHARS, "the limit is 1,048,576"),
+        ('start: "a"' + " " * 2**20, "the limit is 1,048,576"),
     ],
     ids=range(7),
 )

@@ -10,8 +10,8 @@ from denoised.protocol.commands import Generate
 from denoised.protocol.events import ChatOutput
 from denoised.worker.card import ModelCard, Rules, TokenizerFiles
 from denoised.worker.messages import Ending, Progress
+from denoised.worker.text.checkpoint import Checkpoint
 from denoised.worker.text.frontend import Frontend
-from denoised.worker.text.transcript import Checkpoint
 from tests.support.parrot import score_at
 from tests.support.tiny_models import (
     END,

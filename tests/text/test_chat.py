@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from denoised.protocol.events import ChatOutput, ToolCall
 from denoised.worker.errors import JobError
 from denoised.worker.messages import Progress
-from denoised.worker.text.transcript import Checkpoint
+from denoised.worker.text.checkpoint import Checkpoint
 from tests.support.tiny_models import CHAT_TEMPLATE, MARKERS, MASK_ID, TOOL_TEMPLATES
 from tests.text.samples import HELLO, WITH_TOOLS, cut_up, frontend, opened, played, tool, tool_front
 

@@ -7,7 +7,7 @@ import pytest
 from denoised.protocol.events import Error, Usage
 from denoised.worker.errors import JobError
 from denoised.worker.messages import Ending, Failure, Progress, Score
-from denoised.worker.text.transcript import Checkpoint
+from denoised.worker.text.checkpoint import Checkpoint
 from tests.support.tiny_models import END, END_ID, MASK, MASK_ID, TURN_END, TURN_END_ID
 from tests.text.samples import STYLES, frontend, opened
 

@@ -4,9 +4,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from denoised.worker.card import Rules, TokenizerFiles
-from denoised.worker.errors import JobError
+from denoised.worker.errors import JobError, error_event
 from denoised.worker.text.frontend import Frontend
-from denoised.worker.text.transcript import error_event
 from denoised.worker.text.vocabulary import Vocabulary
 from tests.support.tiny_models import (
     CHAT_TEMPLATE,

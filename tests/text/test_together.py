@@ -14,8 +14,8 @@ import regex
 from denoised.worker.card import TokenizerFiles
 from denoised.worker.decoding.grammar import matcher
 from denoised.worker.engine.core import Core
+from denoised.worker.text.checkpoint import Checkpoint
 from denoised.worker.text.frontend import Frontend
-from denoised.worker.text.transcript import Checkpoint
 from tests.engine import kinds
 from tests.support import cores, tiny_models
 from tests.text.samples import HELLO, check_sums, command, tool

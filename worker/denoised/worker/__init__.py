@@ -1,4 +1,7 @@
-"""The worker, and `Engine`, which runs the same jobs in this process with no server."""
+"""The worker, and `Engine`, which runs the same jobs in this process with no server.
+
+The step loop is `Core.step`, in `engine/core.py`.
+"""
 
 from typing import TYPE_CHECKING
 

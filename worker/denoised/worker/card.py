@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from denoised.protocol.sampling import SamplingParams
 
-Strategy = Literal["full", "block", "canvas", "draft"]
 ToolCallParser = Literal["auto", "none", "hermes", "llada2", "gemma"]
 ReasoningParser = Literal["auto", "none", "think", "gemma"]
 
@@ -17,7 +16,7 @@ ReasoningParser = Literal["auto", "none", "think", "gemma"]
 class Rules:
     """How a family decodes."""
 
-    strategy: Strategy
+    strategy: Literal["full", "block", "canvas", "draft"]
     grid_from_zero: bool = False  # block edges count from position 0, not from the prompt's end
     rounded: bool = False  # the canvas ends on a block edge
     shifted: bool = False  # row i predicts position i + 1

@@ -1,6 +1,6 @@
 """The two ways in which a worker says no."""
 
-from denoised.protocol.events import ErrorCode
+from denoised.protocol.events import Error, ErrorCode, Usage
 
 
 class LoadError(Exception):
@@ -22,6 +22,11 @@ class JobError(Exception):
         self.message = message
         self.param = param
         self.prompt_tokens = prompt_tokens
+
+
+def error_event(rid: str, error: JobError) -> Error:
+    usage = None if error.prompt_tokens is None else Usage(prompt_tokens=error.prompt_tokens)
+    return Error(rid=rid, message=error.message, code=error.code, param=error.param, usage=usage)
 
 
 def first_line(error: BaseException) -> str:

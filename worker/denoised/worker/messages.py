@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from denoised.protocol.events import ErrorCode, FinishReason
 from denoised.worker.plan import Plan
 
+MOST_GRAMMAR_CHARS = 2**20
 # In a Lark grammar, a rule's header up to its temperature, and that number.
 RULE_TEMPERATURE = re.compile(
     r"^([ \t]*[?!]?[\w-]+[ \t]*\[.*?\btemperature[ \t]*=[ \t]*)"

@@ -86,10 +86,10 @@ class Decoder:
 
         `cached` is from before the last pass: what that stored may lie beyond the marker.
         """
-        old = self.strategy
-        for at in self._thinking.overruns(old) if self._thinking else ():
-            assert self._thinking is not None
-            marker = [self._thinking.markers.closing]
+        if self._thinking is None:
+            return False
+        old, marker = self.strategy, [self._thinking.markers.closing]
+        for at in self._thinking.overruns(old):
             final = old.tokens[old.origin : at] + marker
             matcher = self.guide.matcher.restarted() if self.guide else None
             if matcher and matcher.consume(final) < len(final):  # as in mid-character

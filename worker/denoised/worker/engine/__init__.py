@@ -1,1 +1,1 @@
-"""The scheduler, the KV pages and the step. No redis."""
+"""The step loop (`core.py`), the scheduler and the KV pages. No redis."""

@@ -1,4 +1,4 @@
-"""The step loop: apply aborts, schedule, run one forward pass, decide, report."""
+"""The step loop: schedule, run one forward pass, decide, advance each job, report."""
 
 import time
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ import torch
 from denoised.protocol.events import FinishReason
 from denoised.worker.card import ModelCard
 from denoised.worker.decoding.grammar.compiler import Compiler
-from denoised.worker.engine.errands import Errands, Outcome
+from denoised.worker.engine.grammar_tasks import GrammarTasks, Outcome
 from denoised.worker.engine.job import Job
 from denoised.worker.engine.runner import NOT_A_NUMBER, Runner, is_out_of_memory
 from denoised.worker.engine.scheduler import Scheduler
@@ -24,7 +24,7 @@ class Core:
     def __init__(self, card: ModelCard, scheduler: Scheduler, runner: Runner) -> None:
         self.card, self.scheduler, self.runner = card, scheduler, runner
         self.compiler = Compiler(card)
-        self._errands = Errands()
+        self._grammars = GrammarTasks()
         self._timed: dict[str, Job] = {}
         self._updates: list[Progress | Failure] = []
 
@@ -40,8 +40,8 @@ class Core:
         rows = sum([job.feed.rows for job in jobs if job.feed])
         if jobs:
             self._run_pass(jobs, rows, started)
-        if self._errands:
-            self._run_errands(time.perf_counter() - started, idle=not (jobs or self._updates))
+        if self._grammars:
+            self._run_grammars(time.perf_counter() - started, idle=not (jobs or self._updates))
         if self._timed:
             self._end_overdue()
         updates, self._updates = self._updates, []
@@ -65,7 +65,7 @@ class Core:
                 self._meet_nan(job)
             elif work := job.advance(own, seconds):  # its grammar must first judge the tokens
                 own_rows = range(own[0].row, own[-1].row + len(own[-1].tokens))
-                self._errands.add(job, work, own_rows, logits)
+                self._grammars.add(job, work, own_rows, logits)
             else:
                 self._report(job)
 
@@ -75,8 +75,8 @@ class Core:
         if job.deadline_s is not None:
             self._timed[job.key] = job
         if work := job.decoder.start(self.compiler):
-            self._errands.add(job, work, range(0), None)
-            self._take(self._errands.start(job))  # a cached grammar misses no pass
+            self._grammars.add(job, work, range(0), None)
+            self._take(self._grammars.start(job))  # a cached grammar misses no pass
         else:
             self._report(job)  # its last worker may have got as far as a limit
 
@@ -91,10 +91,10 @@ class Core:
         if job := self.scheduler.jobs.get(key):
             self._remove(job)
 
-    def _run_errands(self, pass_s: float, *, idle: bool) -> None:
+    def _run_grammars(self, pass_s: float, *, idle: bool) -> None:
         if idle:
-            self._errands.wait()
-        self._take(self._errands.run(self.runner, _REDRAW_SHARE * pass_s))
+            self._grammars.wait()
+        self._take(self._grammars.run(self.runner, _REDRAW_SHARE * pass_s))
 
     def _take(self, outcomes: Iterable[Outcome]) -> None:
         for job, error in outcomes:
@@ -142,6 +142,6 @@ class Core:
         self._remove(job)
 
     def _remove(self, job: Job) -> None:
-        self._errands.cancel(job)
+        self._grammars.cancel(job)
         self._timed.pop(job.key, None)
         self.scheduler.remove(job)

@@ -10,11 +10,13 @@ from denoised.worker.errors import JobError
 from denoised.worker.messages import Request
 from denoised.worker.plan import Plan
 from denoised.worker.resolve import resolve
-from denoised.worker.text.guide import Guidance, Guide
+from denoised.worker.text.checkpoint import Checkpoint
 from denoised.worker.text.header import Host
-from denoised.worker.text.prompt import Manner, Prompt, PromptBuilder
+from denoised.worker.text.prompt import Prompt, PromptBuilder, PromptOptions
 from denoised.worker.text.speller import Speller
-from denoised.worker.text.transcript import Checkpoint, Transcript, created_s
+from denoised.worker.text.structure import Structure, Structurer
+from denoised.worker.text.timing import created_s
+from denoised.worker.text.transcript import Transcript
 from denoised.worker.text.vocabulary import Vocabulary
 
 
@@ -25,8 +27,10 @@ class Frontend:
         vocabulary = Vocabulary(card.tokenizer.json, card.mask_id) if card.tokenizer else None
         self._card = card
         self._prompts = PromptBuilder(card, vocabulary)
-        self._guide = Guide(card, vocabulary, self._prompts.template)
-        self._host = Host(card, worker_name, vocabulary, Speller(vocabulary), self._guide.reasons)
+        self._structurer = Structurer(card, vocabulary, self._prompts.template)
+        self._host = Host(
+            card, worker_name, vocabulary, Speller(vocabulary), self._structurer.reasons
+        )
 
     def open(
         self,
@@ -42,7 +46,7 @@ class Frontend:
         A checkpoint that is `scored` needs the deltas that were `published` up to it.
         """
         self._check_model(command)
-        prompt, plan, guidance = self._prepare(command)
+        prompt, plan, structure = self._prepare(command)
         final, nfe = self._starting_point(resume, plan)
         scored = [detail for delta in published for detail in delta.logprobs or ()]
         if plan.logprobs is not None and [detail.id for detail in scored] != final:
@@ -57,31 +61,34 @@ class Frontend:
             final,
             nfe,
             snapshots=command.stream and command.stream_mode == "denoise",
-            grammar=guidance.grammar,
-            reasoning=guidance.reasoning,
+            grammar=structure.grammar,
+            reasoning=structure.reasoning,
             deadline_s=limit_ms and created_s(command, arrived_s) + limit_ms / 1000,
             prompt_scored=resume is not None and command.stream,
         )
-        return Transcript(self._host, command, request, prompt, guidance, arrived_s, resume, scored)
+        return Transcript(
+            self._host, command, request, prompt, structure, arrived_s, resume, scored
+        )
 
-    def _prepare(self, command: Generate) -> tuple[Prompt, Plan, Guidance]:
+    def _prepare(self, command: Generate) -> tuple[Prompt, Plan, Structure]:
         chat = command.input if isinstance(command.input, ChatInput) else None
-        use = self._guide.tool_use(chat) if chat else None
+        use = self._structurer.tool_use(chat) if chat else None
         keep = self._setting(command, "truncate_prompt_tokens")
         constrained = self._setting(command, "structured_outputs") is not None
         thinking = self._setting(command, "thinking")
         if chat and "enable_thinking" in chat.chat_template_kwargs:
             thinking = command.sampling_params.thinking  # this outranks the operator's too
         whole = prompt = self._prompts.build(
-            command.input, Manner(thinking, bool(keep), constrained)
+            command.input, PromptOptions(thinking, bool(keep), constrained)
         )
         if keep:
             prompt = self._prompts.truncated(whole, keep if keep > 0 else self._fit(command, whole))
         sizes = len(prompt.ids), len(prompt.suffix)
         plan = resolve(command.sampling_params, self._card, command.rid, *sizes)
         if chat is None:
-            return prompt, plan, self._guide.for_prompt(command, plan)
-        return prompt, plan, self._guide.for_chat(command, plan, whole.text or "", use, thinking)
+            return prompt, plan, self._structurer.for_prompt(command, plan)
+        structure = self._structurer.for_chat(command, plan, whole.text or "", use, thinking)
+        return prompt, plan, structure
 
     def _setting(self, command: Generate, name: str) -> Any:
         """A parameter that shapes the prompt, and so is needed before there is a plan."""

@@ -5,10 +5,10 @@ import re
 from typing import Any
 
 from denoised.worker.errors import JobError
+from denoised.worker.messages import MOST_GRAMMAR_CHARS
 from denoised.worker.text.constraints import with_options
 from denoised.worker.text.vocabulary import Vocabulary
 
-_MOST_CHARS = 2**20  # as in the engine, but met before the memory is spent
 _ANYTHING = "/(?s:.*)/"
 
 
@@ -35,8 +35,9 @@ class Lark:
 
     def define(self, name: str, body: str, options: str = "") -> None:
         self._size += len(body)
-        if self._size > _MOST_CHARS:
-            message = f"The grammar for these tools has over {_MOST_CHARS:,} characters, the limit."
+        if self._size > MOST_GRAMMAR_CHARS:  # the engine would refuse it, after the memory is spent
+            limit = f"{MOST_GRAMMAR_CHARS:,} characters"
+            message = f"The grammar for these tools has over {limit}, the limit."
             raise JobError("invalid_request", message, "tools")
         self._lines[int(name[1:]) - 1] = f"{name}{options}: {body}"
 

@@ -10,7 +10,7 @@ from denoised.worker.text.stops import StopStrings
 from denoised.worker.text.vocabulary import Vocabulary
 
 
-class Output:
+class OutputText:
     """With no vocabulary, all text is empty."""
 
     def __init__(

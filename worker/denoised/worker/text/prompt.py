@@ -20,7 +20,7 @@ class Prompt:
     warnings: tuple[str, ...] = ()
 
 
-class Manner(NamedTuple):
+class PromptOptions(NamedTuple):
     """What the sampling parameters ask of the prompt."""
 
     thinking: bool | None
@@ -38,12 +38,12 @@ class PromptBuilder:
                 card.tokenizer.chat_template, card.tokenizer.special_tokens
             )
 
-    def build(self, source: PromptInput | ChatInput, manner: Manner) -> Prompt:
+    def build(self, source: PromptInput | ChatInput, options: PromptOptions) -> Prompt:
         """Raises JobError."""
         if isinstance(source, ChatInput):
-            prompt, param = self._from_chat(source, manner), "messages"
+            prompt, param = self._from_chat(source, options), "messages"
         else:
-            prompt, param = self._from_prompt(source, manner), "prompt"
+            prompt, param = self._from_prompt(source, options), "prompt"
         _refuse_empty(prompt.ids, param)
         self._check_ids(prompt.ids, param)
         self._check_ids(prompt.suffix, "suffix")
@@ -58,34 +58,36 @@ class PromptBuilder:
             head = []
         return replace(prompt, ids=head + prompt.ids[-keep:][len(head) :], text=None)
 
-    def _from_prompt(self, source: PromptInput, manner: Manner) -> Prompt:
+    def _from_prompt(self, source: PromptInput, options: PromptOptions) -> Prompt:
         if source.suffix and self._card.rules.strategy != "full":
             message = f"{self._card.name} cannot see text after its output, so it takes no suffix."
             raise JobError("unsupported", message, "suffix")
         if isinstance(source.prompt, str):
-            return self._from_text(source.prompt, source.suffix, "prompt", manner)
+            return self._from_text(source.prompt, source.suffix, "prompt", options)
         return Prompt(list(source.prompt), self._ending(source.suffix) if source.suffix else [])
 
-    def _from_chat(self, chat: ChatInput, manner: Manner) -> Prompt:
+    def _from_chat(self, chat: ChatInput, options: PromptOptions) -> Prompt:
         _check_chat(chat)
         if self.template is None:
-            prompt = self._from_text(render_plain(chat), None, "messages", manner)
+            prompt = self._from_text(render_plain(chat), None, "messages", options)
             return replace(prompt, warnings=_needing_a_template(chat))
         try:
-            text = self.template.render(chat, manner.thinking)
+            text = self.template.render(chat, options.thinking)
         except RecordError as error:
             raise JobError("invalid_request", error.message, error.param) from None
         # A template writes the special tokens itself.
-        return Prompt(self._reader_of(text, "messages", manner.any_length).encode(text), text=text)
+        return Prompt(self._reader_of(text, "messages", options.any_length).encode(text), text=text)
 
-    def _from_text(self, text: str, suffix: str | None, param: str, manner: Manner) -> Prompt:
-        vocabulary = self._reader_of(text, param, manner.any_length)
+    def _from_text(
+        self, text: str, suffix: str | None, param: str, options: PromptOptions
+    ) -> Prompt:
+        vocabulary = self._reader_of(text, param, options.any_length)
         sees_ahead = self._card.rules.strategy == "full"
         after = self._ending(suffix or "") if sees_ahead else []
         # A word's token starts with its space, so a lone space before a gap would rule out
         # every word that could fill it.
         space_moved = bool(after) and text.endswith(" ") and bool(text[-2:-1].strip())
-        space_moved &= not manner.keep_space
+        space_moved &= not options.keep_space
         own = vocabulary.encode(text[:-1] if space_moved else text)
         _refuse_empty(own, param)
         ids = vocabulary.head + own + ([] if sees_ahead else vocabulary.tail)

@@ -1,57 +1,18 @@
 """One job's events: engine updates go in, and what its readers see comes out."""
 
-import time
 from typing import Any
 
-from pydantic import BaseModel
-
 from denoised.protocol.commands import Generate
-from denoised.protocol.events import (
-    Delta,
-    Error,
-    Reply,
-    ServingEvent,
-    Snapshot,
-    Timing,
-    TokenDetail,
-    Usage,
-)
-from denoised.worker.errors import JobError
+from denoised.protocol.events import Delta, Error, Reply, ServingEvent, Snapshot, TokenDetail, Usage
+from denoised.worker.errors import error_event as error_event
 from denoised.worker.messages import Ending, Failure, Progress, Request
-from denoised.worker.text.chat import ChatPosition
-from denoised.worker.text.guide import Guidance
+from denoised.worker.text.checkpoint import Checkpoint as Checkpoint
 from denoised.worker.text.header import Header, Host
-from denoised.worker.text.output import Output
+from denoised.worker.text.output import OutputText
 from denoised.worker.text.prompt import Prompt
-
-
-class Checkpoint(BaseModel):
-    """What a job's readers already have, so that another worker can go on from there."""
-
-    tokens: list[int]
-    text_sent: int  # characters
-    nfe: int
-    fingerprint: str
-    prompt_tokens: int
-    queue_ms: float
-    ttft_ms: float | None
-    chat_sent: ChatPosition = (0, 0, 0)
-    scored: bool = False  # the tokens have logprobs, which only the published deltas hold
-
-
-def created_s(command: Generate, arrived_s: float) -> float:
-    return arrived_s if command.created_time is None else command.created_time
-
-
-def age_ms(created_s: float) -> float:
-    # `created_time` is from the producer's clock, which may be ahead of ours, or absurd.
-    now_s = time.time()
-    return round(1000 * min(max(now_s - created_s, 0.0), now_s), 3)
-
-
-def error_event(rid: str, error: JobError) -> Error:
-    usage = None if error.prompt_tokens is None else Usage(prompt_tokens=error.prompt_tokens)
-    return Error(rid=rid, message=error.message, code=error.code, param=error.param, usage=usage)
+from denoised.worker.text.structure import Structure
+from denoised.worker.text.timing import Stopwatch, created_s
+from denoised.worker.text.timing import age_ms as age_ms
 
 
 class Transcript:
@@ -63,7 +24,7 @@ class Transcript:
         command: Generate,
         request: Request,
         prompt: Prompt,
-        guidance: Guidance,
+        structure: Structure,
         arrived_s: float,
         resume: Checkpoint | None,
         scored: list[TokenDetail],
@@ -72,10 +33,10 @@ class Transcript:
         self.request = request
         self._host = host
         self._command = command
-        self._header = Header(host, command, plan, prompt, guidance.warnings)
-        self._dialect = guidance.dialect
+        self._header = Header(host, command, plan, prompt, structure.warnings)
+        self._dialect = structure.dialect
         self._known_start = " " if prompt.space_moved else ""
-        self._output = Output(host.vocabulary, request, self._dialect, self._known_start)
+        self._output = OutputText(host.vocabulary, request, self._dialect, self._known_start)
         self._unopened = command.stream and resume is None
         self._deltas = command.stream and (command.with_deltas or not request.snapshots)
         self._nfe = request.nfe
@@ -84,9 +45,7 @@ class Transcript:
         self._text_sent = resume.text_sent if resume else 0
         self._chat_sent = resume.chat_sent if resume else (0, 0, 0)
         self._unsent = self._output.replay(request.final)[self._text_sent :] if resume else ""
-        self._created_s = created_s(command, arrived_s)
-        self._ttft_ms = resume.ttft_ms if resume and request.final else None
-        self._queue_ms = resume.queue_ms if resume else self._age_ms()
+        self._stopwatch = Stopwatch(created_s(command, arrived_s), resume)
 
     def opening(self) -> list[ServingEvent]:
         """The empty delta that tells a stream's readers that the job was accepted.
@@ -107,8 +66,8 @@ class Transcript:
             return []
         events = self._open()
         self._nfe = update.nfe
-        if self._ttft_ms is None and (update.tokens or _end_token(update) is not None):
-            self._ttft_ms = self._age_ms()
+        if update.tokens or (update.ending and update.ending.end_token is not None):
+            self._stopwatch.note_token()
         output, offset = self._output, len(self._output.ids)
         text = self._unsent + output.extend(update.tokens, last=update.ending is not None)
         tokens, self._unsent = output.ids[offset:], ""
@@ -138,8 +97,8 @@ class Transcript:
             nfe=self._nfe if self._deltas else 0,
             fingerprint=self._header.fingerprint,
             prompt_tokens=self._header.prompt_tokens,
-            queue_ms=self._queue_ms,
-            ttft_ms=self._ttft_ms if self._deltas else None,
+            queue_ms=self._stopwatch.queue_ms,
+            ttft_ms=self._stopwatch.ttft_ms if self._deltas else None,
             chat_sent=self._chat_sent,
             scored=self._logprobs is not None,
         )
@@ -213,7 +172,7 @@ class Transcript:
             full_text=speller.spell(ending.full_ids),
             full_token_ids=ending.full_ids,
             usage=usage,
-            timing=Timing(queue_ms=self._queue_ms, ttft_ms=self._ttft_ms, total_ms=self._age_ms()),
+            timing=self._stopwatch.timing(),
             stop_sequence=output.stop_sequence,
             logprobs=self._logprobs,
             chat=None if output.chat is None else output.chat.whole(),
@@ -227,13 +186,6 @@ class Transcript:
         if chat.whole().reasoning is None:
             return 0
         return self._host.speller.reasoning_tokens(self._output.ids, chat.dialect)
-
-    def _age_ms(self) -> float:
-        return age_ms(self._created_s)
-
-
-def _end_token(update: Progress) -> int | None:
-    return update.ending.end_token if update.ending else None
 
 
 def _counters(update: Progress) -> dict[str, Any]:

@@ -16,11 +16,10 @@ from denoised.worker.decoding.grammar.lexicon import Lexicon
 from denoised.worker.decoding.grammar.work import Work
 from denoised.worker.errors import JobError
 from denoised.worker.log import logger
-from denoised.worker.messages import RULE_TEMPERATURE
+from denoised.worker.messages import MOST_GRAMMAR_CHARS, RULE_TEMPERATURE
 
-MOST_CHARS = 2**20
 _MOST_S = 30
-_KEPT, _KEPT_CHARS = 256, 4 * MOST_CHARS
+_KEPT, _KEPT_CHARS = 256, 4 * MOST_GRAMMAR_CHARS
 _HEAVY_S = 0.005
 _SLOW_JOBS = 64  # whose masks can be computed at once
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -63,8 +62,8 @@ class Compiler:
 
     def compile(self, grammar: str) -> Work[Compiled]:
         """Raises JobError."""
-        if len(grammar) > MOST_CHARS:
-            raise _refusal(f"it has {len(grammar):,} characters, and the limit is {MOST_CHARS:,}")
+        if (size := len(grammar)) > MOST_GRAMMAR_CHARS:
+            raise _refusal(f"it has {size:,} characters, and the limit is {MOST_GRAMMAR_CHARS:,}")
         future = self._cache.pop(grammar, None) or _start(grammar, self.lexicon)
         self._cache[grammar] = future
         while len(self._cache) > _KEPT or sum(map(len, self._cache)) > _KEPT_CHARS:

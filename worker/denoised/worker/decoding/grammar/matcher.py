@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from denoised.worker.decoding.grammar.compiler import Compiled, Compiler, reason
-from denoised.worker.decoding.grammar.thermometer import Thermometer
+from denoised.worker.decoding.grammar.temperature import TemperatureReader
 from denoised.worker.decoding.grammar.work import Pause, Work
 from denoised.worker.decoding.strategy import Mask
 from denoised.worker.errors import JobError
@@ -61,12 +61,12 @@ class Matcher:
         self.ended = False  # it has taken an end token
         self._matcher = self._compiled.matcher.deep_copy()
         interpreter = self._compiled.interpreter
-        self._thermometer = Thermometer(interpreter) if interpreter else None
+        self._temperatures = TemperatureReader(interpreter) if interpreter else None
         self._allowed: Allowed | None = None
 
     @property
     def tempered(self) -> bool:
-        return self._thermometer is not None
+        return self._temperatures is not None
 
     def restarted(self) -> Self:
         """Another matcher for the same job, at the start of the grammar."""
@@ -89,8 +89,8 @@ class Matcher:
         self._check()
         if count:
             self._allowed = None
-            if self._thermometer:
-                self._thermometer.unread += text[:count]
+            if self._temperatures:
+                self._temperatures.unread += text[:count]
         if count < len(tokens) and tokens[count] in self.end_ids:
             self.ended = self._matcher.is_accepting() and not self._matcher.is_stopped()
         return count + self.ended
@@ -114,7 +114,7 @@ class Matcher:
         if pace.spent_s > _SLICE_S:
             yield Pause()
             self.begin_step()
-        backlog = self._thermometer is not None and len(self._thermometer.unread) > 8
+        backlog = self._temperatures is not None and len(self._temperatures.unread) > 8
         pace.wary |= pace.last_s > _SLICE_S
         if not (pace.wary or backlog):
             return self._timed()
@@ -155,7 +155,7 @@ class Matcher:
         return run if run[:1] == [first] else [first]
 
     def _temperature(self) -> float | None:
-        return self._thermometer.read() if self._thermometer else None
+        return self._temperatures.read() if self._temperatures else None
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -17,7 +17,7 @@ _IDLE_WAIT_S = 0.005  # then the engine looks for new commands
 
 
 @dataclass
-class _Errand:
+class _Task:
     job: Job
     work: Work[None]
     rows: range  # the job's own among the logits of its last pass
@@ -29,58 +29,58 @@ class _Errand:
 Outcome = tuple[Job, JobError | None]
 
 
-class Errands:
+class GrammarTasks:
     def __init__(self) -> None:
-        self._errands: dict[str, _Errand] = {}
+        self._tasks: dict[str, _Task] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._errands)
+        return bool(self._tasks)
 
     def add(self, job: Job, work: Work[None], rows: range, logits: Tensor | None) -> None:
         own = None if logits is None else logits[rows.start : rows.stop]
-        self._errands[job.key] = _Errand(job, work, rows, own)
+        self._tasks[job.key] = _Task(job, work, rows, own)
         job.parked = True
 
     def start(self, job: Job) -> Iterator[Outcome]:
-        return self._resume(self._errands[job.key], None)
+        return self._resume(self._tasks[job.key], None)
 
     def cancel(self, job: Job) -> None:
-        self._errands.pop(job.key, None)
+        self._tasks.pop(job.key, None)
 
     def wait(self) -> None:
-        """With no pass to run: sleep a little, if every errand waits for a thread."""
-        needs = [errand.need for errand in self._errands.values()]
+        """With no pass to run: sleep a little, if every task waits for a thread."""
+        needs = [task.need for task in self._tasks.values()]
         futures = [need for need in needs if isinstance(need, Future)]
         if len(futures) == len(needs):
             wait(futures, _IDLE_WAIT_S, FIRST_COMPLETED)
 
     def run(self, runner: Runner, budget_s: float) -> list[Outcome]:
         """The jobs whose work has ended. Redraws go on in rounds until the budget is spent."""
-        ready = [errand for errand in self._errands.values() if _can_go_on(errand.need)]
-        outcomes = [outcome for errand in ready for outcome in self._resume(errand, None)]
+        ready = [task for task in self._tasks.values() if _can_go_on(task.need)]
+        outcomes = [outcome for task in ready for outcome in self._resume(task, None)]
         deadline = time.perf_counter() + budget_s
-        while asking := [e for e in self._errands.values() if isinstance(e.need, Redraw)]:
+        while asking := [task for task in self._tasks.values() if isinstance(task.need, Redraw)]:
             outcomes += self._redraw(runner, asking)
             if time.perf_counter() > deadline:
                 break
-        for errand in list(self._errands.values()):
-            outcomes += self._detach(errand)
+        for task in list(self._tasks.values()):
+            outcomes += self._detach(task)
         return outcomes
 
-    def _resume(self, errand: _Errand, answer: Decision | None) -> Iterator[Outcome]:
+    def _resume(self, task: _Task, answer: Decision | None) -> Iterator[Outcome]:
         try:
-            errand.need = errand.work.send(answer)
+            task.need = task.work.send(answer)
         except StopIteration:
-            yield self._end(errand, None)
+            yield self._end(task, None)
         except JobError as error:
-            yield self._end(errand, error)
+            yield self._end(task, error)
 
-    def _redraw(self, runner: Runner, asking: list[_Errand]) -> Iterator[Outcome]:
+    def _redraw(self, runner: Runner, asking: list[_Task]) -> Iterator[Outcome]:
         redraws = []
-        for errand in asking:
-            assert isinstance(errand.need, Redraw) and errand.logits is not None
-            row = errand.need.choice.rows[0] - errand.rows.start
-            redraws.append((errand.need, errand.logits[row]))
+        for task in asking:
+            assert isinstance(task.need, Redraw) and task.logits is not None
+            row = task.need.choice.rows[0] - task.rows.start
+            redraws.append((task.need, task.logits[row]))
         try:
             answers = runner.redraw(redraws)
         except (RuntimeError, MemoryError) as error:
@@ -92,30 +92,30 @@ class Errands:
             yield from self._redraw(runner, asking[::2])
             yield from self._redraw(runner, asking[1::2])
             return
-        for errand, answer in zip(asking, answers, strict=True):
+        for task, answer in zip(asking, answers, strict=True):
             if answer is None:
-                yield self._end(errand, JobError("internal", NOT_A_NUMBER))
+                yield self._end(task, JobError("internal", NOT_A_NUMBER))
             else:
-                yield from self._resume(errand, answer)
+                yield from self._resume(task, answer)
 
-    def _detach(self, errand: _Errand) -> Iterator[Outcome]:
-        """An errand that outlasts the step must not hold on to the whole pass's logits."""
-        if errand.logits is not None and not errand.owns_logits:
+    def _detach(self, task: _Task) -> Iterator[Outcome]:
+        """A task that outlasts the step must not hold on to the whole pass's logits."""
+        if task.logits is not None and not task.owns_logits:
             try:
-                errand.logits, errand.owns_logits = errand.logits.clone(), True
+                task.logits, task.owns_logits = task.logits.clone(), True
             except (RuntimeError, MemoryError) as error:
-                yield self._starve(errand, error)
+                yield self._starve(task, error)
 
-    def _starve(self, errand: _Errand, error: Exception) -> Outcome:
+    def _starve(self, task: _Task, error: Exception) -> Outcome:
         if not is_out_of_memory(error):
             raise error
         message = "The worker ran out of memory on this job's grammar."
-        return self._end(errand, JobError("internal", message))
+        return self._end(task, JobError("internal", message))
 
-    def _end(self, errand: _Errand, error: JobError | None) -> Outcome:
-        del self._errands[errand.job.key]
-        errand.job.parked = False
-        return errand.job, error
+    def _end(self, task: _Task, error: JobError | None) -> Outcome:
+        del self._tasks[task.job.key]
+        task.job.parked = False
+        return task.job, error
 
 
 def _can_go_on(need: Need | None) -> bool:

@@ -7,7 +7,7 @@ from llguidance import LLInterpreter
 from denoised.worker.decoding.grammar.compiler import COLDEST
 
 
-class Thermometer:
+class TemperatureReader:
     """As in llguidance, a temperature holds until the grammar sets another."""
 
     def __init__(self, interpreter: LLInterpreter) -> None:

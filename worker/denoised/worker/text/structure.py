@@ -17,14 +17,14 @@ from denoised.worker.text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Guidance:
+class Structure:
     dialect: Dialect | None = None  # None unless the input is a chat
     grammar: str | None = None
     reasoning: Reasoning | None = None  # set if it has a budget
     warnings: tuple[str, ...] = ()
 
 
-class Guide:
+class Structurer:
     def __init__(
         self, card: ModelCard, vocabulary: Vocabulary | None, template: ChatTemplate | None
     ) -> None:
@@ -48,15 +48,15 @@ class Guide:
             raise JobError("unsupported", message, "tools")
         return tool_use(chat)
 
-    def for_prompt(self, command: Generate, plan: Plan) -> Guidance:
+    def for_prompt(self, command: Generate, plan: Plan) -> Structure:
         """Raises JobError."""
         answer = self._answer(plan)
         warnings = _sent(command, "thinking", "max_thinking_tokens")
-        return Guidance(grammar=serialized(answer) if answer else None, warnings=warnings)
+        return Structure(grammar=serialized(answer) if answer else None, warnings=warnings)
 
     def for_chat(
         self, command: Generate, plan: Plan, text: str, use: ToolUse | None, thinking: bool | None
-    ) -> Guidance:
+    ) -> Structure:
         """`text` is the prompt, after the template. Raises JobError."""
         chat, answer = command.input, self._answer(plan)
         assert isinstance(chat, ChatInput) and self._vocabulary is not None
@@ -89,7 +89,7 @@ class Guide:
             warnings += ("tool_calls",)
         if answer and (form or use) and RULE_TEMPERATURE.search(answer.get("lark_grammar", "")):
             warnings += ("structured_outputs.grammar.temperature",)  # lost in a nested grammar
-        return Guidance(dialect, grammar, markers if form else None, warnings)
+        return Structure(dialect, grammar, markers if form else None, warnings)
 
     def _answer(self, plan: Plan) -> Grammar | None:
         if plan.structured_outputs is None:
