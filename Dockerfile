@@ -1,4 +1,4 @@
-# Three images, by --target: gateway, cpu and cuda. docs/operations.md says how to run them.
+# Three images, by --target: gateway, cpu and cuda. docs/containers.md says how to run them.
 
 FROM python:3.11-slim AS wheel
 WORKDIR /source

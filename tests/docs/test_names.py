@@ -18,8 +18,8 @@ PATHS = [
 ]
 SOURCE = (".py", ".lua", ".proto", ".c", ".toml", ".yaml", "")
 
-# Names that our code has no need to spell: those of other projects, and one in a formula.
-OUTSIDE = {"confidence_eos_eot_inf", "input_items", "modules_to_save", "prompt_index"}
+# Other projects' names, which our code has no need to spell.
+OUTSIDE = {"confidence_eos_eot_inf", "input_items", "modules_to_save"}
 
 
 def test_every_variable_is_a_setting():
