@@ -8,7 +8,7 @@ import msgpack
 
 from denoised.protocol.codec import Encoding
 from denoised.protocol.streams import id_order
-from denoised.worker.text.transcript import Checkpoint
+from denoised.worker.text.checkpoint import Checkpoint
 
 
 @dataclass(slots=True)

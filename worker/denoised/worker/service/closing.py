@@ -10,7 +10,7 @@ from denoised.protocol.outage import ServerFault
 from denoised.protocol.streams import entries
 from denoised.worker.service.claim import Claim
 from denoised.worker.service.link import Link
-from denoised.worker.text.transcript import age_ms
+from denoised.worker.text.timing import age_ms
 
 
 def refusal(claim: Claim) -> Error:

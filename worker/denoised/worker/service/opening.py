@@ -11,12 +11,12 @@ from denoised.protocol.commands import ChatInput, Generate
 from denoised.protocol.events import Error
 from denoised.protocol.faults import RecordError
 from denoised.worker.card import ModelCard
-from denoised.worker.errors import JobError
+from denoised.worker.errors import JobError, error_event
 from denoised.worker.service.claim import Claim
 from denoised.worker.service.closing import published_deltas
 from denoised.worker.service.link import Link
 from denoised.worker.text.frontend import Frontend
-from denoised.worker.text.transcript import Transcript, error_event
+from denoised.worker.text.transcript import Transcript
 
 log = structlog.get_logger()
 _T = TypeVar("_T")
