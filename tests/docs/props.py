@@ -23,7 +23,8 @@ FILES = {
 
 def furnish(folder):
     """A hub name is also a relative path, so a tiny model in that place stands in for it."""
-    build_chat_model(folder / "HuggingFaceTB/SmolLM2-135M-Instruct", tools="hermes")
+    build_chat_model(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    build_chat_model(folder / "Qwen/Qwen3-0.6B", tools="hermes")
     build_masked_model(folder / "answerdotai/ModernBERT-base")
     llada = build_masked_model(folder / "GSAI-ML/LLaDA-8B-Instruct", tools="hermes")
     copy_of("llada2_1", folder / "my-finetune")

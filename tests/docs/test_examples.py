@@ -44,6 +44,8 @@ def test_the_block_runs(first_terminal, block):
     with Reader(beside=first_terminal) as reader:
         if block.page == "docs/backlog.md":
             props.leave_a_backlog(reader.url, reader.use_another_queue(), reader.folder)
+        if block.page == "docs/tools.md":
+            reader.start("denoised worker --model Qwen/Qwen3-0.6B")
         if plan.SENTINELS in block.code:
             reader.addresses[plan.SENTINELS] = reader.enter_context(props.sentinels(reader.folder))
         printed = follow(reader, block)
