@@ -9,11 +9,13 @@ import random
 import re
 import signal
 import sys
+from unittest.mock import patch
 
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
+from denoised.cli.errors import CommandError
 from denoised.worker import Engine
 from tests.cli.conftest import chat_model, here, shell  # noqa: F401
 from tests.support.scripted import letters
@@ -90,6 +92,14 @@ def test_a_row_says_what_is_wrong_with_it_and_a_named_column_settles_it(here, st
     (here.folder / "in.csv").write_text("Title\nprompt,messages\nwhy,17\n")
     done = here.run("batch", "in.csv", "table.jsonl")
     assert done.returncode == 0 and "the header is line 2" in done.stderr
+
+
+def test_a_first_row_that_cannot_meet_a_flag_stops_nothing(here, start_worker):
+    start_worker()
+    write(here, "in.jsonl", [{"prompt": "a", "sampling_params": {"max_tokens": 2}}, "b"])
+    flags = ("--min-tokens", 3, "--max-tokens", 4, "--window", 1)
+    assert "line 1: min_tokens (3)" in here.run("batch", "in.jsonl", "out.jsonl", *flags).stderr
+    assert [row["text"] for row in records(here)] == [None, "abcd"]
 
 
 def test_rows_and_openai_lines_get_what_the_engine_gives(here, start_worker, chat_model):
@@ -344,3 +354,29 @@ def test_no_row_comes_from_a_worker_of_another_setup_that_came_and_went(
     last = start_worker(revision="go")
     shell.output(*command)
     assert (written(shell), len(last.logged("job started"))) == (2, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_whose_files_have_changed_writes_no_row(
+    here, start_worker, chat_model, tmp_path
+):
+    import peft  # slow to import
+    from transformers import AutoModelForCausalLM
+
+    def start_with_a_new_adapter():
+        config = peft.LoraConfig(init_lora_weights=False, target_modules=["q_proj"])
+        model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(chat_model), config)
+        model.save_pretrained(tmp_path / "mine")
+        return start_worker(chat_model, lora=[f"mine={tmp_path / 'mine'}"])
+
+    worker = start_with_a_new_adapter()
+    write(here, "in.jsonl", ["a", "b"])
+    command = ("batch", "in.jsonl", "out.jsonl", "--max-tokens", 2, "--adapter-id", "mine")
+    with patch("denoised.cli.batch.report.Report.refresh", side_effect=CommandError("Stopped.")):
+        here.run(*command, "--window", 1)
+    assert written(here) == 1
+    stop(worker)
+    start_with_a_new_adapter()
+    assert "The model has changed" in here.run(*command).stderr
+    assert written(here) == 1

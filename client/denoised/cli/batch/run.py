@@ -1,6 +1,7 @@
 """One run of a batch: from where the last one stopped, to the end or the next stop."""
 
 import asyncio
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -12,12 +13,13 @@ from denoised.cli.batch.pin import MODEL, Pin, named
 from denoised.cli.batch.report import Report
 from denoised.cli.batch.sink import JsonLines, Table
 from denoised.cli.batch.source import Source
-from denoised.cli.batch.work import DETAILS, RESULTS, Prompts, Work, input_columns
+from denoised.cli.batch.work import DETAILS, RESULTS, Fault, Prompts, Work, input_columns
 from denoised.cli.errors import CommandError, UsageError
 from denoised.cli.extras import require_extra
 from denoised.cli.prompts import PromptForm
 from denoised.cli.screen import note
-from denoised.client import AsyncClient, JobFailed, ModelInfo, QueueStatus
+from denoised.cli.session import abort_all
+from denoised.client import AsyncClient, InvalidRequest, JobFailed, ModelInfo, QueueStatus
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _MOST_COLUMNS = 1000
@@ -66,6 +68,7 @@ class Batch:
     async def _drain(
         self, client: AsyncClient, flight: Flight, pin: Pin, sink: JsonLines | Table, report: Report
     ) -> None:
+        flags_work = self.ledger.state.totals.rows > self.ledger.state.totals.failed
         while flight.fill():
             if not (outcomes := await flight.collect(_PATIENCE_S)):
                 if not (await client.status()).workers:
@@ -77,7 +80,10 @@ class Batch:
             replies = [reply for outcome in outcomes for reply in outcome.replies]
             if failed or any(pin.is_new(reply.setup_hash) for reply in replies):
                 pin.check(await client.status(), replies)
-            self._refuse_bad_flags(outcomes)
+            flags_work |= bool(replies)
+            if not flags_work and any(self._blames_flag(o.fault) for o in outcomes if o.rids):
+                await self._try_flags(client)
+                flags_work = True
             data = b"".join(sink.encode(_record(outcome)) for outcome in outcomes)
             totals = self.ledger.state.totals.model_copy()
             for outcome in outcomes:
@@ -123,17 +129,24 @@ class Batch:
         requests = Requests(self.options, model)
         return map(requests.work, islice(each_id_once(self.source.rows()), skip, None))
 
-    def _refuse_bad_flags(self, outcomes: list[Outcome]) -> None:
-        """A flag that the model refuses would fail every row alike."""
-        totals = self.ledger.state.totals
-        if totals.rows > totals.failed:
-            return
-        for sent in (outcome for outcome in outcomes if outcome.rids):
-            if sent.fault is None:
-                return
-            name = (sent.fault.param or "").removeprefix("sampling_params.").partition(".")[0]
-            if name in self.options and sent.work.orders[0][1].get(name) == self.options[name]:
-                raise UsageError(str(sent.fault))
+    async def _try_flags(self, client: AsyncClient) -> None:
+        """A short prompt tells a flag that would fail every row from one that a row cannot meet."""
+        prompt = self.form.wrap(self.form.check("1"), (await client.status()).model)
+        job = client.job(uuid.uuid4().hex)
+        try:
+            await client.submit(prompt, **self.options, rid=job.id, priority=self.priority)
+            await job.result(timeout=None)
+        except (InvalidRequest, JobFailed) as fault:
+            if self._blames_flag(fault):
+                raise UsageError(str(fault)) from None
+        except asyncio.CancelledError:
+            await abort_all([job])
+            raise
+        await job.forget()
+
+    def _blames_flag(self, fault: Fault | None) -> bool:
+        name = (fault and fault.param) or ""
+        return name.removeprefix("sampling_params.").partition(".")[0] in self.options
 
 
 def _record(outcome: Outcome) -> dict[str, Any]:
