@@ -72,11 +72,9 @@ class Gateway:
                 self._maybe_unbegun.discard(group)
                 self.later(_tidy(group, forget=not (keep or self.settings.keep_replies)))
 
-    async def submit(self, model: Model, caller: Caller, order: Order) -> str:
-        """Submit a job that outlives its request, and give its id. Raises GatewayError."""
-        orders = [_completed(order, model, caller)]
-        await self._send(model.queue, orders)
-        return _ids(orders)[0]
+    async def submit(self, model: Model, caller: Caller, order: Order) -> None:
+        """Submit a job that outlives its request. Raises GatewayError."""
+        await self._send(model.queue, [_completed(order, model, caller)])
 
     @asynccontextmanager
     async def follow(self, queue: Queue, rid: str) -> AsyncIterator[Group]:

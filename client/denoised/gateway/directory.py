@@ -139,7 +139,8 @@ class Directory:
         wanted = known or (set() if self._home_name() else {self._home})
         idle = [queue.name for queue in wanted if not queue.poll.is_down]
         self.turned_away.update(idle)
-        if not (idle if known else self.is_whole):
+        may_be_on_a_lost_shard = not idle if known else not self.is_whole
+        if may_be_on_a_lost_shard:
             return no_server()
         served = [model.name for model in self.models()]
         if name is None or not served:

@@ -64,8 +64,3 @@ def prepare(url: str, body: dict[str, Any], model: ModelInfo) -> Prepared:
     for order in orders:
         del order.options["rid"]
     return Prepared(request, Work(call, request, name, orders))
-
-
-def refusal(error: GatewayError) -> tuple[int, dict[str, Any]]:
-    """The status and body of an error response."""
-    return status_of(error), error_body(error)
