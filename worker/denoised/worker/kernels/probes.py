@@ -1,8 +1,10 @@
 """A small, awkward input for each operation, on which a tuned form must match the plain one."""
 
+import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle, product
 from typing import Any
 
@@ -35,6 +37,7 @@ class Sizes:
     hidden: int = 144
     expert_widths: tuple[int, ...] = (80,)
     expert_rows: tuple[int, ...] = (3, 75)
+    block: tuple[int, int] | None = None  # under one scale of an FP8 matrix
 
 
 class Inputs:
@@ -59,6 +62,24 @@ def _linear(form: Any, inputs: Inputs, store: Any = lambda weight: weight) -> It
     layer, x = form(store(inputs.normal(96, 1104, scale=0.03)), None), inputs.normal(14, 1104)
     fuses = isinstance(layer, plain.GatingLinear)
     yield layer.gated(x, "silu") if fuses else plain.gate(layer(x), "silu")
+
+
+def _in_fp8(inputs: Inputs, weight: Tensor) -> fp8.Scaled:
+    rounded, (*stack, rows, columns) = fp8.quantize(weight), weight.shape
+    if inputs.sizes.block is None:
+        return rounded
+    height, width = math.gcd(inputs.sizes.block[0], rows), inputs.sizes.block[1]
+    # Unlike each other, so that a wrong block's scale shows.
+    factors = inputs.normal(*stack, rows // height, -(-columns // width)).float().tanh()
+    return fp8.Scaled(rounded.values, rounded.scales.mean() * factors, (height, width))
+
+
+def _fp8_linear(form: Any, inputs: Inputs) -> Iterator[Tensor]:
+    yield from _linear(form, inputs, partial(_in_fp8, inputs))
+    if inputs.sizes.block:  # whose kernel has another tile for many rows
+        hidden = inputs.sizes.hidden
+        layer = form(_in_fp8(inputs, inputs.normal(384, hidden, scale=hidden**-0.5)), None)
+        yield layer(inputs.normal(300, hidden))
 
 
 def _int8_linear(form: Any, inputs: Inputs) -> Iterator[Tensor]:
@@ -178,8 +199,8 @@ _PROBES: dict[str, Callable[[Any, Inputs], Iterator[Tensor]]] = {
     "linear": _linear,
     "tied_linear": _linear,
     "experts": _experts,
-    "fp8_linear": lambda form, inputs: _linear(form, inputs, fp8.quantize),
-    "fp8_experts": lambda form, inputs: _experts(form, inputs, fp8.quantize),
+    "fp8_linear": _fp8_linear,
+    "fp8_experts": lambda form, inputs: _experts(form, inputs, partial(_in_fp8, inputs)),
     "int8_linear": _int8_linear,
     "int8_experts": _experts,
     "route": _route,

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -11,6 +13,10 @@ from denoised.worker.kernels.experts import Experts, experts
 from denoised.worker.kernels.fp8 import Scaled
 from denoised.worker.kernels.plain import Activation, Linear
 from denoised.worker.kernels.scores import Scores
+
+
+class Replayable(partial[Any]):
+    """A form that learns of its batch from tensors alone, so that a graph can replay it."""
 
 
 @dataclass(frozen=True)
@@ -31,3 +37,8 @@ class Kernels:
     summarise: Callable[[Scores, bool], tuple[Tensor, Tensor, Tensor | None]] = scores.summarise
     probabilities: Callable[[Scores, Tensor], Tensor] = scores.probabilities
     floor: Callable[[Scores, Tensor, Tensor, Tensor], Tensor] = scores.floor
+
+    @property
+    def replayable(self) -> bool:
+        """The layers' other operations always are."""
+        return isinstance(self.attend, Replayable) and isinstance(self.experts, Replayable)

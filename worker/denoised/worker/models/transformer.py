@@ -8,10 +8,9 @@ from denoised.worker.kernels.plain import Linear
 from denoised.worker.models.gemma import GemmaLayer, SelfConditioning
 from denoised.worker.models.layer import Layer, Norm
 from denoised.worker.models.lora import LowRank, Projection
-from denoised.worker.models.weights import Weights
+from denoised.worker.models.weights import LARGEST_COPY, Weights
 
 _ALL = slice(None)
-_LARGEST_COPY = 0.15  # of the weights
 
 
 class Transformer:
@@ -70,7 +69,7 @@ def _load_vocabulary(weights: Weights) -> tuple[Tensor, Linear]:
     if network.tied:
         weights.skip("lm_head.weight")
         copy = weights.share(name) * narrow.itemsize / weights.dtype.itemsize
-        if weights.device.type != "cpu" or network.gemma or copy > _LARGEST_COPY:
+        if weights.device.type != "cpu" or network.gemma or copy > LARGEST_COPY:
             table = weights.take(name, *shape)
             return table, weights.kernels.tied_linear(table, None)  # packing would copy it
     weight = weights.take(name if network.tied else "lm_head.weight", *shape)
