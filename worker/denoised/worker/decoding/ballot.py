@@ -41,14 +41,14 @@ class Ballot:
         self, entries: list[Entry], vocab_size: int, purpose: Purpose = Purpose.TOKEN
     ) -> None:
         self.entries = entries
-        self.spans: list[range] = []  # each choice's rows among the logits
+        self.ranges: list[range] = []  # each choice's rows among the logits
         self.orders: list[Order] = []
         self.sampled = self.filtered = self.guided = self.ends_last = False
         self.factored = self.bounded = False
         self.extras: Extras | None = None
         for entry in entries:
             self._note(entry, vocab_size)
-        sizes = list(map(len, self.spans))
+        sizes = list(map(len, self.ranges))
         self.arrays = self._lay_out(sizes, vocab_size)
         if self.guided:
             self._add_twins(sizes)
@@ -58,8 +58,8 @@ class Ballot:
             self.arrays |= self.extras.lay_out()
 
     def _note(self, entry: Entry, vocab_size: int) -> None:
-        choice, plan, first = entry.choice, entry.plan, self.spans[-1].stop if self.spans else 0
-        self.spans.append(range(first, first + len(choice.rows)))
+        choice, plan, first = entry.choice, entry.plan, self.ranges[-1].stop if self.ranges else 0
+        self.ranges.append(range(first, first + len(choice.rows)))
         self.orders.append(Order.entropy if choice.entropy_bound else _ORDERS[plan.unmask_order])
         self.sampled |= plan.temperature > 0
         self.filtered |= plan.temperature > 0 and (plan.top_k > 0 or plan.top_p < 1)
@@ -74,10 +74,10 @@ class Ballot:
     def _lay_out(self, sizes: list[int], vocab_size: int) -> dict[str, NDArray[Any]]:
         rows: list[int] = []  # of the flat batch
         cells, sampling, rules, widest = [], [], [], max(sizes)
-        for entry, span, order in zip(self.entries, self.spans, self.orders, strict=True):
+        for entry, own, order in zip(self.entries, self.ranges, self.orders, strict=True):
             choice, plan, first_row, _ = entry
             rows += [first_row + row for row in choice.rows]
-            cells.append([*span, *[-1] * (widest - len(span))])
+            cells.append([*own, *[-1] * (widest - len(own))])
             sampling.append(_sampling(choice, plan, vocab_size))
             rules.append(_rules(choice, order))
         return {

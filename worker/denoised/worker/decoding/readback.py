@@ -18,7 +18,7 @@ def pack(by_row: list[Tensor], accepted: Tensor, scored: Iterable[Tensor]) -> Te
 
 def read_decisions(packed: Tensor, ballot: Ballot) -> list[Decision | None]:
     """One for each choice. None marks logits that were not finite."""
-    values, cells, rows = packed.cpu().numpy(), ballot.arrays["cells"], ballot.spans[-1].stop
+    values, cells, rows = packed.cpu().numpy(), ballot.arrays["cells"], ballot.ranges[-1].stop
     rest = values[(4 if ballot.bounded else 3) * rows :]
     tokens, best = values[: 2 * rows].astype(int).reshape(2, rows).tolist()
     confidence = values[2 * rows : 3 * rows].tolist()
@@ -29,11 +29,10 @@ def read_decisions(packed: Tensor, ballot: Ballot) -> list[Decision | None]:
         scored = iter(rest[cells.size :].reshape(ballot.arrays["scored"].shape[1], -1).tolist())
 
     decisions: list[Decision | None] = []
-    for entry, span, kept in zip(ballot.entries, ballot.spans, accepted, strict=True):
-        own, size, controls = slice(span.start, span.stop), len(span), entry.choice.controls
-        decision = Decision(
-            tokens[own], kept[:size], best[own], sum(entropy[own]) / size, own.start
-        )
+    for entry, its_rows, kept in zip(ballot.entries, ballot.ranges, accepted, strict=True):
+        own, size = slice(its_rows.start, its_rows.stop), len(its_rows)
+        mean_entropy, controls = sum(entropy[own]) / size, entry.choice.controls
+        decision = Decision(tokens[own], kept[:size], best[own], mean_entropy, own.start)
         if controls and controls.alternatives is not None:
             decision.scores = list(islice(scored, size))
         decisions.append(decision if math.isfinite(sum(confidence[own])) else None)

@@ -4,15 +4,13 @@ from typing import Any
 
 from denoised.protocol.commands import Generate
 from denoised.protocol.events import Delta, Error, Reply, ServingEvent, Snapshot, TokenDetail, Usage
-from denoised.worker.errors import error_event as error_event
 from denoised.worker.messages import Ending, Failure, Progress, Request
-from denoised.worker.text.checkpoint import Checkpoint as Checkpoint
+from denoised.worker.text.checkpoint import Checkpoint
 from denoised.worker.text.header import Header, Host
 from denoised.worker.text.output import OutputText
 from denoised.worker.text.prompt import Prompt
 from denoised.worker.text.structure import Structure
 from denoised.worker.text.timing import Stopwatch, created_s
-from denoised.worker.text.timing import age_ms as age_ms
 
 
 class Transcript:
