@@ -40,10 +40,10 @@ HAS_TARGET = r"benchmarks.(gateway|load_memory)"
 
 # What a block must print. The models' weights are random, so free text can be anything.
 PRINTS = {
-    r"--choice yes": r"^(yes|no)$",
+    r"--choice Paris": r"^(Paris|Rome)$",
     r"--json-schema": r'"age"\s*:\s*\d+',
     r"--logprobs 2": r'"logprob": -\d.*"top": \[\{',
-    r"cat answers\.csv": r'^"Name a colour\.",1,(?s:.*)^"Name a city\.",2,',
+    r"cat answers\.csv": r'France\?",1,(?s:.*)Japan\?",2,',
     r"denoised batch": r"has 2 of 2 rows",
     r"denoised bench": r"^4 jobs in (?s:.*)\"finished\": 4",
     r"denoised dead": r"\bann\b(?s:.*)poison\.retry-",
