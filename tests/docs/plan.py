@@ -70,6 +70,7 @@ PRINTS = {
     r"benchmarks\.scale compare": r"times bare streams",
     r"benchmarks\.scaling": r"^10 jobs: time",
     r"benchmarks\.schemas": r"^1 valid\b",
+    r"benchmarks\.step_calls": r"GPU idle: \d",
     r"benchmarks\.through_queue": r"the same tokens: True",
 }
 

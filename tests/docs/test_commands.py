@@ -9,6 +9,7 @@ import shlex
 import sys
 import tomllib
 from functools import wraps
+from importlib.util import find_spec
 
 import pytest
 import typer
@@ -95,6 +96,9 @@ def test_our_tools_accept_their_arguments(line, monkeypatch):
     monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
     monkeypatch.setattr(sys, "argv", [name, *arguments])
     monkeypatch.delitem(sys.modules, module, raising=False)  # or runpy warns
+    if not arguments:  # it may have no parser, and would then run in full
+        assert find_spec(module)
+        return
     with pytest.raises(Parsed):
         runpy.run_module(module, run_name="__main__")
 

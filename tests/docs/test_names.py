@@ -19,7 +19,7 @@ PATHS = [
 SOURCE = (".py", ".lua", ".proto", ".c", ".toml", ".yaml", "")
 
 # Other projects' names, which our code has no need to spell.
-OUTSIDE = {"confidence_eos_eot_inf", "input_items", "modules_to_save"}
+OUTSIDE = {"Qwen", "confidence_eos_eot_inf", "input_items", "modules_to_save"}
 
 
 def test_every_variable_is_a_setting():
