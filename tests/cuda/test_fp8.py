@@ -1,39 +1,22 @@
 """FP8 checkpoints and `--quantize fp8`, through the plain kernels."""
 
-import json
 from dataclasses import replace
 
 import pytest
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
+from structlog.testing import capture_logs
 
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels import cpu, fp8
-from denoised.worker.kernels.backend import Backend
-from denoised.worker.models import load
-from denoised.worker.models.recheck import recheck_kernels
-from denoised.worker.options import EngineOptions
+from denoised.worker.models import recheck
+from tests.cuda import checkpoints
+from tests.cuda.checkpoints import FORMATS, WEIGHTS, announce, compressed, store_in_fp8
 from tests.support import cores, golden, oracles
 
 IDS = list(range(10, 40))
 CAUSAL = list(range(1, 31))
-WEIGHTS = {"type": "float", "num_bits": 8, "symmetric": True, "strategy": "channel"}
-COMPRESSED = {
-    "quant_method": "compressed-tensors",
-    "format": "float-quantized",
-    "config_groups": {"group_0": {"targets": ["Linear"], "weights": WEIGHTS}},
-}
-# The config, the scale's name, and the rows and columns that share a scale.
-FORMATS = {
-    "rows": (COMPRESSED, "weight_scale", (1, 10_000)),
-    "tensor": ({"quant_method": "fp8"}, "weight_scale", (10_000, 10_000)),
-    "blocks": (
-        {"quant_method": "fp8", "weight_block_size": [32, 32]},
-        "weight_scale_inv",
-        (32, 32),
-    ),
-}
 
 
 @pytest.fixture
@@ -54,31 +37,6 @@ def held(monkeypatch):
     return matrices
 
 
-def store_in_fp8(folder, form):
-    """Rewrite a checkpoint, and return the weights that it then stands for."""
-    config, scale_name, (height, width) = FORMATS[form]
-    tensors = load_file(folder / "model.safetensors")
-    meant = dict(tensors)
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        bands = [band.split(width, 1) for band in tensors[name].split(height)]
-        scales = torch.tensor([[block.abs().max() / 448 for block in band] for band in bands])
-        rows, columns = (torch.arange(size) for size in tensors[name].shape)
-        spread = scales[rows // height][:, columns // width]
-        tensors[name] = (tensors[name] / spread).to(torch.float8_e4m3fn)
-        tensors[name.replace("weight", scale_name)] = (
-            scales.squeeze() if form == "tensor" else scales
-        )
-        meant[name] = tensors[name].float() * spread
-    save_file(tensors, folder / "model.safetensors")
-    announce(folder, config)
-    return meant
-
-
-def announce(folder, config):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": config}))
-
-
 def distance(logits, expected):
     return float((logits - expected).norm() / expected.norm())
 
@@ -91,7 +49,7 @@ def test_without_fp8_hardware_a_checkpoint_is_widened_exactly(tmp_path, form):
     assert (logits - model(torch.tensor([IDS])).logits[0]).abs().max() < 1e-3
 
 
-@pytest.mark.parametrize("form", ["rows", "tensor"])
+@pytest.mark.parametrize("form", FORMATS)
 def test_with_it_the_stored_bytes_are_what_is_multiplied(tmp_path, form, held):
     model = oracles.saved(hf.Qwen3ForCausalLM(oracles.CAUSAL["qwen3"]()), tmp_path, scale=0.05)
     model.load_state_dict(store_in_fp8(tmp_path, form))
@@ -99,6 +57,59 @@ def test_with_it_the_stored_bytes_are_what_is_multiplied(tmp_path, form, held):
     stored = load_file(tmp_path / "model.safetensors")["model.layers.1.mlp.down_proj.weight"]
     assert torch.equal(held[-1].values.view(torch.uint8), stored.view(torch.uint8))
     assert 0 < distance(logits, model(torch.tensor([IDS])).logits[0]) < 0.06
+
+
+@pytest.mark.parametrize("form", ["blocks of 128", "oblong blocks"])
+def test_blocks_keep_their_scales_where_fused_parts_and_experts_end_inside_one(
+    tmp_path, monkeypatch, form, held
+):
+    checkpoints.mixture(tmp_path)
+    peer = checkpoints.widened_peer(tmp_path, store_in_fp8(tmp_path, form))
+    core = cores.load(tmp_path)
+    assert all(matrix.block for matrix in held[-8:])  # which are all of the layers' matrices
+    # With the inputs left unrounded, nothing else may differ.
+    monkeypatch.setattr(fp8, "quantize", lambda x: fp8.Scaled(x, torch.ones(1)))
+    assert distance(cores.logits(core, IDS, CAUSAL), peer(torch.tensor([IDS])).logits[0]) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_block_scales_mean_what_they_do_to_transformers(tmp_path, held):
+    """Its own loader widens the checkpoint here, which needs whole blocks."""
+    checkpoints.mixture(tmp_path, hidden=64, width=96)
+    store_in_fp8(tmp_path, "blocks")
+    peer = hf.Qwen3MoeForCausalLM.from_pretrained(
+        tmp_path, dtype=torch.float32, quantization_config=hf.FineGrainedFP8Config(dequantize=True)
+    )
+    cores.load(tmp_path)
+    assert torch.equal(held[-2].widened(), peer.model.layers[1].mlp.experts.gate_up_proj)
+    assert torch.equal(held[-1].widened(), peer.model.layers[1].mlp.experts.down_proj)
+
+
+def test_quantizing_rounds_blocks_again_by_output(tmp_path, held):
+    checkpoints.mixture(tmp_path)
+    meant = store_in_fp8(tmp_path, "blocks of 128")
+    cores.load(tmp_path, quantize="fp8")
+    assert {matrix.block for matrix in held} == {None}
+    wanted = meant["model.layers.1.mlp.experts.0.down_proj.weight"]
+    assert 0 < distance(held[-1].widened()[0], wanted) < 0.04
+
+
+@pytest.mark.parametrize("operation", ["fp8_linear", "fp8_experts"])
+def test_blocks_are_widened_with_a_warning_if_a_kernel_mistakes_their_scales(
+    tmp_path, monkeypatch, operation
+):
+    def mistaken(weight, *rest):
+        return getattr(fp8, operation[4:])(replace(weight, scales=weight.scales.flip(-1)), *rest)
+
+    checkpoints.mixture(tmp_path)
+    peer = checkpoints.widened_peer(tmp_path, store_in_fp8(tmp_path, "blocks of 128"))
+    forms = {"fp8_linear": fp8.linear, "fp8_experts": fp8.experts, operation: mistaken}
+    monkeypatch.setattr(cpu, "forms", lambda: {name: ("tuned", f) for name, f in forms.items()})
+    monkeypatch.setattr(recheck, "DEVICE", "cpu")
+    with capture_logs() as logs:
+        core = cores.load(tmp_path)
+    assert [log["operation"] for log in logs if log["log_level"] == "warning"] == [operation]
+    assert distance(cores.logits(core, IDS, CAUSAL), peer(torch.tensor([IDS])).logits[0]) < 1e-5
 
 
 def test_quantizing_covers_the_experts_and_stays_near_the_model(tmp_path, held):
@@ -123,13 +134,11 @@ def test_quantizing_is_refused_if_its_kernel_is_wrong_at_the_models_own_sizes(mo
         wrong = fp8.Scaled(down.values, down.scales * (down.values.shape[2] != 12))
         return fp8.experts(gate_up, wrong, activation)
 
-    backend = Backend(torch.device("cpu"), torch.float32)
-    backend.adopt("fp8_linear", "tuned", fp8.linear)
-    backend.adopt("fp8_experts", "tuned", experts)
-    monkeypatch.setattr(load, "recheck_kernels", lambda _, *rest: recheck_kernels(backend, *rest))
-    options = EngineOptions(model=str(golden.GOLDEN / "llada2"), mask_token_id=1, quantize="fp8")
+    forms = {"fp8_linear": ("tuned", fp8.linear), "fp8_experts": ("tuned", experts)}
+    monkeypatch.setattr(cpu, "forms", lambda: forms)
+    monkeypatch.setattr(recheck, "DEVICE", "cpu")
     with pytest.raises(LoadError, match="failed its check: tuned is off by 1"):
-        load.load_model(options, replace(backend, device=torch.device("cuda")))
+        cores.load(**golden.options("llada2"), quantize="fp8")
 
 
 @pytest.mark.parametrize(
@@ -137,8 +146,10 @@ def test_quantizing_is_refused_if_its_kernel_is_wrong_at_the_models_own_sizes(mo
     [
         ({"quant_method": "awq"}, "awq"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt"),
-        (COMPRESSED | {"format": "pack-quantized"}, "format"),
-        (COMPRESSED | {"kv_cache_scheme": WEIGHTS}, "kv_cache_scheme"),
+        (compressed() | {"format": "pack-quantized"}, "format"),
+        (compressed() | {"kv_cache_scheme": WEIGHTS}, "kv_cache_scheme"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 0]}, r"blocks of \[128, 0\]"),
+        ({"quant_method": "fp8", "weight_block_size": "128"}, "blocks of '128'"),
         (None, "float8"),
     ],
 )

@@ -9,14 +9,16 @@ from structlog.testing import capture_logs
 
 from denoised.worker.engine import graphs
 from denoised.worker.engine.graphs import GraphRunner
+from denoised.worker.engine.layout import PER_ROW
 from denoised.worker.engine.trial import capture_checked, run_trial
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels import attention, experts, plain
 from denoised.worker.kernels.backend import Backend
-from denoised.worker.models import networks
+from denoised.worker.models import recheck
 from denoised.worker.models.config import Config
+from denoised.worker.models.networks.llada import llada2
 from denoised.worker.models.quantization import Quantization
-from denoised.worker.models.recheck import recheck_kernels
+from tests.cuda import checkpoints
 from tests.support import cores, golden, oracles
 
 
@@ -86,6 +88,39 @@ def test_a_graph_that_replays_stale_results_is_dropped_with_a_warning():
     assert cores.run_one(core, case.prompt, **case.params).tokens == case.tokens
 
 
+def test_the_graphs_for_adapters_are_checked_too(tmp_path):
+    class Unadapted(Replayer):
+        def _hidden(self, layout, inputs):
+            inputs["per_row"][PER_ROW.index("adapters")] = 0
+            return super()._hidden(layout, inputs)
+
+    core = cores.load(checkpoints.with_adapter(tmp_path), lora=[f"a={tmp_path}"])
+    assert with_replays(core).failure is None
+    assert "off by" in with_replays(core, Unadapted).failure
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "CUDA error: out of memory\nSearch for `cudaErrorMemoryAllocation'",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    ],
+)
+def test_cudas_own_lack_of_memory_shrinks_the_batch_too(words):
+    class Cramped(Replayer):
+        def forward(self, layout, arrays):
+            if layout.rows > 60:
+                raise RuntimeError(words)
+            return super().forward(layout, arrays)
+
+    core, cases = cores.load(**golden.options("sdar")), golden.cases("sdar")
+    with_replays(core, Cramped)
+    with capture_logs() as logs:
+        outcomes = cores.run(core, [(case.prompt, case.params) for case in cases])
+    assert logs[0]["event"].startswith("out of memory")
+    assert [outcome.tokens for outcome in outcomes] == [case.tokens for case in cases]
+
+
 @pytest.mark.parametrize(
     ("broken", "reason"),
     [
@@ -116,7 +151,7 @@ def test_a_fault_that_breaks_the_gpu_stops_the_load_and_names_its_kernel(monkeyp
         Backend(torch.device("cpu"), torch.float32).adopt("norm", "broken", fault)
 
 
-def test_kernels_that_are_wrong_only_at_a_models_own_sizes_give_way_too():
+def test_kernels_that_are_wrong_only_at_a_models_own_sizes_give_way_too(monkeypatch):
     def attend(qkv, heads, cache, batch):
         return attention.attend(qkv, heads, cache, batch) * (heads.size != 16 or len(qkv) < 500)
 
@@ -128,5 +163,6 @@ def test_kernels_that_are_wrong_only_at_a_models_own_sizes_give_way_too():
     backend.adopt("experts", "tuned", grouped)
     assert backend.tuned("attend", "experts")
     config = json.loads((golden.GOLDEN / "llada2" / "config.json").read_text())
-    recheck_kernels(backend, networks.llada2(Config(config)), Quantization())
+    monkeypatch.setattr(recheck, "DEVICE", "cpu")
+    recheck.recheck_kernels(backend, llada2(Config(config)), Quantization())
     assert (backend.kernels.attend, backend.kernels.experts) == (attention.attend, experts.experts)

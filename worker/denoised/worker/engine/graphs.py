@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -32,7 +32,6 @@ class GraphRunner(Runner):
         super().__init__(model, decider, device)
         self.replays: dict[tuple[int, bool], Replay] = {}  # by size, and whether with LoRA
         self._staging = Staging(_STAGING_BYTES, device)
-        self._pool: Any = None  # of memory, shared by the graphs
 
     @torch.inference_mode()
     def capture(self, max_rows: int) -> None:
@@ -50,9 +49,8 @@ class GraphRunner(Runner):
     def record(self, work: Replay) -> Replay:
         work()  # Triton compiles, which it cannot do during a capture
         torch.cuda.synchronize()
-        self._pool = self._pool or torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, *self._pool_and_stream, capture_error_mode="thread_local"):
             output = work()
 
         def replay() -> Tensor:
@@ -79,6 +77,11 @@ class GraphRunner(Runner):
         rows = inputs["rows"]
         adapters = batch_of(layout, inputs).adapters_at(rows) if layout.adapted else None
         return self.model.head(hidden[rows], adapters), inputs
+
+    @cached_property
+    def _pool_and_stream(self) -> tuple[Any, torch.cuda.Stream]:
+        """All graphs share them. torch's own stream is on whichever GPU first captured."""
+        return torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
 
     def _hidden(self, layout: Layout, inputs: dict[str, Tensor]) -> Tensor:
         return self.model.hidden(batch_of(layout, inputs))

@@ -77,9 +77,7 @@ def load_core(options: EngineOptions, source: Source | None = None) -> Core:
 def _runner(model: Model, card: ModelCard, backend: Backend) -> Runner:
     end_ids = torch.tensor(card.end_ids, dtype=torch.long, device=backend.device)
     decider = Decider(backend.kernels, Draws(), card.mask_id, end_ids, model.logit_cap)
-    # Any other form of these two depends on the batch on the host, so it cannot be replayed.
-    forms = (backend.checks[operation].form for operation in ("attend", "experts"))
-    if isinstance(model, Transformer) and all(form.startswith("triton") for form in forms):
+    if isinstance(model, Transformer) and backend.kernels.replayable:
         return GraphRunner(model, decider, backend.device)
     return Runner(model, decider, backend.device)
 

@@ -1,7 +1,8 @@
 """The options of our one transformer."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -75,3 +76,10 @@ class Architecture:
     logit_cap: float | None = None
     renames: tuple[tuple[str, str], ...] = ()  # from Llama's tensor names to the checkpoint's
     unused: tuple[str, ...] = ()  # patterns of tensors that are rightly left out
+
+    def with_experts(self, mixture: Mixture, routed: Callable[[int], bool]) -> "Architecture":
+        layers = [
+            replace(layer, mixture=mixture) if routed(index) else layer
+            for index, layer in enumerate(self.layers)
+        ]
+        return replace(self, layers=tuple(layers))

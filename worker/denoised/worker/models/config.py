@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from denoised.worker.errors import LoadError
-from denoised.worker.models.architecture import Llama3Scaling, Rotary
+from denoised.worker.models.architecture import Llama3Scaling, Mixture, Rotary
 
 _REQUIRED: Any = object()
 
@@ -49,6 +49,19 @@ class Config:
                 raise LoadError(
                     f"config.json sets {key} to {self.values[key]!r}, which is not implemented."
                 )
+
+    def key_heads(self) -> int:
+        heads = self.size("num_attention_heads")
+        keys = self.size("num_key_value_heads", heads)
+        if heads % keys:
+            raise LoadError(f"config.json has {heads} heads, which {keys} KV heads do not divide.")
+        return keys
+
+    def mixture(self, width_key: str, chosen_key: str = "num_experts_per_tok") -> Mixture:
+        experts, chosen = self.size("num_experts"), self.size(chosen_key)
+        if chosen > experts:
+            raise LoadError(f"config.json has {chosen_key} = {chosen}, but only {experts} experts.")
+        return Mixture(experts, chosen, self.size(width_key))
 
     def rotary(self, head_size: int, *, partial: bool = False) -> Rotary:
         """Older configs have `rope_theta` and `rope_scaling`; newer ones `rope_parameters`."""

@@ -8,9 +8,11 @@ from typing import Any
 
 from denoised.worker.card import Rules
 from denoised.worker.errors import LoadError
-from denoised.worker.models import networks
 from denoised.worker.models.architecture import Architecture
 from denoised.worker.models.config import Config
+from denoised.worker.models.networks.gemma import diffusion_gemma
+from denoised.worker.models.networks.llada import llada, llada2, llada_moe
+from denoised.worker.models.networks.llama import llama, qwen2, qwen3, qwen3_moe
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ _IM_END, _LLADA2_ENDS = ("<|im_end|>",), (156892, "<|role_end|>")
 
 _SDAR = Family(
     "SDARForCausalLM",
-    networks.qwen3,
+    qwen3,
     _ROUNDED,
     _blocks(4, 0.85),
     configured={"block_size": "block_size"},
@@ -54,7 +56,7 @@ _SDAR = Family(
 )
 _LLADA2 = Family(
     "LLaDA2MoeModelLM",
-    networks.llada2,
+    llada2,
     _ROUNDED,
     _blocks(32, 0.95),
     mask=156895,
@@ -63,7 +65,7 @@ _LLADA2 = Family(
 )
 _A2D = Family(
     "A2DQwen3LMHeadModel",
-    networks.qwen3,
+    qwen3,
     _FULL,
     _blocks(32, 0.9),
     mask="<|mask|>",
@@ -75,25 +77,25 @@ _A2D = Family(
 FAMILIES = {
     "llada": Family(
         "LLaDAModelLM",
-        networks.llada,
+        llada,
         _FULL,
         _blocks(32, 0.9, cache_mode="dual"),
         mask=126336,
         ends=(126081, "<|eot_id|>"),
     ),
     "llada_moe": Family(
-        "LLaDAMoEModel", networks.llada_moe, _FULL, _blocks(32, 0.9), mask=156895, ends=_LLADA2_ENDS
+        "LLaDAMoEModel", llada_moe, _FULL, _blocks(32, 0.9), mask=156895, ends=_LLADA2_ENDS
     ),
     "dream": Family(
         "DreamModel",
-        networks.qwen2,
+        qwen2,
         Rules("full", shifted=True, timestep_quota=True),
         _blocks(32, 0.9, cache_mode="dual"),
         mask=151666,
         ends=_IM_END,
     ),
     "sdar": _SDAR,
-    "sdar_moe": replace(_SDAR, architecture="SDARMoeForCausalLM", network=networks.qwen3_moe),
+    "sdar_moe": replace(_SDAR, architecture="SDARMoeForCausalLM", network=qwen3_moe),
     "llada2": _LLADA2,
     "llada2_1": replace(
         _LLADA2,
@@ -103,7 +105,7 @@ FAMILIES = {
     ),
     "fast_dllm_v2": Family(
         "Fast_dLLM_QwenForCausalLM",
-        networks.qwen2,
+        qwen2,
         replace(_ROUNDED, shifted=True, sub_blocks=True),
         _blocks(32, 0.9),
         configured={"block_size": "bd_size"},
@@ -112,7 +114,7 @@ FAMILIES = {
     ),
     "stable_diffcoder": Family(
         "StableDiffcoderForCausalLM",
-        networks.llama,
+        llama,
         Rules("block", grid_from_zero=True),
         _blocks(4, 0.95),
         mask=5,
@@ -121,7 +123,7 @@ FAMILIES = {
     "a2d_qwen3_bd3lm": replace(_A2D, rules=Rules("block"), name_hint="bd3lm"),
     "diffusion_gemma": Family(
         "DiffusionGemmaForBlockDiffusion",
-        networks.diffusion_gemma,
+        diffusion_gemma,
         Rules("canvas", rounded=True),
         {"block_size": 256, "max_denoising_steps": 48},
         configured={
@@ -133,9 +135,9 @@ FAMILIES = {
             "diffusion_eb_confidence": "confidence_threshold",
         },
     ),
-    "llama": Family("LlamaForCausalLM", networks.llama, _CAUSAL),
-    "qwen2": Family("Qwen2ForCausalLM", networks.qwen2, _CAUSAL),
-    "qwen3": Family("Qwen3ForCausalLM", networks.qwen3, _CAUSAL),
+    "llama": Family("LlamaForCausalLM", llama, _CAUSAL),
+    "qwen2": Family("Qwen2ForCausalLM", qwen2, _CAUSAL),
+    "qwen3": Family("Qwen3ForCausalLM", qwen3, _CAUSAL),
     "masked_lm": Family(".+ForMaskedLM", None, Rules("full", cacheable=False), _blocks(32, 0.9)),
 }
 

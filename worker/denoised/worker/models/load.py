@@ -40,7 +40,7 @@ def load_model(
     config = Config(folder.read("config.json"))
     name = recognise(config, options.model, options.family)
     family = FAMILIES[name]
-    network, quantization = _describe(family, config, options, backend)
+    network, quantization = _describe(family, config, options)
     size = network.vocab_size if network else config.size("vocab_size")
     vocabulary = load_vocabulary(folder, family, options, size)
     defaults = _family_defaults(family, folder)
@@ -73,10 +73,9 @@ def load_model(
         config_hash=short_hash(config.values),
     )
     check_defaults(card)  # before the weights download or load
-    if network is not None and backend.device.type == "cuda":
+    if network is not None:
         recheck_kernels(backend, network, quantization)
-        # The FP8 kernels may just have given way, and their plain forms are no way to serve.
-        network, quantization = _describe(family, config, options, backend)
+    quantization = quantization.on(backend)
 
     def build(source: Source) -> Model:
         kernels, device, dtype = backend.kernels, backend.device, backend.dtype
@@ -91,23 +90,16 @@ def load_model(
 
 
 def _describe(
-    family: Family, config: Config, options: EngineOptions, backend: Backend
+    family: Family, config: Config, options: EngineOptions
 ) -> tuple[Architecture | None, Quantization]:
-    native, asked = backend.tuned("fp8_linear", "fp8_experts"), options.quantize == "fp8"
+    asked = options.quantize == "fp8"
     if family.network is None:
         config.require(quantization_config=None)
         if asked:
             raise LoadError("--quantize fp8 does not apply to masked LMs.")
         return None, Quantization()
-    if asked and not native:
-        failure = backend.checks["fp8_linear"].failure or backend.checks["fp8_experts"].failure
-        raise LoadError(
-            f"--quantize fp8 cannot be used, as a kernel failed its check: {failure}."
-            if failure
-            else "--quantize fp8 needs bfloat16 on a CUDA device of compute capability 8.9 or more."
-        )
     try:
-        return family.network(config), read_quantization(config, native=native, asked=asked)
+        return family.network(config), read_quantization(config, asked=asked)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise LoadError(f"config.json has a value of the wrong form: {error!r}") from error
 

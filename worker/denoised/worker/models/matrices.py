@@ -1,5 +1,7 @@
 """Fusing a checkpoint's matrices into layers, in the model's number type or in FP8."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -18,12 +20,11 @@ def load_linear(
     weights: Weights, parts: dict[str, int], inputs: int, bias: bool = False
 ) -> Projection:
     """One layer that does the work of all the named ones, given with their numbers of rows."""
-    matrix = _fuse(weights, parts, inputs, _wants_fp8(weights, parts, inputs))
     biases = weights.join({f"{name}.bias": n for name, n in parts.items()}) if bias else None
-    if isinstance(matrix, Scaled):
-        linear = weights.kernels.fp8_linear(matrix, biases)
+    if _wants_fp8(weights, parts, inputs):
+        linear = weights.kernels.fp8_linear(_fuse_fp8(weights, parts, inputs), biases)
     else:
-        linear = weights.kernels.linear(matrix, biases)
+        linear = weights.kernels.linear(_fuse(weights, parts, inputs), biases)
     return Projection(linear, weights.low_rank(parts, inputs))
 
 
@@ -33,61 +34,70 @@ def load_experts(weights: Weights, name: str, mixture: Mixture, activation: Acti
     gate_ups = {f"{name}.{e}.{half}_proj": width for e in range(count) for half in ("gate", "up")}
     downs = {f"{name}.{e}.down_proj": hidden for e in range(count)}
     fp8 = _wants_fp8(weights, gate_ups, hidden) and _wants_fp8(weights, downs, width)
-    if weights.shape(f"{name}.gate_up_proj") is None:
-        gate_up, down = _fuse(weights, gate_ups, hidden, fp8), _fuse(weights, downs, width, fp8)
+    if weights.shape(f"{name}.gate_up_proj") is not None:
+        gate_up = weights.take(f"{name}.gate_up_proj", count, 2 * width, hidden)
+        down = weights.take(f"{name}.down_proj", count, hidden, width)
+        if fp8:
+            return weights.kernels.fp8_experts(quantize(gate_up), quantize(down), activation)
+    elif fp8:
+        first, second = _fuse_fp8(weights, gate_ups, hidden), _fuse_fp8(weights, downs, width)
+        return weights.kernels.fp8_experts(first.stacked(count), second.stacked(count), activation)
     else:
-        gate_up = weights.take(f"{name}.gate_up_proj", count, 2 * width, hidden).flatten(0, 1)
-        down = weights.take(f"{name}.down_proj", count, hidden, width).flatten(0, 1)
-        gate_up, down = (quantize(gate_up), quantize(down)) if fp8 else (gate_up, down)
-    if isinstance(gate_up, Scaled) and isinstance(down, Scaled):
-        return weights.kernels.fp8_experts(gate_up.stacked(count), down.stacked(count), activation)
-    assert isinstance(gate_up, Tensor) and isinstance(down, Tensor)
-    return weights.kernels.experts(
-        gate_up.view(count, -1, hidden), down.view(count, -1, width), activation
-    )
+        gate_up = _fuse(weights, gate_ups, hidden).view(count, -1, hidden)
+        down = _fuse(weights, downs, width).view(count, -1, width)
+    return weights.kernels.experts(gate_up, down, activation)
 
 
 def _wants_fp8(weights: Weights, parts: dict[str, int], inputs: int) -> bool:
-    """Scales by blocks have no kernel here, so such matrices are widened rather than re-rounded."""
     policy = weights.quantization
     if not policy.native or any(size % _FP8_MULTIPLE for size in (inputs, *parts.values())):
         return False
-    return policy.asked or (not policy.block and all(_scale_name(weights, n) for n in parts))
+    return policy.asked or all(_scale_name(weights, name) for name in parts)
 
 
-def _fuse(weights: Weights, parts: dict[str, int], inputs: int, fp8: bool) -> Tensor | Scaled:
-    rows, device = sum(parts.values()), weights.device
-    values = torch.empty(rows, inputs, device=device, dtype=FP8 if fp8 else weights.dtype)
-    scales = torch.empty(rows, 1, device=device)
-    start = 0
-    for name, count in parts.items():
-        matrix, scale = _read(weights, name, count, inputs)
-        if scale is not None and (not fp8 or weights.quantization.block):
-            matrix, scale = matrix.to(device).float() * scale, None
-        if fp8:
-            part = quantize(matrix.to(device)) if scale is None else Scaled(matrix, scale)
-            matrix, scales[start : start + count] = part.values, part.scales
-        values[start : start + count] = matrix
-        start += count
-    return Scaled(values, scales) if fp8 else values
+def _fuse(weights: Weights, parts: dict[str, int], inputs: int) -> Tensor:
+    fused = torch.empty(sum(parts.values()), inputs, device=weights.device, dtype=weights.dtype)
+    for name, place in zip(parts, fused.split([*parts.values()]), strict=True):
+        place.copy_(_widened(_read(weights, name, len(place), inputs)))
+    return fused
 
 
-def _read(weights: Weights, name: str, rows: int, inputs: int) -> tuple[Tensor, Tensor | None]:
-    """A matrix as stored and, if that is FP8, its scales in a shape that broadcasts over it."""
+def _fuse_fp8(weights: Weights, parts: dict[str, int], inputs: int) -> Scaled:
+    values = torch.empty(sum(parts.values()), inputs, device=weights.device, dtype=FP8)
+    block, scales = weights.quantization.held_block, []
+    # A part may end inside a stored block, so blocks are cut to a height that divides every part.
+    stored_height = block[0] if block else 1
+    height = math.gcd(stored_height, *parts.values())
+    for name, place in zip(parts, values.split([*parts.values()]), strict=True):
+        part = _read(weights, name, len(place), inputs)
+        if not isinstance(part, Scaled) or part.block != block:
+            part = quantize(_widened(part).to(weights.device))
+        place.copy_(part.values)
+        bands = torch.arange(0, len(place), height, device=weights.device)
+        scales.append(part.scales[bands // stored_height])
+    return Scaled(values, torch.cat(scales), block and (height, block[1]))
+
+
+def _widened(matrix: Tensor | Scaled) -> Tensor:
+    return matrix.widened() if isinstance(matrix, Scaled) else matrix
+
+
+def _read(weights: Weights, name: str, rows: int, inputs: int) -> Tensor | Scaled:
+    """A matrix as stored."""
     scale_name = _scale_name(weights, name)
     matrix = weights.read(f"{name}.weight", rows, inputs, fp8=scale_name is not None)
     if scale_name is None:
-        return matrix, None
+        return matrix
     weights.skip(f"{name}.input_scale")  # we scale each row of the input as it comes
+    matrix = matrix.to(weights.device)
     if block := weights.quantization.block:
         shape = -(-rows // block[0]), -(-inputs // block[1])
-        scale = weights.take(scale_name, *shape, dtype=torch.float32)
-        spread = scale.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
-        return matrix, spread[:rows, :inputs]
+        return Scaled(matrix, weights.take(scale_name, *shape, dtype=torch.float32), block)
     found = weights.shape(scale_name)
     if found is None or found not in ((), (1,), (1, 1), (rows,), (rows, 1)):
         raise LoadError(f"The tensor {scale_name} has shape {found}: not one scale, nor one a row.")
-    return matrix, weights.take(scale_name, *found, dtype=torch.float32).view(-1, 1)
+    scales = weights.take(scale_name, *found, dtype=torch.float32)
+    return Scaled(matrix, scales.view(-1, 1).expand(rows, 1))
 
 
 def _scale_name(weights: Weights, name: str) -> str | None:

@@ -1,24 +1,43 @@
 """Which matrices are held in FP8: those that a checkpoint stores so, or all, if asked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from denoised.worker.errors import LoadError
+from denoised.worker.kernels.backend import Backend
 from denoised.worker.models.config import Config
 
 
 @dataclass(frozen=True)
 class Quantization:
-    native: bool = False  # the device multiplies FP8; otherwise stored FP8 is widened
-    asked: bool = False  # round the matrices that are not FP8 already
+    asked: bool = False  # hold every matrix in FP8, with one scale an output
     stored: bool = False  # the checkpoint announces FP8 matrices
     block: tuple[int, int] | None = None  # rows and columns under one stored scale
+    native: bool = False  # the device multiplies FP8; otherwise stored FP8 is widened
+
+    @property
+    def held_block(self) -> tuple[int, int] | None:
+        """Under one scale of the matrices that the kernels get."""
+        return None if self.asked else self.block
+
+    def on(self, backend: Backend) -> "Quantization":
+        """Once the kernels are checked. The plain FP8 forms are no way to serve."""
+        native = backend.tuned("fp8_linear", "fp8_experts")
+        if native or not self.asked:
+            return replace(self, native=native)
+        if failure := backend.checks["fp8_linear"].failure or backend.checks["fp8_experts"].failure:
+            raise LoadError(
+                f"--quantize fp8 cannot be used, as a kernel failed its check: {failure}."
+            )
+        raise LoadError(
+            "--quantize fp8 needs bfloat16 on a CUDA device of compute capability 8.9 or more."
+        )
 
 
-def read_quantization(config: Config, *, native: bool, asked: bool) -> Quantization:
+def read_quantization(config: Config, *, asked: bool) -> Quantization:
     """Accepts the `fp8` method and the FP8 schemes of `compressed-tensors`."""
     stored = Config(config.get("quantization_config", {}))
     if not stored.values:
-        return Quantization(native, asked)
+        return Quantization(asked)
     method = stored.get("quant_method", None)
     if method == "fp8":
         stored.require(fmt="e4m3")
@@ -35,4 +54,9 @@ def read_quantization(config: Config, *, native: bool, asked: bool) -> Quantizat
             f"config.json sets quantization_config to {method!r}, which is not implemented. "
             "Of quantized checkpoints, only FP8 ones load."
         )
-    return Quantization(native, asked, stored=True, block=block and (block[0], block[1]))
+    match block:
+        case None:
+            return Quantization(asked, stored=True)
+        case [int(rows), int(columns)] if rows > 0 and columns > 0:
+            return Quantization(asked, stored=True, block=(rows, columns))
+    raise LoadError(f"config.json has FP8 blocks of {block!r}, not two positive integers.")

@@ -12,7 +12,7 @@ from torch import Tensor
 from denoised.worker.kernels.cuda.device import shared_memory
 from denoised.worker.kernels.cuda.routing import add_up
 from denoised.worker.kernels.cuda.rowwise import activate
-from denoised.worker.kernels.cuda.scaled import quantize
+from denoised.worker.kernels.cuda.scaled import add_product, block_steps, quantize
 from denoised.worker.kernels.experts import Experts
 from denoised.worker.kernels.fp8 import Scaled
 from denoised.worker.kernels.plain import Activation
@@ -56,6 +56,8 @@ def _multiply(
     EXPERT_BLOCK: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
     PAIR_BLOCK: tl.constexpr,
     OUTPUT_BLOCK: tl.constexpr,
     INPUT_BLOCK: tl.constexpr,
@@ -90,11 +92,17 @@ def _multiply(
     for start in range(0, INPUTS, INPUT_BLOCK):
         inside = (steps < INPUTS - start) | (INPUTS % INPUT_BLOCK == 0)
         x = tl.load(x_at + start, inside[:, None], 0.0)
-        out = tl.dot(tl.load(weight_at + start, inside[None, :], 0.0), x, out, "ieee")
+        weight = tl.load(weight_at + start, inside[None, :], 0.0)
+        out = add_product(out, weight, x, weight_scales, lines, start, INPUTS, HEIGHT, WIDTH)
         if GATED:
             ups = tl.load(weight_at + OUTPUTS * INPUTS + start, inside[None, :], 0.0)
-            up = tl.dot(ups, x, up, "ieee")
-    if x_scales is not None:
+            up = add_product(
+                up, ups, x, weight_scales, lines + OUTPUTS, start, INPUTS, HEIGHT, WIDTH
+            )
+    if WIDTH is not None:
+        x_scale = tl.load(x_scales + rows)[None, :]
+        out, up = out * x_scale, up * x_scale
+    elif x_scales is not None:
         x_scale = tl.load(x_scales + rows)[None, :]
         out *= x_scale * tl.load(weight_scales + lines)[:, None]
         if GATED:
@@ -125,7 +133,8 @@ def experts(gate_up: Tensor | Scaled, down: Tensor | Scaled, activation: Activat
                 operands = rounded.values, rounded.scales, weight.values, weight.scales
             else:
                 operands = x, None, weight, None
-            tuning = _tuning(pairs / count, operands[2], gated=shares is None)
+            steps = block_steps(weight)
+            tuning = _tuning(pairs / count, x, gated=shares is None, blocks=bool(steps["WIDTH"]))
             tiles = pairs // tuning["PAIR_BLOCK"] + min(pairs, count)
             _multiply[(tiles * triton.cdiv(size, tuning["OUTPUT_BLOCK"]),)](
                 *(*operands, out, order, counts, shares),
@@ -135,6 +144,7 @@ def experts(gate_up: Tensor | Scaled, down: Tensor | Scaled, activation: Activat
                 EXPERT_BLOCK=triton.next_power_of_2(count),
                 OUTPUTS=size,
                 INPUTS=x.shape[1],
+                **steps,
                 **tuning,
             )
             return out
@@ -145,14 +155,14 @@ def experts(gate_up: Tensor | Scaled, down: Tensor | Scaled, activation: Activat
     return run
 
 
-def _tuning(pairs_each: float, weight: Tensor, *, gated: bool) -> dict[str, int]:
-    pair_block = 16 if pairs_each <= 8 else 32 if pairs_each <= 32 else 128
+def _tuning(pairs_each: float, like: Tensor, *, gated: bool, blocks: bool) -> dict[str, int]:
+    most = 64 if blocks else 128  # a product that waits for its scale takes registers too
+    pair_block = 16 if pairs_each <= 8 else 32 if pairs_each <= 32 else most
     output_block = 64 if gated else 128
     stage_bytes = (128 + pair_block) * 128
     return {
         "PAIR_BLOCK": pair_block,
         "OUTPUT_BLOCK": output_block,
-        "INPUT_BLOCK": 128 // weight.element_size(),
         "num_warps": 4,
-        "num_stages": min(4 if gated else 3, shared_memory(weight.device) // stage_bytes),
+        "num_stages": min(4 if gated else 3, shared_memory(like.device) // stage_bytes),
     }

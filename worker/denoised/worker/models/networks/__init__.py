@@ -1,0 +1,1 @@
+"""From each kind of `config.json` to the options of our transformer."""

@@ -1,0 +1,61 @@
+"""DiffusionGemma's network, whose layers differ from each other."""
+
+from denoised.worker.errors import LoadError
+from denoised.worker.models.architecture import Architecture, LayerShape
+from denoised.worker.models.config import Config
+
+
+def diffusion_gemma(config: Config) -> Architecture:
+    text = Config(config.get("text_config"))
+    config.require(tie_word_embeddings=True)
+    text.require(
+        hidden_activation="gelu_pytorch_tanh",
+        attention_bias=False,
+        tie_word_embeddings=True,
+        attention_k_eq_v=True,
+    )
+    if text.get("layer_types")[-1] != "full_attention":  # transformers would change it
+        raise LoadError("config.json does not end layer_types with full_attention.")
+    if text.get("use_bidirectional_attention", None) != "vision":
+        text.require(use_bidirectional_attention=None)
+    return Architecture(
+        vocab_size=text.size("vocab_size"),
+        hidden_size=text.size("hidden_size"),
+        context_length=text.size("max_position_embeddings"),
+        eps=text.number("rms_norm_eps", 1e-6),
+        layers=tuple(_gemma_layer(text, n, kind) for n, kind in enumerate(text.get("layer_types"))),
+        tied=True,
+        qk_norm=True,
+        gemma=True,
+        logit_cap=text.number("final_logit_softcapping", 30.0),
+        renames=(
+            ("model.", "model.decoder."),
+            ("encoder.layers", "model.encoder.language_model.layers"),
+        ),
+        unused=(r"^model\.encoder\.",),  # vision, and tied copies of the decoder's weights
+    )
+
+
+def _gemma_layer(text: Config, index: int, kind: str) -> LayerShape:
+    if kind not in ("sliding_attention", "full_attention"):
+        raise LoadError(f"config.json has {kind!r} in layer_types, which is not implemented.")
+    slides = kind == "sliding_attention"
+    if "per_layer_config" in text.values:
+        own = {int(n): v for n, v in text.get("per_layer_config", {}).items()}.get(index, {})
+    elif slides:
+        own = {}
+    else:
+        own = {"head_dim": text.size("global_head_dim", 512)}
+        if key_heads := text.get("num_global_key_value_heads", None):
+            own["num_key_value_heads"] = key_heads
+    layer = Config(text.values | own | {"rope_parameters": text.get("rope_parameters")[kind]})
+    return LayerShape(
+        heads=layer.size("num_attention_heads"),
+        key_heads=layer.key_heads(),
+        head_size=layer.size("head_dim"),
+        rotary=layer.rotary(layer.size("head_dim")),
+        width=layer.size("intermediate_size"),
+        mixture=layer.mixture("moe_intermediate_size", "top_k_experts"),
+        window=layer.size("sliding_window") if slides else None,
+        values_from_keys=not slides,
+    )
