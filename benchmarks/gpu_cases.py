@@ -1,19 +1,22 @@
 """The parts of the GPU check that ask whether tiny models give the right tokens."""
 
 import gc
-import json
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import torch
 from llguidance import LLMatcher
-from safetensors.torch import save_file
 
+from benchmarks import shapes
 from denoised.worker.kernels.choose import choose_backend
+from denoised.worker.kernels.probes import relative_error
+from tests.cuda import checkpoints
 from tests.engine import kinds
-from tests.support import cores, golden, oracles
+from tests.support import cores, golden
 
+FP8_TOLERANCE = 0.12  # rounding the inputs gives 0.06, and a wrong block's scale about 1
+_GRAMMAR = LLMatcher.grammar_from_regex("[a-f]{3}-[0-9]{30}")
 CONTROLS = (
     {},
     {"top_k": 5},
@@ -21,7 +24,8 @@ CONTROLS = (
     {"min_p": 0.1, "typical_p": 0.9},
     {"repetition_penalty": 1.5, "frequency_penalty": 1, "logit_bias": {"40": 2}, "min_tokens": 9},
     {"logprobs": 3},
-    {"grammar": LLMatcher.grammar_from_regex("[a-f]{3}-[0-9]{30}")},
+    {"grammar": _GRAMMAR},
+    {"grammar": _GRAMMAR, "top_k": 20, "top_p": 0.9, "min_p": 0.05},  # fewer allowed than top_k
 )
 
 
@@ -31,16 +35,15 @@ def release_then(work):
     return work()
 
 
-def check_kernels():
-    backends = {dtype: choose_backend("cuda", dtype) for dtype in ("float32", "bfloat16")}
-    return {dtype: [vars(check) for check in b.checks.values()] for dtype, b in backends.items()}
-
-
 def load_tiny(**options):
-    return release_then(partial(cores.load, **options, device="cuda", max_step_tokens=64))
+    return release_then(partial(cores.load, **options, device=shapes.DEVICE, max_step_tokens=64))
 
 
-def check_golden():
+def has_graphs(core):
+    return core.card.kernels.get("step") == "cuda-graph"
+
+
+def golden_part():
     """Float32 through the tuned kernels and the graphs: each case alone, then all together."""
     report = {"cases": 0, "failed": [], "without_graphs": []}
     for family in golden.FAMILIES:
@@ -51,57 +54,72 @@ def check_golden():
             if not (alone.tokens == mixed.tokens == case.tokens and alone.nfe <= case.passes):
                 report["failed"].append(f"{family}/{case.name}")
         report["cases"] += len(cases)
-        if core.card.kernels.get("step") != "cuda-graph":
+        if not has_graphs(core):
             report["without_graphs"].append(family)
         del core
-    return report
-
-
-def golden_part():
-    yield (report := check_golden())
+    yield report
     assert not report["failed"], f"wrong tokens in {report['failed']}"
     assert not report["without_graphs"], f"no graphs for {report['without_graphs']}"
 
 
 def kernels_part():
-    yield (report := check_kernels())
+    backends = {dtype: choose_backend(shapes.DEVICE, dtype) for dtype in ("float32", "bfloat16")}
+    yield (report := {name: [*map(vars, b.checks.values())] for name, b in backends.items()})
     failures = [c["failure"] for checks in report.values() for c in checks if c["failure"]]
     assert not failures, failures
 
 
+def controlled_jobs(params):
+    return [
+        (kinds.PROMPT[n:], {"max_tokens": 16, "seed": n} | params | controls)
+        for n, controls in enumerate(CONTROLS)
+    ]
+
+
 def sampling_part():
     """The golden cases are greedy and use no controls, so for the rest the CPU is the reference."""
+    wrong = []
     for kind in kinds.KINDS:
-        gpu, params = kinds.setup(kind, device="cuda", max_step_tokens=64)
+        gpu, params = kinds.setup(kind, device=shapes.DEVICE, max_step_tokens=64)
         cpu, _ = kinds.setup(kind, max_step_tokens=64)
-        jobs = [
-            (kinds.PROMPT[n:], {"max_tokens": 16, "seed": n} | params | controls)
-            for n, controls in enumerate(CONTROLS)
-        ]
-        yield {kind: (same := _agree(gpu, cpu, jobs))}
-        assert same, f"{kind} gives other tokens or scores than on the CPU"
+        yield {kind: (same := agree(gpu, cpu, controlled_jobs(params)))}
+        wrong += [] if same else [kind]
     kinds.core_of.cache_clear()
+    assert not wrong, f"{wrong} give other tokens or scores than on the CPU"
 
 
 def lora_part():
     with tempfile.TemporaryDirectory() as folder:
-        model = oracles.causal("qwen3", folder)
-        pairs = {}
-        for name, layer in model.named_modules():
-            if isinstance(layer, torch.nn.Linear):
-                pairs[f"base_model.model.{name}.lora_A.weight"] = layer.weight[:4].clone()
-                pairs[f"base_model.model.{name}.lora_B.weight"] = layer.weight[:, :4].clone()
-        save_file(pairs, Path(folder, "adapter_model.safetensors"))
-        config = {"peft_type": "LORA", "r": 4, "lora_alpha": 4}
-        Path(folder, "adapter_config.json").write_text(json.dumps(config))
+        checkpoints.with_adapter(Path(folder))
         gpu, cpu = (load(model=folder, lora=[f"a={folder}"]) for load in (load_tiny, cores.load))
     params = {"max_tokens": 16, "seed": 0, "logprobs": 0}
     jobs = [(kinds.PROMPT, params | {"adapter_id": name}) for name in ("a", None)]
-    yield {"same": (same := _agree(gpu, cpu, jobs) and _agree(gpu, cpu, jobs[1:]))}
+    yield {"same": (same := agree(gpu, cpu, jobs) and agree(gpu, cpu, jobs[1:]))}
     assert same, "adapters give other tokens or scores than on the CPU"
+    assert has_graphs(gpu), "no graphs"
 
 
-def _agree(gpu, cpu, jobs):
+def fp8_part():
+    """Checkpoints with each kind of scale, beside transformers on the weights they stand for."""
+    ids, faults = list(range(10, 40)), []
+    for form in ("rows", "blocks of 128"):
+        with tempfile.TemporaryDirectory() as name:
+            checkpoints.mixture(folder := Path(name))
+            peer = checkpoints.widened_peer(folder, checkpoints.store_in_fp8(folder, form))
+            core = load_tiny(model=folder, dtype="bfloat16")
+        logits = cores.logits(core, ids, list(range(1, len(ids) + 1)))
+        error = float(relative_error(logits, peer(torch.tensor([ids])).logits[0]))
+        report = {"logits_error": error, "as_stored": in_fp8(core), "graphs": has_graphs(core)}
+        yield {form: report}
+        faults += [] if error < FP8_TOLERANCE and in_fp8(core) and has_graphs(core) else [form]
+    assert not faults, f"FP8 checkpoints with {faults} are wrong, widened or without graphs"
+
+
+def in_fp8(core):
+    return "plain" not in (core.card.kernels["fp8_linear"], core.card.kernels["fp8_experts"])
+
+
+def agree(gpu, cpu, jobs):
     for got, wanted in zip(cores.run(gpu, jobs), cores.run(cpu, jobs), strict=True):
         if got.failure or got.tokens != wanted.tokens:
             return False

@@ -8,6 +8,7 @@ import statistics
 import sys
 import time
 import traceback
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -16,12 +17,14 @@ import torch
 from structlog.testing import capture_logs
 
 from benchmarks import gpu_cases, plain_loop, shapes
-from benchmarks.gpu_cases import release_then
+from benchmarks.gpu_cases import has_graphs, in_fp8, release_then
 from denoised.worker.kernels.probes import relative_error
 from denoised.worker.messages import Failure
 from tests.support import cores
 
-PROMPT = 128
+PROMPT, PROMPT_IDS = 128, range(1000, 100_000)
+SQUARE = 8192  # the side of the matmul that measures the card
+LLADA_JOB = {"temperature": 0, "max_tokens": 128, "max_denoising_steps": 16, "accept_threshold": 1}
 LOGITS_TOLERANCE = 0.3  # between two bfloat16 passes through 32 random layers; a wrong one gives 1
 
 
@@ -35,20 +38,20 @@ def clock(work, repeats=1):
 
 
 def prompt(seed):
-    return random.Random(seed).choices(range(1000, 100_000), k=PROMPT)
+    return random.Random(seed).choices(PROMPT_IDS, k=PROMPT)
 
 
 def measure_card():
     """The two ceilings: bytes a second through a large copy, and a large matmul's FLOP/s."""
-    source = torch.randn(1 << 29, device="cuda", dtype=torch.bfloat16)
-    target, square = torch.empty_like(source), source[: 1 << 26].view(8192, 8192)
+    source = torch.randn(8 * SQUARE**2, device=shapes.DEVICE, dtype=torch.bfloat16)
+    target, square = torch.empty_like(source), source[: SQUARE**2].view(SQUARE, SQUARE)
     copies = [clock(lambda: target.copy_(source), 10) for _ in range(3)]
     products = [clock(lambda: square @ square.T, 10) for _ in range(3)]
     return {
         "name": torch.cuda.get_device_name(),
         "torch": torch.__version__,
         "tb_per_s": 2 * source.nbytes / min(copies) / 1e12,
-        "tflop_per_s": 2 * 8192**3 / min(products) / 1e12,
+        "tflop_per_s": 2 * SQUARE**3 / min(products) / 1e12,
     }
 
 
@@ -68,13 +71,18 @@ def median_ms(reports, rows):
     return 1000 * statistics.median(report.seconds for report in reports if report.rows == rows)
 
 
-def rows_when_short_of_memory(core, params):
-    """A real out-of-memory: 64 jobs must all finish in smaller passes."""
+@contextmanager
+def only_free(size):
     free = release_then(torch.cuda.mem_get_info)[0]
-    ballast = torch.empty(free - (400 << 20), dtype=torch.uint8, device="cuda")
-    with capture_logs() as logs:
-        run_steps(core, 64, **params | {"max_tokens": 32, "max_denoising_steps": 2})
+    ballast = torch.empty(free - size, dtype=torch.uint8, device=shapes.DEVICE)
+    yield
     del ballast
+
+
+def rows_when_short_of_memory(core):
+    """A real out-of-memory: 64 jobs must all finish in smaller passes."""
+    with only_free(400 << 20), capture_logs() as logs:
+        run_steps(core, 64, **LLADA_JOB | {"max_tokens": 32, "max_denoising_steps": 2})
     halved = [log["rows"] // 2 for log in logs if log["event"].startswith("out of memory")]
     assert halved, "memory never ran out"
     return min(halved)
@@ -83,13 +91,13 @@ def rows_when_short_of_memory(core, params):
 def llada_part(card):
     shape = shapes.llada_8b()
     core = shape.core()
-    kernels = core.card.kernels
+    kernels, graphs = core.card.kernels, has_graphs(core)
     sizes = {name: math.prod(size) for name, size in shape.shapes.items()}
     head = sizes["model.transformer.ff_out.weight"]
     layers = sum(size for name, size in sizes.items() if ".blocks." in name)
-    params = {"temperature": 0, "max_tokens": 128, "max_denoising_steps": 16, "accept_threshold": 1}
-    run_steps(core, 1, **params)
-    cached, uncached = run_steps(core, 1, **params), run_steps(core, 1, cache_mode="none", **params)
+    run_steps(core, 1, **LLADA_JOB)
+    cached = run_steps(core, 1, **LLADA_JOB)
+    uncached = run_steps(core, 1, cache_mode="none", **LLADA_JOB)
     read_ms = 2 * (layers + head) / card["tb_per_s"] / 1e9
     yield {
         "kernels": kernels,
@@ -97,14 +105,13 @@ def llada_part(card):
         "weights_read_ms": read_ms,
         "cached_step_over_read": median_ms(cached, 32) / read_ms,
     }
-    batch_ms = median_ms(run_steps(core, 64, **params), 2048)
+    batch_ms = median_ms(run_steps(core, 64, **LLADA_JOB), 2048)
     # Each row passes the layers and attends to 256 keys; 16 rows in 32 reach the head, on average.
     flop = 2048 * (2 * layers + 32 * 4 * 256 * 4096 + 2 * head * 16 / 32)
     yield {
         "full_batch_step_ms": batch_ms,
         "full_batch_share_of_matmul": flop / batch_ms / 1e9 / card["tflop_per_s"],
     }
-    yield {"rows_when_short_of_memory": rows_when_short_of_memory(core, params)}
     logits = cores.logits(core, prompt(0), [PROMPT] * PROMPT)
     del core
     peer = release_then(shape.peer)
@@ -120,7 +127,19 @@ def llada_part(card):
         },
     }
     assert error < LOGITS_TOLERANCE, f"the logits differ from transformers' by {error:.2g}"
-    assert kernels.get("step") == "cuda-graph", "no graphs"
+    assert graphs, "no graphs"
+
+
+def llada_blocks_part():
+    core = shapes.llada_8b().in_fp8_blocks().core()
+    run_steps(core, 1, **LLADA_JOB)
+    yield {"cached_step_ms": median_ms(run_steps(core, 1, **LLADA_JOB), 32)}
+    yield {"full_batch_step_ms": median_ms(run_steps(core, 64, **LLADA_JOB), 2048)}
+    assert in_fp8(core) and has_graphs(core), "FP8 blocks were widened, or have no graphs"
+
+
+def memory_part():
+    yield {"rows_when_short_of_memory": rows_when_short_of_memory(shapes.llada_8b(2).core())}
 
 
 def gemma_part(quantize):
@@ -130,7 +149,7 @@ def gemma_part(quantize):
     name = "fp8" if quantize == "fp8" else "bfloat16"
     step_ms = median_ms(run_steps(core, 1, **params), 256)
     yield {f"{name}_kernels": core.card.kernels, f"{name}_step_ms": step_ms}
-    assert core.card.kernels.get("step") == "cuda-graph", f"no graphs in {name}"
+    assert has_graphs(core), f"no graphs in {name}"
 
 
 def gemma_peer_part():
@@ -180,18 +199,22 @@ def main():
         sys.exit(f"torch {torch.__version__} sees no CUDA device.")
     started, card = time.perf_counter(), measure_card()
     report = {"card": card, "faults": []}
-    parts = [
+    has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
+    # A fault can break the CUDA context, so the figures that have goals come early.
+    parts = [  # a key of the report, its work, and the gigabytes that it needs
         ("kernels", gpu_cases.kernels_part, 0),
         ("golden", gpu_cases.golden_part, 0),
-        ("sampling", gpu_cases.sampling_part, 0),
-        ("lora", gpu_cases.lora_part, 0),
         ("llada_8b", partial(llada_part, card), 36),
+        has_fp8 and ("diffusion_gemma", partial(gemma_part, "fp8"), 45),
         ("diffusion_gemma", partial(gemma_part, "none"), 70),
         ("diffusion_gemma", gemma_peer_part, 70),
+        ("sampling", gpu_cases.sampling_part, 0),
+        ("lora", gpu_cases.lora_part, 0),
+        has_fp8 and ("fp8", gpu_cases.fp8_part, 0),
+        has_fp8 and ("llada_8b_fp8_blocks", llada_blocks_part, 30),
+        ("memory", memory_part, 16),
     ]
-    if torch.cuda.get_device_capability() >= (8, 9):
-        parts.insert(5, ("diffusion_gemma", partial(gemma_part, "fp8"), 45))
-    for name, part, gigabytes in parts:
+    for name, part, gigabytes in filter(None, parts):
         figures, fault = run_part(part, gigabytes)
         report[name] = report.get(name, {}) | figures
         report["faults"] += [f"{name}: {fault}"] if fault else []

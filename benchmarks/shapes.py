@@ -12,20 +12,36 @@ from benchmarks import as_llada
 from denoised.worker.engine.load import load_core
 from denoised.worker.options import EngineOptions
 
+DEVICE = "cuda"
 LLADA_MASK = 126336
+LLADA_8B = {
+    "vocab_size": 126464,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0},
+}
+DIFFUSION_GEMMA = {
+    "vocab_size": 262144,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 2,
+    "sliding_window": 1024,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+_FP8_BLOCK, _FP8_SCALE = 128, 2**-12
 
 
 def llada_8b(layers=32):
-    config = hf.LlamaConfig(
-        vocab_size=126464,
-        hidden_size=4096,
-        intermediate_size=12288,
-        num_hidden_layers=layers,
-        num_attention_heads=32,
-        max_position_embeddings=4096,
-        rms_norm_eps=1e-5,
-        rope_parameters={"rope_type": "default", "rope_theta": 500_000.0},
-    )
+    config = hf.LlamaConfig(**LLADA_8B, num_hidden_layers=layers)
     config.is_causal = False
     return Shape(
         hf.LlamaForCausalLM, config, as_llada.config(config, LLADA_MASK), as_llada.tensor_name
@@ -33,21 +49,7 @@ def llada_8b(layers=32):
 
 
 def diffusion_gemma(layers=30):
-    text = {
-        "vocab_size": 262144,
-        "hidden_size": 2816,
-        "intermediate_size": 2112,
-        "num_hidden_layers": layers,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-        "head_dim": 256,
-        "global_head_dim": 512,
-        "num_global_key_value_heads": 2,
-        "sliding_window": 1024,
-        "num_experts": 128,
-        "top_k_experts": 8,
-        "moe_intermediate_size": 704,
-    }
+    text = DIFFUSION_GEMMA | {"num_hidden_layers": layers}
     vision = {"model_type": "gemma4_vision", "num_hidden_layers": 1}  # never run
     config = hf.DiffusionGemmaConfig(text_config=text, vision_config=vision, canvas_length=256)
     ours = config.to_dict() | {"architectures": ["DiffusionGemmaForBlockDiffusion"]}
@@ -60,12 +62,22 @@ class Shape:
     def __init__(self, peer_class, peer_config, config, rename):
         self._peer_class, self._peer_config = peer_class, peer_config
         self.config, self._rename = config, rename
-        self._device = "cuda"
         stored = self._empty_peer().state_dict()
         self.shapes = {rename(name): tuple(tensor.shape) for name, tensor in stored.items()}
 
+    def in_fp8_blocks(self):
+        """From now on, LLaDA's layers read as from a checkpoint in FP8 with block scales."""
+        for name, shape in list(self.shapes.items()):
+            if len(shape) == 2 and ".blocks." in name:
+                self.shapes[f"{name}_scale_inv"] = tuple(-(-side // _FP8_BLOCK) for side in shape)
+        method = {"quant_method": "fp8", "weight_block_size": [_FP8_BLOCK] * 2}
+        self.config = self.config | {"quantization_config": method}
+        return self
+
     def read(self, name):
-        shape, kind = self.shapes[name], {"device": self._device, "dtype": torch.bfloat16}
+        shape, kind = self.shapes[name], {"device": DEVICE, "dtype": torch.bfloat16}
+        if name.endswith("_scale_inv"):
+            return torch.full(shape, _FP8_SCALE, **kind)
         if len(shape) == 1:
             # A weak attention keeps positions unlike each other, so they spread over the experts.
             weak = "post_attention_layernorm" in name
@@ -74,19 +86,22 @@ class Shape:
         key = name.replace("encoder.language_model", "decoder")
         key = key.replace("lm_head", "model.decoder.embed_tokens")
         torch.manual_seed(zlib.crc32(key.encode()))
-        return torch.empty(shape, **kind).normal_(0, 0.02)
+        weight = torch.empty(shape, **kind).normal_(0, 0.02)
+        if f"{name}_scale_inv" in self.shapes:
+            return (weight / _FP8_SCALE).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return weight
 
     def core(self, **options):
         with tempfile.TemporaryDirectory() as folder:
             (Path(folder) / "config.json").write_text(json.dumps(self.config))
-            options = EngineOptions(model=folder, device="cuda", dtype="bfloat16", **options)
+            options = EngineOptions(model=folder, device=DEVICE, dtype="bfloat16", **options)
             return load_core(options, self)
 
     def peer(self):
         # Built on the device, DiffusionGemma would hold its weights twice until they are tied.
         model = self._empty_peer()
         for tensor in (*model.parameters(), *model.buffers()):
-            real = torch.empty_like(tensor, device=self._device)
+            real = torch.empty_like(tensor, device=DEVICE)
             kept = torch.nn.Parameter(real) if isinstance(tensor, torch.nn.Parameter) else real
             torch.utils.swap_tensors(tensor, kept)
         model.initialize_weights()  # for the buffers that no checkpoint holds

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from benchmarks import shapes
+from benchmarks import gpu_cases, shapes
 from denoised.worker.decoding.ballot import Ballot
 from denoised.worker.decoding.decide import Decider
 from denoised.worker.decoding.draws import Draws
@@ -35,9 +35,10 @@ from denoised.worker.kernels import cpu, cuda, fp8, probes
 from denoised.worker.kernels.backend import Backend, Check
 from denoised.worker.kernels.cuda import attention, experts, scaled
 from denoised.worker.kernels.set import Kernels
-from denoised.worker.models.load import load_model
+from denoised.worker.models import load as loading
 from denoised.worker.models.shards import Shards
 from denoised.worker.options import EngineOptions
+from tests.engine import kinds
 from tests.support import cores, golden
 
 CPU = torch.device("cpu")
@@ -47,7 +48,7 @@ EVERY_RULE = [
     {"top_k": 5, "top_p": 0.9, "unmask_order": "entropy", "end_tokens_last": True},
 ]
 EVERY_CONTROL = {"repetition_penalty": 1.1, "min_p": 0.1, "typical_p": 0.9, "logprobs": 5}
-SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10}
+SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 
 
 class Driver:
@@ -63,10 +64,12 @@ def compile_instead_of_launching(capability):
     """Returns the kernels, as they get compiled."""
     compiled = {}
     triton.runtime.driver.set_active(Driver(capability))
-    attention.shared_memory = experts.shared_memory = lambda _: SHARED_MEMORY[capability]
+    for module in (attention, experts, scaled):
+        module.shared_memory = lambda _: SHARED_MEMORY[capability]
 
     def launcher(function, grid):
         def launch(*args, **kwargs):
+            assert len({arg.device for arg in args if isinstance(arg, torch.Tensor)}) == 1
             kernel = function.warmup(*args, grid=grid, **kwargs)
             compiled[kernel.hash] = kernel
 
@@ -83,6 +86,24 @@ def interpret_probes():
     for name, (_, form) in cuda.forms(fp8=True).items():
         errors[name] = probes.measure_error(name, form, CPU, torch.float32)
     return errors
+
+
+def interpret_blocks():
+    errors = {}
+    scaled.quantize = experts.quantize = fp8.quantize
+    for block in ((128, 128), (8, 32), (1, 192)):
+        for name in ("fp8_linear", "fp8_experts"):
+            form, sizes = cuda.forms(fp8=True)[name][1], probes.Sizes(hidden=208, block=block)
+            errors[f"{name} {block}"] = probes.measure_error(name, form, CPU, torch.float32, sizes)
+    return errors
+
+
+def interpret_checkpoint(folder):
+    """An FP8 checkpoint's logits, with its layers and experts on the Triton kernels."""
+    scaled.quantize = experts.quantize = fp8.quantize
+    cpu.forms = lambda: {name: form for name, form in cuda.forms(True).items() if "fp8" in name}
+    backends.measure_error = lambda *_: 0.0
+    return cores.logits(cores.load(folder), list(range(10, 40)), list(range(1, 31))).tolist()
 
 
 def quantize_error():
@@ -105,11 +126,37 @@ def interpret_golden(family, name):
     return {"kernels": core.card.kernels, "canvases": outcome.canvases}
 
 
+def interpret_controls():
+    """Whether jobs under every control get the same tokens through the kernels over logits."""
+    plain, params = kinds.setup("block")
+    kinds.core_of.cache_clear()
+    forms = cuda.forms(fp8=False)
+    cpu.forms = lambda: {name: forms[name] for name in ("summarise", "floor")}
+    backends.measure_error = lambda *_: 0.0
+    tuned, _ = kinds.setup("block")
+    jobs = gpu_cases.controlled_jobs(params | {"max_tokens": 9, "max_denoising_steps": 1})
+    return {"same": gpu_cases.agree(tuned, plain, jobs), "floor": tuned.card.kernels["floor"]}
+
+
 def compile_probes(capability):
     compiled = compile_instead_of_launching(int(capability))
     for operation, (_, form) in cuda.forms(fp8=capability == "90").items():
         for dtype in (torch.bfloat16,) if "fp8" in operation else (torch.bfloat16, torch.float32):
             list(probes.probe(operation, form, probes.Inputs(CPU, dtype)))
+    return _sizes(compiled)
+
+
+def compile_blocks(capability):
+    compiled = compile_instead_of_launching(int(capability))
+    sizes = probes.Sizes(hidden=2816, expert_widths=(704,), expert_rows=(3, 75, 300))
+    sizes = replace(sizes, block=(128, 128))
+    for operation in ("fp8_linear", "fp8_experts"):
+        form = cuda.forms(fp8=True)[operation][1]
+        list(probes.probe(operation, form, probes.Inputs(CPU, torch.bfloat16, sizes)))
+    return _sizes(compiled)
+
+
+def _sizes(compiled):
     return [(k.name, len(k.asm["cubin"]), k.metadata.shared) for k in compiled.values()]
 
 
@@ -129,21 +176,36 @@ class Recorder(TorchDispatchMode):
 def trace(capability):
     """Whole steps on fake tensors, which raise if anything needs a value to go on."""
     compiled = compile_instead_of_launching(int(capability))
-    report = {}
+    report, has_fp8 = {}, capability == "90"
+    loading.read_adapters = lambda entries, _: [Everywhere() for _ in entries]
     with FakeTensorMode(allow_non_fake_inputs=True):
-        for name, (config, source, quantized) in traced_models(capability == "90").items():
-            report[name] = {jobs: trace_step(config, source, quantized, jobs) for jobs in (2, 12)}
-    return {"steps": report, "shared": max(kernel.metadata.shared for kernel in compiled.values())}
+        for name, (source, options) in traced_models(has_fp8).items():
+            report[name] = {jobs: trace_step(source, options, has_fp8, jobs) for jobs in (2, 12)}
+    return {"steps": report, "kernels": _sizes(compiled)}
 
 
 def traced_models(has_fp8):
     llada, gemma = shapes.llada_8b(layers=1), shapes.diffusion_gemma(layers=2)
-    moe = Stored(golden.GOLDEN / "llada2")
-    return {
-        "llada-8b": (llada.config, llada, False),
-        "diffusion-gemma": (gemma.config, gemma, has_fp8),
-        "llada2": (moe.config, moe, False),
+    models = {
+        "llada-8b": (llada, {}),
+        "llada-8b with LoRA": (llada, {"lora": ["a=unread"]}),
+        "diffusion-gemma": (gemma, {"quantize": "fp8" if has_fp8 else "none"}),
+        "llada2": (Stored(golden.GOLDEN / "llada2"), {}),
     }
+    in_blocks = {"llada-8b in FP8 blocks": (shapes.llada_8b(layers=1).in_fp8_blocks(), {})}
+    return models | (in_blocks if has_fp8 else {})
+
+
+class Everywhere:
+    """An adapter on every layer that can take one."""
+
+    name, fingerprint, unused = "a", "", ()
+
+    def take(self, module, outputs, inputs):
+        return torch.empty(4, inputs), torch.empty(outputs, 4)
+
+    def check_copy(self, module, weight):
+        pass
 
 
 class Stored:
@@ -152,18 +214,20 @@ class Stored:
         self.shapes = Shards([folder / "model.safetensors"]).shapes
 
 
-def trace_step(config, source, quantized, jobs):
-    source.read = lambda name: torch.empty(source.shapes[name], device=GPU, dtype=torch.bfloat16)
-    forms = {operation: form for operation, (_, form) in cuda.forms(quantized).items()}
+def trace_step(source, options, has_fp8, jobs):
+    def read(name):
+        dtype = fp8.FP8 if f"{name}_scale_inv" in source.shapes else torch.bfloat16
+        return torch.empty(source.shapes[name], device=GPU, dtype=dtype)
+
+    source.read, config = read, source.config
+    forms = {operation: form for operation, (_, form) in cuda.forms(has_fp8).items()}
     backend = Backend(GPU, torch.bfloat16, Kernels(**forms))
     backend.checks |= {operation: Check(operation, "tuned") for operation in forms}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         mask = None if "text_config" in config else 100
-        options = EngineOptions(
-            model=folder, mask_token_id=mask, quantize="fp8" if quantized else "none"
-        )
-        model, card = load_model(options, backend, source)
+        options = EngineOptions(model=folder, mask_token_id=mask, **options)
+        model, card = loading.load_model(options, backend, source)
     model.allocate(4096)
     if model.conditioning:
         model.conditioning.allocate(2 * jobs * 256)
@@ -172,7 +236,8 @@ def trace_step(config, source, quantized, jobs):
     )
     core = Core(card, Scheduler(PagePool(255), 2 * jobs, 8192), Runner(model, decider, GPU))
     for job in range(jobs):
-        core.add(cores.request(core, job, [job] * 9, max_tokens=32, **EVERY_RULE[job % 2]))
+        rules = EVERY_RULE[job % 2] | {"adapter_id": "a" if options.lora and job % 2 else None}
+        core.add(cores.request(core, job, [job] * 9, max_tokens=32, **rules))
     if not model.conditioning:  # whose 256 rows a job would fill more than one slab of controls
         for job in range(jobs, 2 * jobs):
             core.add(cores.request(core, job, [job] * 9, max_tokens=32, **EVERY_CONTROL))
