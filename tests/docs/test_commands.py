@@ -17,8 +17,9 @@ import yaml
 
 from denoised.cli.app import build_app
 from denoised.cli.flags import with_flags
-from denoised.worker.models import families, networks
+from denoised.worker.models import families
 from denoised.worker.models.config import Config
+from denoised.worker.models.networks import llama
 from tests.docs import plan
 from tests.docs.manual import BLOCKS, COMMANDS, ROOT, TEXT, Block, inline_code
 from tests.engine.folders import config_of
@@ -126,5 +127,5 @@ def test_the_pieces_of_a_new_family_fit_their_modules():
     entry, function = (b.code for b in BLOCKS if (b.page, b.language) == (plan.PIECES, "python"))
     family = eval(f"{{{entry}}}", dict(vars(families)))["example"]
     assert family.defaults_for("example")["block_size"] == 16
-    exec(function, names := dict(vars(networks)))
+    exec(function, names := dict(vars(llama)))
     assert names["example"](Config(config_of("sdar"))).qk_norm
