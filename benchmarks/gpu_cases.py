@@ -15,7 +15,7 @@ from tests.cuda import checkpoints
 from tests.engine import kinds
 from tests.support import cores, golden
 
-FP8_TOLERANCE = 0.12  # rounding the inputs gives 0.06, and a wrong block's scale about 1
+FP8_TOLERANCE = 0.12  # rounding the inputs gives 0.07, and one matrix's wrong scales 0.4
 _GRAMMAR = LLMatcher.grammar_from_regex("[a-f]{3}-[0-9]{30}")
 CONTROLS = (
     {},

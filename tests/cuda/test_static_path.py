@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from unittest.mock import create_autospec
 
 import pytest
 import torch
@@ -86,6 +87,23 @@ def test_a_graph_that_replays_stale_results_is_dropped_with_a_warning():
         assert "off by" in with_replays(core, Stale).failure
     assert [(log["log_level"], log["operation"]) for log in logs] == [("warning", "step")]
     assert cores.run_one(core, case.prompt, **case.params).tokens == case.tokens
+
+
+def test_a_runners_graphs_share_one_pool_and_one_stream_on_its_own_device(monkeypatch):
+    """The mocks hold the calls to torch's signatures."""
+    for name in ("graph", "graph_pool_handle", "Stream", "CUDAGraph", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name)))
+    runner = GraphRunner(None, None, torch.device("cpu"))
+    replays = [runner.record(lambda n=n: n) for n in range(2)]
+    assert [replay() for replay in replays] == [0, 1]
+    torch.cuda.Stream.assert_called_once_with(runner.device)
+    torch.cuda.graph_pool_handle.assert_called_once()
+    torch.cuda.graph.assert_called_with(
+        torch.cuda.CUDAGraph.return_value,
+        pool=torch.cuda.graph_pool_handle.return_value,
+        stream=torch.cuda.Stream.return_value,
+        capture_error_mode="thread_local",
+    )
 
 
 def test_the_graphs_for_adapters_are_checked_too(tmp_path):
