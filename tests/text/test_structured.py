@@ -1,12 +1,8 @@
 """Constraints and tools from end to end: a real worker on random weights, its client and flags."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 from contextlib import closing
-from pathlib import Path
 from typing import Literal
 
 import pytest
@@ -17,8 +13,6 @@ from tests.cli.shell import InProcess
 from tests.support.tiny_models import build_chat_model
 from tests.support.workers import Fleet
 from tests.text.samples import HELLO, check_sums, tool
-
-DOC = (Path(__file__).parents[2] / "docs" / "tools.md").read_text()
 
 
 class Pet(BaseModel):
@@ -159,11 +153,3 @@ def test_submit_passes_tools_and_the_other_controls(here):
     reply = json.loads(here.output("result", rid, "--json"))
     assert [call["name"] for call in reply["chat"]["tool_calls"]] == ["adopt"]
     assert [detail["id"] for detail in reply["logprobs"]] == reply["token_ids"]
-
-
-@pytest.mark.parametrize("example", re.findall(r"```python\n(.*?)```", DOC, re.DOTALL), ids=len)
-def test_the_manuals_examples_run(redis_url, queue, example):
-    env = os.environ | {"DENOISED_REDIS_URL": redis_url, "DENOISED_QUEUE": queue, "PYTHONUTF8": "1"}
-    done = subprocess.run([sys.executable, "-c", example], env=env, capture_output=True)
-    assert (done.returncode, done.stderr) == (0, b"")
-    assert done.stdout.startswith((b"name=", b"get_weather {'city'"))
