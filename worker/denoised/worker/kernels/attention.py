@@ -1,11 +1,29 @@
 """Plain attention: norms, rotation, the write to the pages, then one call a segment."""
 
+from abc import ABC, abstractmethod
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from denoised.worker.kernels.batch import PAGE, Batch, Heads, Segment
 from denoised.worker.kernels.plain import norm
+
+
+class OwnPages(ABC):
+    """A form of attention that lays out each page in its own way."""
+
+    @abstractmethod
+    def pool(self, slots: int, heads: Heads, device: torch.device) -> Tensor: ...
+
+
+def pool(
+    form: object, slots: int, heads: Heads, device: torch.device, dtype: torch.dtype
+) -> Tensor:
+    """Room for one layer's keys and values, as this form of `attend` reads them."""
+    if isinstance(form, OwnPages):
+        return form.pool(slots, heads, device)
+    return torch.empty(slots, 2, heads.keys, heads.size, device=device, dtype=dtype)
 
 
 def attend(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:

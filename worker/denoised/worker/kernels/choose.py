@@ -63,7 +63,8 @@ def use_int8(backend: Backend) -> None:
             if failure
             else "--quantize int8 needs --device cpu, on x86 with AVX2."
         )
-    for operation in ("linear", "tied_linear", "experts"):
+    optional = ["attend"] if backend.tuned("int8_attend") else []
+    for operation in ("linear", "tied_linear", "experts", *optional):
         rounded = f"int8_{operation.removeprefix('tied_')}"
         kernels = replace(kernels, **{operation: getattr(kernels, rounded)})
         checks[operation] = replace(checks[rounded], form=f"int8, {checks[rounded].form}")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from denoised.worker.kernels import fp8, plain
+from denoised.worker.kernels import attention, fp8, plain
 from denoised.worker.kernels.batch import PAGE, Batch, Heads, Segment, tiles_of
 from denoised.worker.kernels.scores import Scores
 from denoised.worker.kernels.set import Kernels
@@ -125,6 +125,23 @@ def _gate(form: Any, inputs: Inputs) -> Iterator[Tensor]:
 
 
 def _attend(form: Any, inputs: Inputs) -> Iterator[Tensor]:
+    for heads, batch in _attention_cases(inputs):
+        qkv = _projections(inputs, heads, batch)
+        cache = inputs.normal(len(batch.pages) * PAGE, 2, heads.keys, heads.size)
+        yield form(qkv, heads, cache, batch)
+        yield cache
+
+
+def _int8_attend(form: Any, inputs: Inputs) -> Iterator[Tensor]:
+    """Its pages cannot be compared, so a first pass fills them for the second."""
+    for heads, batch in _attention_cases(inputs):
+        slots = len(batch.pages) * PAGE
+        cache = attention.pool(form, slots, heads, inputs.device, inputs.dtype)
+        for each in (whole_batch(inputs, slots), batch):
+            yield form(_projections(inputs, heads, each), heads, cache, each)
+
+
+def _attention_cases(inputs: Inputs) -> Iterator[tuple[Heads, Batch]]:
     for sizes, prompt in product(inputs.sizes.heads, inputs.sizes.prompts):
         queries, keys, size = sizes.queries, sizes.keys, sizes.size
         query_norm, key_norm = inputs.normal(2, size) if sizes.normed else (None, None)
@@ -134,11 +151,18 @@ def _attend(form: Any, inputs: Inputs) -> Iterator[Tensor]:
             value_norm=sizes.slides or sizes.values_from_keys,
             values_from_keys=sizes.values_from_keys,
         )
-        batch = _mixed_batch(inputs, prompt)
-        qkv = inputs.normal(len(batch.ends), (queries + keys * (2 - sizes.values_from_keys)) * size)
-        cache = inputs.normal(len(batch.pages) * PAGE, 2, keys, size)
-        yield form(qkv, heads, cache, batch)
-        yield cache
+        yield heads, _mixed_batch(inputs, prompt)
+
+
+def _projections(inputs: Inputs, heads: Heads, batch: Batch) -> Tensor:
+    count = heads.queries + heads.keys * (2 - heads.values_from_keys)
+    return inputs.normal(len(batch.ends), count * heads.size)
+
+
+def whole_batch(inputs: Inputs, rows: int) -> Batch:
+    """One sequence whose rows all see each other."""
+    segment = Segment(slice(0, rows), rows, 0, "full", whole=True)
+    return _batch(inputs, [segment], [range(rows)], [rows] * rows, list(range(-(-rows // PAGE))))
 
 
 def _mixed_batch(inputs: Inputs, prompt: int) -> Batch:
@@ -149,15 +173,21 @@ def _mixed_batch(inputs: Inputs, prompt: int) -> Batch:
         Segment(slice(17, 17 + prompt), prompt, 8, "causal", whole=True),
     ]
     count = 8 - (-prompt // PAGE)
-    pages = random.Random(0).sample(range(count), count)
-    spans = [(0, range(77, 78)), (5, range(24, 40)), (8, range(prompt))]
-    slots = [pages[first + at // PAGE] * PAGE + at % PAGE for first, span in spans for at in span]
-    positions = inputs.of([at for _, span in spans for at in span])
+    spans = [range(77, 78), range(24, 40), range(prompt)]
+    ends = [78, *[32] * 8, *[40] * 8, *range(1, prompt + 1)]
+    return _batch(inputs, segments, spans, ends, random.Random(0).sample(range(count), count))
+
+
+def _batch(
+    inputs: Inputs, segments: list[Segment], spans: list[range], ends: list[int], pages: list[int]
+) -> Batch:
+    fed = [(s.first_page, at) for s, span in zip(segments, spans, strict=True) for at in span]
+    positions = inputs.of([at for _, at in fed])
     return Batch(
         tokens=positions * 0,
         positions=positions,
-        slots=inputs.of(slots),
-        ends=inputs.of([78, *[32] * 8, *[40] * 8, *range(1, prompt + 1)]),
+        slots=inputs.of([pages[first + at // PAGE] * PAGE + at % PAGE for first, at in fed]),
+        ends=inputs.of(ends),
         anchors=positions,
         roles=positions * 0,
         memories=positions * 0,
@@ -209,6 +239,7 @@ _PROBES: dict[str, Callable[[Any, Inputs], Iterator[Tensor]]] = {
     "add_norm": _add_norm,
     "gate": _gate,
     "attend": _attend,
+    "int8_attend": _int8_attend,
     "summarise": _summarise,
     "probabilities": _probabilities,
     "floor": _floor,

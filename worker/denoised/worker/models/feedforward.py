@@ -20,6 +20,7 @@ class Mlp:
         self._down = load_linear(weights, {f"{name}.down_proj": hidden}, width)
         self._gate = weights.kernels.gate
         self._activation: Activation = activation
+        self.linears = self._gate_up.linear, self._down.linear
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         if adapters is None and isinstance(first := self._gate_up.linear, GatingLinear):

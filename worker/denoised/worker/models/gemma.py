@@ -17,7 +17,7 @@ class GemmaLayer:
     def __init__(self, weights: Weights, index: int, frequencies: Tensor) -> None:
         name, shape = f"model.layers.{index}", weights.network.layers[index]
         self._attention_norm = Norm(weights, f"{name}.input_layernorm")
-        self._attention = Attention(weights, f"{name}.self_attn", shape, frequencies)
+        self.attention = Attention(weights, f"{name}.self_attn", shape, frequencies)
         self._attended_norm = Norm(weights, f"{name}.post_attention_layernorm")
         self._mlp_norm = Norm(weights, f"{name}.pre_feedforward_layernorm")
         self._mlp = Mlp(weights, f"{name}.mlp", shape.width, "gelu")
@@ -32,7 +32,7 @@ class GemmaLayer:
         self, x: Tensor, delta: Tensor | None, cache: Tensor, batch: Batch, rows: Tensor | slice
     ) -> tuple[Tensor, Tensor | None]:
         x, normed = self._attention_norm.of_sum(x, delta)
-        attended = self._attended_norm(self._attention(normed, cache, batch, rows))
+        attended = self._attended_norm(self.attention(normed, cache, batch, rows))
         x, normed = self._mlp_norm.of_sum(x[rows], attended)
         dense, routed = self._mlp(normed, batch.adapters_at(rows)), self._experts(x)
         roles = batch.roles[rows]

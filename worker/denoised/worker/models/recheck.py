@@ -1,15 +1,21 @@
-"""Checking the GPU kernels again at a model's own sizes, for which they compile differently."""
+"""The start-up checks that need a model: its own sizes on a GPU, and its fused layers on a CPU."""
 
-from denoised.worker.kernels.backend import Backend
-from denoised.worker.kernels.batch import FEW_QUERIES
-from denoised.worker.kernels.probes import HeadSizes, Sizes
+import torch
+from torch import Tensor
+
+from denoised.worker.kernels.backend import Backend, compare
+from denoised.worker.kernels.batch import FEW_QUERIES, PAGE
+from denoised.worker.kernels.probes import HeadSizes, Inputs, Sizes, relative_error, whole_batch
 from denoised.worker.models.architecture import Architecture
+from denoised.worker.models.layer import ALL_ROWS, Layer
 from denoised.worker.models.quantization import Quantization
+from denoised.worker.models.weights import Weights
 
 DEVICE = "cuda"  # the CPU's kernels are the same code at any size
 
 
 def recheck_kernels(backend: Backend, network: Architecture, quantization: Quantization) -> None:
+    """GPU kernels compile differently for each size."""
     if backend.device.type != DEVICE:
         return
     heads = dict.fromkeys(
@@ -36,3 +42,25 @@ def recheck_kernels(backend: Backend, network: Architecture, quantization: Quant
         backend.recheck("experts", sizes)
         if quantization.asked or quantization.stored:
             backend.recheck("fp8_experts", sizes)
+
+
+@torch.inference_mode()
+def check_fused(layers: list[Layer], weights: Weights) -> None:
+    """One fused layer of each kind must give what its parts give, or none is used."""
+
+    def output(layer: Layer, rows: slice) -> Tensor:
+        inputs = Inputs(weights.device, weights.dtype)
+        x, delta = inputs.normal(2, PAGE, weights.network.hidden_size)
+        cache = layer.attention.pool(PAGE, weights.device)
+        x, added = layer(x, delta, cache, whole_batch(inputs, PAGE), rows)
+        assert added is not None
+        return torch.stack([x, added])
+
+    def measure() -> float:
+        errors = [relative_error(output(s, ALL_ROWS), output(s, slice(PAGE))) for s in samples]
+        return float(torch.stack(errors).max())
+
+    samples = {layer.fused.has_mlp: layer for layer in layers if layer.fused}.values()
+    if samples and compare("layer", "the fused form", measure, weights.dtype).failure:
+        for layer in layers:
+            layer.fused = None

@@ -6,16 +6,15 @@ from torch import Tensor
 from denoised.worker.kernels.batch import Batch
 from denoised.worker.kernels.plain import Linear
 from denoised.worker.models.gemma import GemmaLayer, SelfConditioning
-from denoised.worker.models.layer import Layer, Norm
+from denoised.worker.models.layer import ALL_ROWS, Layer, Norm
 from denoised.worker.models.lora import LowRank, Projection
+from denoised.worker.models.recheck import check_fused
 from denoised.worker.models.weights import LARGEST_COPY, Weights
-
-_ALL = slice(None)
 
 
 class Transformer:
     def __init__(self, weights: Weights) -> None:
-        network = self._network = weights.network
+        network = weights.network
         self._device, self._dtype = weights.device, weights.dtype
         self.vocab_size, self.context_length = network.vocab_size, network.context_length
         self.logit_cap = network.logit_cap
@@ -34,27 +33,26 @@ class Transformer:
         self._norm = Norm(weights, "model.norm")
         self._caches: list[Tensor] = []
         weights.check_all_used()
+        check_fused([layer for layer in self._layers if isinstance(layer, Layer)], weights)
 
     @property
     def slot_bytes(self) -> int:
         """What one position's keys and values take, over all layers."""
-        values = sum(2 * shape.key_heads * shape.head_size for shape in self._network.layers)
-        return values * self._dtype.itemsize
+        return sum(layer.attention.pool(1, torch.device("meta")).nbytes for layer in self._layers)
 
     def allocate(self, slots: int) -> None:
         self._caches = []  # an old pool goes before the new one comes
-        self._caches = [
-            torch.empty(slots, 2, s.key_heads, s.head_size, device=self._device, dtype=self._dtype)
-            for s in self._network.layers
-        ]
+        self._caches = [layer.attention.pool(slots, self._device) for layer in self._layers]
 
-    def hidden(self, batch: Batch, rows: Tensor | slice = _ALL) -> Tensor:
+    def hidden(self, batch: Batch, rows: Tensor | slice = ALL_ROWS) -> Tensor:
         """The head's input at `rows`. The last layer spares the other rows all it can."""
         x, delta = self._embedding[batch.tokens].to(self._dtype), None
         if self.conditioning is not None:
             x = self.conditioning(x, batch)
         for layer, cache in zip(self._layers, self._caches, strict=True):
-            x, delta = layer(x, delta, cache, batch, rows if layer is self._layers[-1] else _ALL)
+            x, delta = layer(
+                x, delta, cache, batch, rows if layer is self._layers[-1] else ALL_ROWS
+            )
         return self._norm.of_sum(x, delta)[1]
 
     def logits(self, batch: Batch, rows: Tensor) -> Tensor:

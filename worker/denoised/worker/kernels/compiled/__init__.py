@@ -3,14 +3,14 @@
 from functools import partial
 from typing import Any
 
-from denoised.worker.kernels.compiled import build, matmul, passes
+from denoised.worker.kernels.compiled import attention, build, matmul, passes
 from denoised.worker.kernels.instructions import Instructions
 
 
 def forms(instructions: Instructions) -> dict[str, tuple[str, Any]]:
     """Raises `build.Unavailable`."""
     library = build.load(instructions)
-    bound = {
+    bound: dict[str, Any] = {
         "linear": partial(matmul.Linear, library, False),
         "experts": partial(matmul.experts, library, False),
         "int8_linear": partial(matmul.Linear, library, True),
@@ -18,8 +18,10 @@ def forms(instructions: Instructions) -> dict[str, tuple[str, Any]]:
         "norm": partial(passes.norm, library),
         "add_norm": partial(passes.add_norm, library),
         "gate": partial(passes.gate, library),
-        "attend": partial(passes.attend, library),
+        "attend": attention.Attention(library),
         "summarise": partial(passes.summarise, library),
         "floor": partial(passes.floor, library),
     }
+    if instructions == Instructions(lanes=16, vnni=True):
+        bound["int8_attend"] = attention.RoundedAttention(library)
     return {operation: (f"c-{instructions.name}", form) for operation, form in bound.items()}

@@ -30,7 +30,8 @@ _SIGNATURES = {
     "gate": "lllplp",
     "linear": "lplplp",
     "experts": "lppllllpppp",
-    "attend": "plppl",
+    "attend": "ppppp",
+    "layer": "ppppp",
     "summarise": "lllppplppp",
     "floors": "lllpplpppp",
 }

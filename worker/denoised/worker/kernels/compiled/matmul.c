@@ -161,21 +161,28 @@ static void multiply_share(const Product *p) {
   }
 }
 
+// Given enough rows, each thread has its own, which then stay in its cache from layer to layer.
+static long split_rows(Band *bands, long rows, long threads) {
+  return add_bands(bands, 0, 0, rows, rows >= 96 * threads ? threads : 1);
+}
+
+// Every thread of a team calls this.
+static void place_and_multiply(const void *x, long rows, const Product *p) {
+#pragma omp for
+  for (long row = 0; row < rows; row++)
+    place_row(p->matrix, element(x, row * p->matrix->inputs, p->half), p->half, p->inputs, &row, 1);
+  multiply_share(p);
+}
+
 int linear(long threads, long half, const Matrix *m, long rows, const void *x, long activation,
            void *out) {
   const long slots = padded(rows, TILE_ROWS), bytes = inputs_bytes(m, slots);
   Workspace *space = borrow(bytes + slots / TILE_ROWS * sizeof(Band));
   if (!space) return OUT_OF_MEMORY;
   Band *bands = (Band *)(space->bytes + bytes);
-  // Given enough rows, each thread has its own, which then stay in its cache from layer to layer.
-  long count = add_bands(bands, 0, 0, rows, rows >= 96 * threads ? threads : 1);
+  const long count = split_rows(bands, rows, threads);
   Product product = {m, inputs_at(space->bytes, m, slots), activation, out, half, bands, count};
 #pragma omp parallel num_threads(threads)
-  {
-#pragma omp for
-    for (long row = 0; row < rows; row++)
-      place_row(m, element(x, row * m->inputs, half), half, product.inputs, (long[]){row}, 1);
-    multiply_share(&product);
-  }
+  place_and_multiply(x, rows, &product);
   return give_back(space);
 }

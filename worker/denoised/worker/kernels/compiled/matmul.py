@@ -96,14 +96,16 @@ def _pad(x: Tensor, dimension: int, multiple: int) -> Tensor:
 
 class Linear(GatingLinear):
     def __init__(self, library: Library, rounds: bool, weight: Tensor, bias: Tensor | None) -> None:
-        self._library, self._lanes = library, library.instructions.lanes
-        self._weight = _Packed(self._lanes, weight, rounds, bias)
+        self._library, lanes = library, library.instructions.lanes
+        self._weight = _Packed(lanes, weight, rounds, bias)
+        self.address = self._weight.address
+        self.gates_in_place = not len(weight) % _panel(lanes)  # or padding moves the second half
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._multiply(x, 0, self._weight.outputs)
 
     def gated(self, x: Tensor, activation: Activation) -> Tensor:
-        if self._weight.outputs % _panel(self._lanes):  # padding has moved the second half
+        if not self.gates_in_place:
             return passes.gate(self._library, self(x), activation)
         return self._multiply(x, ACTIVATIONS[activation], self._weight.outputs // 2)
 

@@ -1,31 +1,15 @@
 """The compiled operations that hold no weights. C reads raw memory, so each input is made dense."""
 
-import ctypes
-
 import torch
 from torch import Tensor
 
 from denoised.worker.kernels import scores as plain_scores
-from denoised.worker.kernels.attention import rotation
-from denoised.worker.kernels.batch import Batch, Heads
 from denoised.worker.kernels.compiled.build import Library
 from denoised.worker.kernels.plain import Activation
 from denoised.worker.kernels.scores import CHUNK, Scores
 
 ACTIVATIONS = {"silu": 1, "gelu": 2}
 HALF = {torch.float32: 0, torch.bfloat16: 1}
-
-
-class _Attention(ctypes.Structure):
-    """See attention.c."""
-
-    _fields_ = (
-        *((name, ctypes.c_long) for name in ("half", "queries", "keys", "size", "pairs")),
-        *((name, ctypes.c_long) for name in ("window", "value_norm", "values_from_keys")),
-        *((name, ctypes.c_float) for name in ("scale", "eps")),
-        *((name, ctypes.c_void_p) for name in ("query_norm", "key_norm", "cosines", "sines")),
-        *((name, ctypes.c_void_p) for name in ("ends", "anchors", "pages", "qkv", "cache", "out")),
-    )
 
 
 def address(x: Tensor | None) -> int | None:
@@ -63,28 +47,6 @@ def gate(library: Library, gate_up: Tensor, activation: Activation) -> Tensor:
     out = gate_up.new_empty((*gate_up.shape[:-1], size))
     arguments = address(gate_up), ACTIVATIONS[activation], address(out)
     library.call("gate", HALF[out.dtype], out.numel() // size, size, *arguments)
-    return out
-
-
-def attend(library: Library, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
-    assert cache.dtype == qkv.dtype
-    qkv, rows = qkv.contiguous(), qkv.shape[0]
-    if (segments := batch.shared.get("segments")) is None:
-        spans = [(s.rows.start, s.rows.stop - s.rows.start, s.first_page) for s in batch.segments]
-        segments = batch.shared["segments"] = torch.tensor(spans)
-    slots, pages = (batch.slots, batch.pages) if batch.store else (None, None)
-    held = cache if batch.store else qkv.new_empty(rows, 2, heads.keys, heads.size)
-    out = qkv.new_empty(rows, heads.queries * heads.size)
-    turns = rotation(heads, batch, torch.float32)
-    attention = _Attention(
-        *(HALF[qkv.dtype], heads.queries, heads.keys, heads.size, turns.shape[-1]),
-        *(heads.window or 0, heads.value_norm, heads.values_from_keys, heads.scale, heads.eps),
-        *(address(heads.query_norm), address(heads.key_norm)),
-        *(turns.data_ptr(), turns.data_ptr() + turns.nbytes // 2),
-        *map(address, (batch.ends, batch.anchors, pages, qkv, held, out)),
-    )
-    arguments = rows, address(slots), address(segments), len(batch.segments)
-    library.call("attend", ctypes.addressof(attention), *arguments)
     return out
 
 

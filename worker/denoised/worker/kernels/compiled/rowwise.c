@@ -22,6 +22,11 @@ INLINE void normalise(const void *x, int half_x, const void *weight, int half_we
   }
 }
 
+INLINE void add_rows(const void *a, const void *b, long size, int half, void *sum) {
+  for (long i = 0; i < size; i += LANES)
+    store(sum, i, size, half, load(a, i, size, half) + load(b, i, size, half));
+}
+
 // The norm of x or, given a delta, of their sum.
 int norm(long threads, long half, long rows, long size, const void *x, const void *delta,
          const void *weight, double eps, void *sum, void *out) {
@@ -29,9 +34,8 @@ int norm(long threads, long half, long rows, long size, const void *x, const voi
   for (long row = 0; row < rows; row++) {
     const void *input = element(x, row * size, half);
     if (delta) {
-      void *added = element(delta, row * size, half), *total = element(sum, row * size, half);
-      for (long i = 0; i < size; i += LANES)
-        store(total, i, size, half, load(input, i, size, half) + load(added, i, size, half));
+      void *total = element(sum, row * size, half);
+      add_rows(input, element(delta, row * size, half), size, half, total);
       input = total;
     }
     normalise(input, half, weight, half, size, eps, element(out, row * size, half), half);
