@@ -15,6 +15,7 @@ def forms(instructions: Instructions) -> dict[str, tuple[str, Any]]:
         "experts": partial(matmul.experts, library, False),
         "int8_linear": partial(matmul.Linear, library, True),
         "int8_experts": partial(matmul.experts, library, True),
+        "route": partial(passes.route, library),
         "norm": partial(passes.norm, library),
         "add_norm": partial(passes.add_norm, library),
         "gate": partial(passes.gate, library),

@@ -42,6 +42,8 @@ APART void attend_stack(const Attention *a, Segment s, long head, long first, lo
     for (int lane = 0; lane < least(LANES, count - v * LANES); lane++) {
       const long query_head = head * group + member;
       add_to_view(&view, a, row, v, lane);
+      for (long i = 0; i < size; i += LINE / 4)  // another core may have written them
+        __builtin_prefetch(element(projected(a, row + 8, query_head), i, half));
       turn(a, row, query_head, h->query_norm, turned[lane]);
       places[v * LANES + lane] = element(a->out, (row * h->queries + query_head) * size, half);
       if (++member == group) member = 0, row++;

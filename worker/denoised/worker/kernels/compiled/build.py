@@ -29,6 +29,7 @@ _SIGNATURES = {
     "norm": "lllpppdpp",
     "gate": "lllplp",
     "linear": "lplplp",
+    "route": "llllppp",
     "experts": "lppllllpppp",
     "attend": "ppppp",
     "layer": "ppppp",

@@ -36,15 +36,22 @@ static Inputs inputs_at(char *bytes, const Matrix *m, long slots) {
   return (Inputs){(int32_t *)bytes, (Rounding *)(bytes + slots * m->words * 4)};
 }
 
-INLINE void store_bytes(uint8_t *to, Ints v) {
-#if LANES == 16
-  _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8((Register)v));
-#else
-  __m128i low = _mm256_castsi256_si128((Register)v);
-  __m128i high = _mm256_extracti128_si256((Register)v, 1);
-  __m128i shorts = _mm_packus_epi32(low, high);
-  _mm_storel_epi64((void *)to, _mm_packus_epi16(shorts, shorts));
-#endif
+INLINE int32_t *row_of(Inputs inputs, long words, long slot) {
+  return inputs.tiles + (slot - slot % TILE_ROWS) * words + slot % TILE_ROWS * CHUNK_WORDS;
+}
+
+// A row's chunks lie a tile's height apart.
+INLINE Ints *word_of(int32_t *row, unsigned long word) {
+  return (Ints *)(row + word / CHUNK_WORDS * CHUNK_WORDS * TILE_ROWS + word % CHUNK_WORDS);
+}
+
+// Four vectors of small integers as one of bytes, each raised by `levels`.
+INLINE Ints to_bytes(const Ints v[4], int levels) {
+  Register low = SIMD(packs_epi32)((Register)v[0], (Register)v[1]);
+  Register high = SIMD(packs_epi32)((Register)v[2], (Register)v[3]);
+  Ints words = (Ints)SIMD(add_epi8)(SIMD(packs_epi16)(low, high), SIMD(set1_epi8)(levels));
+  // Packing interleaves the vectors, four lanes at a time.
+  return __builtin_shuffle(words, LANE % (LANES / 4) * 4 + LANE / (LANES / 4));
 }
 
 // The Hadamard transform of each vector's lanes.
@@ -54,55 +61,61 @@ INLINE Floats mix_lanes(Floats v) {
   return v;
 }
 
-INLINE void mix_vectors(Floats *v, long count, long step) {
-  for (long first = 0; first < count; first += 2 * step)
-    for (long i = first; i < first + step; i++) {
-      Floats a = v[i], b = v[i + step];
-      v[i] = a + b, v[i + step] = a - b;
+// Balances and rotates a row, `block` vectors at a time. Returns its largest magnitude and its shift.
+INLINE Rounding turn_row(const int block, const Matrix *m, const void *x, int half, Floats *turned) {
+  const long count = 4 * m->words / LANES;
+  const Floats *mean = (const Floats *)m->mean, *balance = (const Floats *)m->balance;
+  Floats shifts[2] = {0}, peaks[2] = {splat(1e-30f)};
+  for (long first = 0; first < count; first += block) {
+    Floats v[block];
+    UNROLLED for (int i = 0; i < block; i++) {
+      Floats given = load_whole(element(x, (first + i) * LANES, half), half);
+      shifts[i % 2] += given * mean[first + i];
+      v[i] = mix_lanes(given * balance[first + i]);
     }
+    UNROLLED for (int step = 1; step < block; step *= 2)
+      UNROLLED for (int i = 0; i < block; i++) {
+        if (i & step) continue;
+        Floats a = v[i], b = v[i + step];
+        v[i] = a + b, v[i + step] = a - b;
+      }
+    UNROLLED for (int i = 0; i < block; i++)
+      peaks[i % 2] = larger_magnitude(peaks[i % 2], turned[first + i] = v[i]);
+  }
+  return (Rounding){largest_of(larger(peaks[0], peaks[1])), sum_of(shifts[0] + shifts[1])};
 }
 
 // A NaN anywhere in the row reaches every output through the shift.
-static Rounding round_row(const Matrix *m, const void *x, int half, uint8_t *bytes) {
-  const long count = 4 * m->words / LANES, inputs = m->inputs, block = m->block / LANES;
-  const int levels = m->levels;
+APART Rounding round_row(const Matrix *m, const void *x, int half, int32_t *tile_row) {
+  const long count = 4 * m->words / LANES;
   ALIGNED Floats turned[count];
-  Floats shifts[4] = {0}, peaks[4] = {0};
-  for (long first = 0; first < count; first += 4) {
-    Floats v[4];
-    UNROLLED for (int i = 0; i < 4; i++) {
-      Floats given = load(x, (first + i) * LANES, inputs, half);
-      shifts[i] += given * ((const Floats *)m->mean)[first + i];
-      v[i] = mix_lanes(given * ((const Floats *)m->balance)[first + i]);
-    }
-    Floats a = v[0] + v[1], b = v[0] - v[1], c = v[2] + v[3], d = v[2] - v[3], *to = turned + first;
-    to[0] = a + c, to[1] = b + d, to[2] = a - c, to[3] = b - d;
+  if (m->inputs < count * LANES) {  // the rotation reads whole blocks
+    for (long i = 0; i < count; i++) turned[i] = load(x, i * LANES, m->inputs, half);
+    x = turned, half = 0;
   }
-  for (long step = 4; step < block; step *= 2) mix_vectors(turned, count, step);
-  for (long first = 0; first < count; first += 4)
-    UNROLLED for (int i = 0; i < 4; i++)
-      peaks[i] = larger(peaks[i], (Floats)((Ints)turned[first + i] & INT32_MAX));
-  Floats peak = larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3]));
-  float scale = largest_of(larger(peak, splat(1e-30f))) / levels, inverse = 1 / scale;
-  for (long i = 0; i < count; i++)
-    store_bytes(bytes + i * LANES, (Ints)SIMD(cvtps_epi32)(turned[i] * inverse) + levels);
-  return (Rounding){scale, sum_of(shifts[0] + shifts[1] + shifts[2] + shifts[3])};
+  Rounding found = m->block == 64    ? turn_row(64 / LANES, m, x, half, turned)
+                   : m->block == 128 ? turn_row(128 / LANES, m, x, half, turned)
+                                     : turn_row(256 / LANES, m, x, half, turned);
+  const float inverse = m->levels / found.scale;
+  for (unsigned long i = 0, word = 0; i < count; i += 4, word += LANES) {
+    Ints v[4];
+    UNROLLED for (int n = 0; n < 4; n++) v[n] = nearest(turned[i + n] * inverse);
+    *word_of(tile_row, word) = to_bytes(v, m->levels);
+  }
+  return (Rounding){found.scale / m->levels, found.shift};
 }
 
-// Put one row in each of the given slots.
-static void place_row(const Matrix *m, const void *x, int half, Inputs to, const long *slots,
-                      long count) {
-  const long words = m->words;
-  ALIGNED uint8_t bytes[4 * words];
-  Rounding rounding = {1, 0};
-  long size = m->inputs;
-  if (m->kind == INT8) rounding = round_row(m, x, half, bytes), x = bytes, half = 0, size = words;
-  for (long n = 0; n < count; n++) {
-    long slot = slots[n], row = slot % TILE_ROWS;
-    int32_t *first = to.tiles + (slot - row) * words + row * CHUNK_WORDS;
-    to.roundings[slot] = rounding;
-    for (long word = 0; word < words; word += CHUNK_WORDS)
-      UNROLLED for (int i = 0; i < CHUNK_WORDS; i += LANES)
-        *(Floats *)(first + word * TILE_ROWS + i) = load(x, word + i, size, half);
-  }
+static void place_row(const Matrix *m, const void *x, int half, Inputs to, long slot) {
+  const long words = m->words, inputs = m->inputs;
+  int32_t *row = row_of(to, words, slot);
+  if (m->kind == INT8) to.roundings[slot] = round_row(m, x, half, row);
+  else
+    for (long word = 0; word < words; word += LANES)
+      *word_of(row, word) = (Ints)load(x, word, inputs, half);
+}
+
+static void copy_row(long words, Inputs from, long source, Inputs to, long slot) {
+  int32_t *given = row_of(from, words, source), *row = row_of(to, words, slot);
+  to.roundings[slot] = from.roundings[source];
+  for (long word = 0; word < words; word += LANES) *word_of(row, word) = *word_of(given, word);
 }

@@ -6,6 +6,7 @@
 #include "inputs.c"
 #include "tile.c"
 #include "matmul.c"
+#include "routing.c"
 #include "experts.c"
 #include "heads.c"
 #include "pages.c"

@@ -2,7 +2,6 @@
 
 enum {
   BAND_TILES = 264 / TILE_ROWS,  // rows that stay in the L2 cache while the weights go by
-  DEPTH = 9,                     // chunks of a panel that stay in the L1 cache
   GROUP = 4,                     // panels that share each load of a band
 };
 
@@ -11,7 +10,7 @@ typedef struct {
   long weight, slot, rows;
 } Band;
 
-typedef struct {
+typedef struct Product {
   const Matrix *matrix;
   Inputs inputs;
   int activation;  // if any, the weight's first half gates its second
@@ -19,6 +18,7 @@ typedef struct {
   int half;
   const Band *bands;
   long count;
+  const struct Product *next;  // if any, its first weights are fetched behind this one's last
 } Product;
 
 // Adds a multiple of `multiple` bands, and returns how many: at most one for each tile.
@@ -48,46 +48,59 @@ INLINE Panel panel_at(const Product *p, long weight, long n, long chunk) {
   return panel;
 }
 
-// Scale a tile's sums, add the bias, apply the gate, and write them out.
-APART void finish_tile(const Product *p, long weight, long panel, long slot, long rows,
-                       const Ints *sums) {
-  const Matrix *m = p->matrix;
-  const int rounded = m->kind == INT8, activation = p->activation, half = p->half;
-  const long size = activation ? m->outputs / 2 : m->outputs;
-  const Rounding *roundings = p->inputs.roundings + slot;
-  char *out = element(p->out, slot * size, half);
+// What the sums of one panel need on their way out.
+typedef struct {
   Floats bias[PANEL], scales[PANEL];
   Ints offsets[PANEL];
+  long column, size;  // where its outputs start in a row, and the row's length
+} Finish;
+
+INLINE void prepare_finish(const Product *p, long weight, long panel, Finish *f) {
+  const Matrix *m = p->matrix;
   UNROLLED for (int s = 0; s < PANEL; s++) {
     long strip = strip_of(p, weight, panel, s);
-    bias[s] = m->bias ? m->bias[strip] : splat(0);
-    scales[s] = rounded ? m->scales[strip] : splat(1);
-    offsets[s] = rounded ? m->offsets[strip] : (Ints){0};
+    f->bias[s] = m->bias ? m->bias[strip] : splat(0);
+    if (m->kind != INT8) continue;
+    f->scales[s] = m->scales[strip], f->offsets[s] = m->offsets[strip];
+    __builtin_prefetch(m->scales + strip + PANEL), __builtin_prefetch(m->offsets + strip + PANEL);
   }
+  f->column = panel * PANEL * LANES >> !!p->activation, f->size = m->outputs >> !!p->activation;
+}
+
+// Scale a tile's sums, add the bias, apply the gate, and write them out.
+INLINE void finish_fixed(const int rounded, const int activation, const int half, const long left,
+                         const Product *p, const Finish *f, long slot, long rows, const Ints *sums) {
+  const Rounding *roundings = p->inputs.roundings + slot;
+  const long size = f->size;
+  char *out = element(p->out, slot * size + f->column, half);
   for (long row = 0; row < rows; row++, sums += PANEL, out = element(out, size, half)) {
     Floats v[PANEL];
+    UNROLLED for (int s = 0; s < PANEL; s++)
+      v[s] = rounded ? to_floats(sums[s] - f->offsets[s]) * f->scales[s] * roundings[row].scale +
+                           (roundings[row].shift + f->bias[s])
+                     : (Floats)sums[s] + f->bias[s];
     UNROLLED for (int s = 0; s < PANEL; s++) {
-      Floats whole = __builtin_convertvector(sums[s] - offsets[s], Floats);
-      if (!rounded) v[s] = (Floats)sums[s] + bias[s];
-      else v[s] = whole * scales[s] * roundings[row].scale + (roundings[row].shift + bias[s]);
+      if (activation && s >= PANEL / 2) continue;
+      if (activation)
+        v[s] = (rounded ? roughly_gated : gated)(v[s], v[PANEL / 2 + s], activation);
+      store(out, s * LANES, left, half, v[s]);
+      const long next_panel = (s + (PANEL >> !!activation)) * LANES;
+      __builtin_prefetch(element(out, next_panel, half), 1, 2);
     }
-    if (activation)
-      UNROLLED for (int s = 0; s < PANEL / 2; s++)
-        store(out, (panel * PANEL / 2 + s) * LANES, size, half,
-              gated(v[s], v[PANEL / 2 + s], activation));
-    else
-      UNROLLED for (int s = 0; s < PANEL; s++)
-        store(out, (panel * PANEL + s) * LANES, size, half, v[s]);
   }
 }
 
-static void widen(Panel *panel, long words, Ints *wide) {
-  for (int s = 0; s < PANEL; s++, wide += words) {
-    const Ints *strip = panel->strips[s];
-    for (long word = 0; word < words; word += 2, strip++)
-      UNROLLED for (int i = 0; i < 2; i++) wide[word + i] = weights_at(strip, i, BFLOAT16);
-    panel->strips[s] = wide;
-  }
+// The usual cases get loops of their own.
+#define FINISH(ROUNDED, ACTIVATION, HALF)                                            \
+  if (whole && rounded == ROUNDED && p->activation == ACTIVATION && p->half == HALF) \
+    return finish_fixed(ROUNDED, ACTIVATION, HALF, PANEL * LANES, p, f, slot, rows, sums);
+#define FINISHES(ROUNDED, HALF) FINISH(ROUNDED, NO_GATE, HALF) FINISH(ROUNDED, SILU, HALF)
+
+APART void finish_tile(const Product *p, const Finish *f, long slot, long rows, const Ints *sums) {
+  const long left = f->size - f->column;
+  const int rounded = p->matrix->kind == INT8, whole = left >= PANEL * LANES >> !!p->activation;
+  FINISHES(1, 0) FINISHES(1, 1) FINISHES(0, 0)
+  finish_fixed(rounded, p->activation, p->half, left, p, f, slot, rows, sums);
 }
 
 // One band times at most GROUP panels. `after` is where this thread will go on.
@@ -97,7 +110,8 @@ APART void multiply_group(const Product *p, Band band, long first, long stop, Pa
   Ints wide[PANEL * DEPTH * CHUNK_WORDS];
   const Matrix *m = p->matrix;
   const long tiles = pieces(band.rows, TILE_ROWS), chunks = m->words / CHUNK_WORDS;
-  const long depth = pieces(chunks, pieces(chunks, DEPTH));
+  // In int8, a panel is read from the L2 cache sooner than its partial sums are set aside.
+  const long depth = pieces(chunks, pieces(chunks, m->kind == INT8 && tiles > 6 ? 16 : DEPTH));
   const long lines = m->kind == BFLOAT16 ? LANES / 2 : LANES, pace = pieces(lines, tiles);
   const int widens = m->kind == BFLOAT16 && tiles > 3;  // once, and not again in every tile
   for (long chunk = 0; chunk < chunks; chunk += depth) {
@@ -107,24 +121,28 @@ APART void multiply_group(const Product *p, Band band, long first, long stop, Pa
       Ahead ahead = {after, 0, 0};
       if (n + 1 < stop) ahead.panel = panel_at(p, band.weight, n + 1, chunk);
       else if (!last) ahead.panel = panel_at(p, band.weight, first, chunk + count);
-      if (widens) widen(&panel, count * CHUNK_WORDS, wide);
+      Finish finish;
+      if (last) prepare_finish(p, band.weight, n, &finish);
       for (long tile = 0, row = 0; tile < tiles; tile++, row += TILE_ROWS) {
         const long slot = band.slot + row, rows = least(TILE_ROWS, band.rows - row);
         const int32_t *x = p->inputs.tiles + slot * m->words + chunk * TILE_ROWS * CHUNK_WORDS;
         Ints *kept = partial[n - first][tile];
         ahead.done += ahead.pace * count;
         ahead.pace = most(0, least(pace, lines - tile * pace));
-        multiply_tile(widens ? FLOAT32 : m->kind, rows, x, &panel, count, chunk ? kept : zeros,
-                      last ? sums : kept, &ahead);
-        if (last) finish_tile(p, band.weight, n, slot, rows, sums);
+        const int kind = !widens ? m->kind : tile ? FLOAT32 : WIDENING;
+        multiply_tile(kind, rows, x, &panel, count, chunk ? kept : zeros, last ? sums : kept,
+                      &ahead, wide);
+        if (kind == WIDENING)
+          UNROLLED for (int s = 0; s < PANEL; s++) panel.strips[s] = wide + s * DEPTH * CHUNK_WORDS;
+        if (last) finish_tile(p, &finish, slot, rows, sums);
       }
     }
   }
 }
 
 // A run of a band's tiles, numbered by panel and then by row. It may start and end inside a panel.
-static void multiply_run(const Product *p, Band band, long from, long to, long next_weight) {
-  const long panels = p->matrix->strips / PANEL, tiles = pieces(band.rows, TILE_ROWS);
+static void multiply_run(const Product *p, Band band, long from, long to, Panel next) {
+  const long tiles = pieces(band.rows, TILE_ROWS);
   while (from < to) {
     const long first = from / tiles, skipped = from % tiles * TILE_ROWS;
     const long whole = (to - from) / tiles;
@@ -136,42 +154,58 @@ static void multiply_run(const Product *p, Band band, long from, long to, long n
     } else {
       stop = first + pieces(whole, pieces(whole, GROUP));
     }
-    Panel after = panel_at(p, stop < panels ? band.weight : next_weight, stop % panels, 0);
-    multiply_group(p, part, first, stop, after);
     from = stop * tiles;
+    multiply_group(p, part, first, stop, from < to ? panel_at(p, band.weight, stop, 0) : next);
   }
 }
 
-// Reading a panel from memory takes about as long as multiplying a few more rows by it.
-INLINE long cost_of(Band band) { return band.rows + 8; }
+// A panel cannot be read from memory faster than this many rows are multiplied by it.
+INLINE long cost_of(const Product *p, Band band) {
+  return most(band.rows, p->matrix->kind == INT8 ? 30 : 15) + 6;
+}
 
-// Every thread of a team calls this. Each takes one stretch, so it knows what to fetch ahead.
-static void multiply_share(const Product *p) {
+// A member's part of a product, in units of cost from the start of its first band.
+typedef struct {
+  long band, from, to;
+} Stretch;
+
+static Stretch stretch_of(const Product *p, Team team) {
   const long panels = p->matrix->strips / PANEL;
-  const long me = omp_get_thread_num(), team = omp_get_num_threads();
   long total = 0;
-  for (long i = 0; i < p->count; i++) total += panels * cost_of(p->bands[i]);
-  long from = total * me / team, to = total * (me + 1) / team;
-  for (long i = 0; i < p->count && to > 0; i++) {
-    const Band band = p->bands[i], next = p->bands[least(i + 1, p->count - 1)];
-    const long cost = cost_of(band), tiles = pieces(band.rows, TILE_ROWS);
-    long stop = least(to, panels * cost) * tiles / cost;
-    multiply_run(p, band, most(from, 0) * tiles / cost, stop, next.weight);
-    from -= panels * cost, to -= panels * cost;
+  for (long i = 0; i < p->count; i++) total += panels * cost_of(p, p->bands[i]);
+  Stretch s = {0, total * team.me / team.size, total * (team.me + 1) / team.size};
+  for (long cost; s.from >= (cost = panels * cost_of(p, p->bands[s.band])); s.band++)
+    s.from -= cost, s.to -= cost;
+  return s;
+}
+
+static Panel first_panel(const Product *p, Team team) {
+  const Stretch s = stretch_of(p, team);
+  return panel_at(p, p->bands[s.band].weight, s.from / cost_of(p, p->bands[s.band]), 0);
+}
+
+// Each member takes one stretch, so it knows what to fetch ahead.
+static void multiply_share(const Product *p, Team team) {
+  if (!p->count) return;
+  const long panels = p->matrix->strips / PANEL;
+  for (Stretch s = stretch_of(p, team); s.to > 0; s.band++) {
+    const Band band = p->bands[s.band];
+    const long cost = cost_of(p, band), tiles = pieces(band.rows, TILE_ROWS), all = panels * cost;
+    const Panel next = s.to > all ? panel_at(p, p->bands[s.band + 1].weight, 0, 0)
+                                  : first_panel(p->next ? p->next : p, team);
+    multiply_run(p, band, s.from * tiles / cost, least(s.to, all) * tiles / cost, next);
+    s.from = 0, s.to -= all;
   }
 }
 
 // Given enough rows, each thread has its own, which then stay in its cache from layer to layer.
-static long split_rows(Band *bands, long rows, long threads) {
-  return add_bands(bands, 0, 0, rows, rows >= 96 * threads ? threads : 1);
-}
+INLINE int have_own_rows(long rows, long threads) { return rows >= 96 * threads; }
 
-// Every thread of a team calls this.
-static void place_and_multiply(const void *x, long rows, const Product *p) {
-#pragma omp for
-  for (long row = 0; row < rows; row++)
-    place_row(p->matrix, element(x, row * p->matrix->inputs, p->half), p->half, p->inputs, &row, 1);
-  multiply_share(p);
+static void place_and_multiply(const void *x, long rows, const Product *p, Team team) {
+  EACH_OF_MINE(row, rows, team)
+    place_row(p->matrix, element(x, row * p->matrix->inputs, p->half), p->half, p->inputs, row);
+  wait_for(team);
+  multiply_share(p, team);
 }
 
 int linear(long threads, long half, const Matrix *m, long rows, const void *x, long activation,
@@ -180,9 +214,9 @@ int linear(long threads, long half, const Matrix *m, long rows, const void *x, l
   Workspace *space = borrow(bytes + slots / TILE_ROWS * sizeof(Band));
   if (!space) return OUT_OF_MEMORY;
   Band *bands = (Band *)(space->bytes + bytes);
-  const long count = split_rows(bands, rows, threads);
+  const long count = add_bands(bands, 0, 0, rows, have_own_rows(rows, threads) ? threads : 1);
   Product product = {m, inputs_at(space->bytes, m, slots), activation, out, half, bands, count};
 #pragma omp parallel num_threads(threads)
-  place_and_multiply(x, rows, &product);
+  place_and_multiply(x, rows, &product, everyone());
   return give_back(space);
 }

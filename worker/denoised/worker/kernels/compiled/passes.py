@@ -50,6 +50,17 @@ def gate(library: Library, gate_up: Tensor, activation: Activation) -> Tensor:
     return out
 
 
+def route(
+    library: Library, logits: Tensor, count: int, renormalise: bool, scales: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    assert count <= logits.shape[1]
+    logits, chosen = _dense(logits), torch.empty(len(logits), count, dtype=torch.long)
+    shares = logits.new_empty(chosen.shape)
+    arrays = map(address, (logits, chosen, shares))
+    library.call("route", *logits.shape, count, renormalise, *arrays)
+    return chosen, shares if scales is None else shares * scales[chosen]
+
+
 def summarise(
     library: Library, scores: Scores, entropy: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -20,17 +20,8 @@ INLINE Sheet *sheet_at(const Attention *a, long page, long head) {
   return (Sheet *)((char *)a->cache + (page * a->heads.keys + head) * bytes);
 }
 
-INLINE Ints nearest(Floats v) { return (Ints)_mm512_cvtps_epi32(v); }
-INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 INLINE Ints paired(Floats low, Floats high) { return (nearest(low) & 0xffff) | nearest(high) << 16; }
 INLINE Floats scale_for(Floats squares) { return _mm512_sqrt_ps(squares + 1e-30f) * (1.f / LENGTH); }
-
-// Within 1e-4, and exact at 0. Below -100 it gives zero. NaN stays NaN.
-INLINE Floats power_of_two(Floats x) {
-  Floats r = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  Floats series = ((r * 0.07706758f + 0.2276444f) * r + 0.69511692f) * r + 1;
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100), _CMP_NLE_UQ), series, x);
-}
 
 INLINE void write_rounded_head(const Attention *a, unsigned long slot, long head, const float *key,
                                const float *value) {
@@ -76,7 +67,7 @@ INLINE void round_queries(const int stack, long wide, Floats (*queries)[STACK],
     const Floats scale = scale_for(squares[v]), shrink = 1 / scale;
     for (long i = 0; i < wide; i += 2)
       rounded[i / 2][v] = paired(queries[i][v] * shrink, queries[i + 1][v] * shrink);
-    scales[v] = scale * 1.44269504f;
+    scales[v] = scale * LOG2_E;
   }
 }
 
@@ -87,6 +78,10 @@ INLINE void score_rounded(const int stack, const Sheet **sheets, long count, lon
     const long at = n % PAGE;
     Ints held[STRIDE][STACK];
     EACH_SUM held[r][v] = (Ints){0};
+    for (long i = 0; i < STRIDE * wide / 2; i += CHUNK_WORDS) {  // these values, and later keys
+      __builtin_prefetch(sheet->words + (PAGE + at) * wide / 2 + i, 0, 2);
+      __builtin_prefetch(sheets[n / PAGE + 1]->words + at * wide / 2 + i, 0, 2);
+    }
     combine_pairs(stack, sheet->words + at * wide / 2, wide / 2, 1, wide / 2, queries, held);
     EACH_SUM scores[n + r][v] =
         to_floats(held[r][v]) * sheet->key_scales[at + r] * scales[v] + sheet->exponents[at + r];
@@ -138,8 +133,9 @@ INLINE void sweep_rounded(const int stack, const Attention *a, const int64_t *pa
   EACH_VECTOR peaks[v] = splat(-1e30f), totals[v] = splat(0);
   for (long first = view->first / KEYS * KEYS; first < view->stop; first += KEYS) {
     const long count = least(KEYS, view->stop - first);
-    const Sheet *sheets[KEYS / PAGE];
-    for (long n = 0; n * PAGE < count; n++) sheets[n] = sheet_at(a, pages[first / PAGE + n], head);
+    const Sheet *sheets[KEYS / PAGE + 1];
+    for (long n = 0; n <= KEYS / PAGE; n++)
+      sheets[n] = sheet_at(a, pages[least(first / PAGE + n, (view->stop - 1) / PAGE)], head);
     score_rounded(stack, sheets, count, wide, rounded, scales, scores);
     Floats peak[STACK], total[STACK];
     EACH_VECTOR peak[v] = splat(-1e30f), total[v] = splat(0);

@@ -1,21 +1,34 @@
 // Norms and the gate, each in one pass over memory.
 
+// The tanh form of GELU is x * sigmoid(this), as SiLU is.
+INLINE Floats sigmoid_input(Floats x, int activation) {
+  return activation == SILU ? x : x * (1.59576912f + 0.0713548163f * x * x);
+}
+
 INLINE Floats gated(Floats gates, Floats ups, int activation) {
-  // The tanh form of GELU is x * sigmoid(this), as SiLU is x * sigmoid(x).
-  Floats z = activation == SILU ? gates : gates * (1.59576912f + 0.0713548163f * gates * gates);
+  Floats z = sigmoid_input(gates, activation);
   Floats small = exponential((Floats)((Ints)z | INT32_MIN));  // of -|z|, which cannot overflow
   return where(z > 0, gates, gates * small) * ups / (1 + small);
+}
+
+// Within 2e-4, for a result that is about to be rounded to int8.
+INLINE Floats roughly_gated(Floats gates, Floats ups, int activation) {
+#if LANES == 16
+  return gates * ups * _mm512_rcp14_ps(1 + power_of_two(sigmoid_input(gates, activation) * -LOG2_E));
+#else
+  return gated(gates, ups, activation);
+#endif
 }
 
 // `weight` may be NULL.
 INLINE void normalise(const void *x, int half_x, const void *weight, int half_weight, long size,
                       float eps, void *out, int half_out) {
-  Floats squares = {0};
+  Floats squares = {0}, others = {0};  // in turn, so that one sum need not wait for the last
   for (long i = 0; i < size; i += LANES) {
-    Floats v = load(x, i, size, half_x);
-    squares += v * v;
+    Floats v = load(x, i, size, half_x), sum = others + v * v;
+    others = squares, squares = sum;
   }
-  float scale = 1 / sqrtf(sum_of(squares) / size + eps);
+  float scale = 1 / sqrtf(sum_of(squares + others) / size + eps);
   for (long i = 0; i < size; i += LANES) {
     Floats v = load(x, i, size, half_x) * scale;
     store(out, i, size, half_out, weight ? v * load(weight, i, size, half_weight) : v);

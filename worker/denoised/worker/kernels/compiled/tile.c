@@ -1,5 +1,8 @@
 // The innermost loop: a tile of rows times a panel of strips, with all its sums in registers.
 
+enum { DEPTH = 9 };            // chunks of a panel that stay in the L1 cache
+enum { WIDENING = INT8 + 1 };  // as BFLOAT16, and the weights are kept in float32 for other tiles
+
 typedef struct {
   const Ints *strips[PANEL];
 } Panel;
@@ -27,7 +30,7 @@ INLINE Ints add_byte_products(Ints sums, Ints inputs, Ints weights) {
 }
 
 INLINE Ints weights_at(const Ints *strip, long word, int kind) {
-  if (kind != BFLOAT16) return strip[word];
+  if (kind == FLOAT32 || kind == INT8) return strip[word];
   return word % 2 ? strip[word / 2] & -0x10000 : (Ints)((Words)strip[word / 2] << 16);
 }
 
@@ -37,7 +40,8 @@ INLINE Ints add_products(Ints sums, Ints inputs, Ints weights, int kind) {
 }
 
 INLINE void multiply_fixed(const int kind, const int rows, const int32_t *x, Panel panel,
-                           long chunks, const Ints *earlier, Ints *sums, const Ahead *ahead) {
+                           long chunks, const Ints *earlier, Ints *sums, const Ahead *ahead,
+                           Ints *wide) {
   Ints held[TILE_ROWS][PANEL];
   UNROLLED for (int row = 0; row < rows; row++)
     UNROLLED for (int s = 0; s < PANEL; s++) held[row][s] = earlier[row * PANEL + s];
@@ -48,15 +52,17 @@ INLINE void multiply_fixed(const int kind, const int rows, const int32_t *x, Pan
     _Pragma("GCC unroll 1") for (const int32_t *end = x + CHUNK_WORDS; x < end; x += 2) {
       UNROLLED for (int word = 0; word < 2; word++) {
         Ints weights[PANEL];
-        UNROLLED for (int s = 0; s < PANEL; s++)
+        UNROLLED for (int s = 0; s < PANEL; s++) {
           weights[s] = weights_at(panel.strips[s] + at, word, kind);
+          if (kind == WIDENING) wide[s * DEPTH * CHUNK_WORDS + 2 * at + word] = weights[s];
+        }
         UNROLLED for (int row = 0; row < rows; row++) {
           Ints input = (Ints)SIMD(set1_epi32)(x[row * CHUNK_WORDS + word]);
           UNROLLED for (int s = 0; s < PANEL; s++)
             held[row][s] = add_products(held[row][s], input, weights[s], kind);
         }
       }
-      at += kind == BFLOAT16 ? 1 : 2;
+      at += kind == FLOAT32 || kind == INT8 ? 2 : 1;
     }
   }
   UNROLLED for (int row = 0; row < rows; row++)
@@ -64,14 +70,16 @@ INLINE void multiply_fixed(const int kind, const int rows, const int32_t *x, Pan
 }
 
 // Each kind and number of rows gets a loop of its own.
-#define LOOP(KIND, ROWS)                                                 \
-  case KIND * TILE_ROWS + ROWS:                                          \
-    multiply_fixed(KIND, ROWS, x, *panel, chunks, earlier, sums, ahead); \
+#define LOOP(KIND, ROWS)                                                       \
+  case KIND * TILE_ROWS + ROWS:                                                \
+    multiply_fixed(KIND, ROWS, x, *panel, chunks, earlier, sums, ahead, wide); \
     break;
 #define LOOPS(ROWS) LOOP(FLOAT32, ROWS) LOOP(BFLOAT16, ROWS) LOOP(INT8, ROWS)
 
 // sums = earlier + x * panel, as [rows, PANEL] vectors.
 APART void multiply_tile(int kind, int rows, const int32_t *x, const Panel *panel, long chunks,
-                         const Ints *earlier, Ints *sums, const Ahead *ahead) {
-  switch (kind * TILE_ROWS + rows) { LOOPS(1) LOOPS(2) LOOPS(3) LOOPS(4) LOOPS(5) LOOPS(6) }
+                         const Ints *earlier, Ints *sums, const Ahead *ahead, Ints *wide) {
+  switch (kind * TILE_ROWS + rows) {
+    LOOPS(1) LOOPS(2) LOOPS(3) LOOPS(4) LOOPS(5) LOOPS(6) LOOP(WIDENING, TILE_ROWS)
+  }
 }

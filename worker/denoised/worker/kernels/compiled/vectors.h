@@ -20,7 +20,7 @@ typedef __m256i Register;
 #define INLINE static inline __attribute__((always_inline))
 #define APART static __attribute__((noinline))
 #define ALIGNED __attribute__((aligned(64)))
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 32")
 #define VECTOR(bytes) __attribute__((vector_size(bytes)))
 
 typedef float Floats VECTOR(4 * LANES);
@@ -33,6 +33,7 @@ enum { DONE, OUT_OF_MEMORY };
 enum { LINE = 64, WORTH_THREADS = 16384 };  // bytes; values
 
 static const Ints LANE = LANE_NUMBERS;
+static const float LOG2_E = 1.44269504f;
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long most(long a, long b) { return a > b ? a : b; }
@@ -40,8 +41,18 @@ INLINE long pieces(long count, long size) { return (count + size - 1) / size; }
 INLINE long padded(long count, long size) { return pieces(count, size) * size; }
 INLINE Floats splat(float value) { return SIMD(set1_ps)(value); }
 INLINE Floats larger(Floats a, Floats b) { return SIMD(max_ps)(a, b); }
+INLINE Ints nearest(Floats v) { return (Ints)SIMD(cvtps_epi32)(v); }
+INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 INLINE Floats where(Ints mask, Floats a, Floats b) {
   return (Floats)((mask & (Ints)a) | (~mask & (Ints)b));
+}
+
+INLINE Floats larger_magnitude(Floats peak, Floats v) {
+#if LANES == 16
+  return _mm512_range_ps(peak, v, 0xb);
+#else
+  return larger(peak, (Floats)((Ints)v & INT32_MAX));
+#endif
 }
 
 INLINE float sum_of(Floats v) {
@@ -107,12 +118,21 @@ INLINE void store(void *array, long index, long size, int half, Floats v) {
 // For x up to 80. Below -80 it gives zero, since denormal numbers are slow. NaN stays NaN.
 INLINE Floats exponential(Floats x) {
   const float whole = 0x1.8p23f;  // adding this leaves a rounded integer in the low bits
-  Floats shifted = x * 1.44269504f + whole, n = shifted - whole;
+  Floats shifted = x * LOG2_E + whole, n = shifted - whole;
   Floats r = x - n * 0.693359375f + n * 2.12194440e-4f, series = splat(1.f / 720);
   series = (((((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1) * r + 1;
   Floats power = (Floats)(((Words)shifted + 127) << 23);
   return (Floats)((Ints)(series * power) & ~(x < -80));
 }
+
+#if LANES == 16
+// Within 1e-4, and exact at 0. Below -100 it gives zero. NaN stays NaN.
+INLINE Floats power_of_two(Floats x) {
+  Floats r = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  Floats series = ((r * 0.07706758f + 0.2276444f) * r + 0.69511692f) * r + 1;
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100), _CMP_NLE_UQ), series, x);
+}
+#endif
 
 INLINE void transpose(Floats square[LANES]) {
   const Ints low = LANE / 2 + LANE % 2 * LANES, high = low + LANES / 2;
@@ -125,6 +145,23 @@ INLINE void transpose(Floats square[LANES]) {
     UNROLLED for (int i = 0; i < LANES; i++) square[i] = zipped[i];
   }
 }
+
+// The threads that share a piece of work: all of a parallel region's, or one alone.
+typedef struct {
+  long me, size;
+} Team;
+
+static const Team ALONE = {0, 1};
+
+INLINE Team everyone(void) { return (Team){omp_get_thread_num(), omp_get_num_threads()}; }
+
+INLINE void wait_for(Team team) {
+  if (team.size == 1) return;
+#pragma omp barrier
+}
+
+#define EACH_OF_MINE(i, count, team) \
+  for (long i = (count) * team.me / team.size; i < (count) * (team.me + 1) / team.size; i++)
 
 // A call's working memory. It is kept for the next call, which then meets no page faults.
 typedef struct {
