@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from denoised.worker.kernels import instructions, int8, plain, probes
+from denoised.worker.kernels import cpu, instructions, int8, plain, probes, routing
 from denoised.worker.kernels.choose import choose_backend
 from denoised.worker.kernels.experts import experts
 from denoised.worker.kernels.probes import HeadSizes, Sizes, relative_error
@@ -19,7 +19,18 @@ CPU = torch.device("cpu")
 def test_every_form_passes_its_check(kind, dtype):
     checks = choose_backend("cpu", dtype).checks
     assert [check for check in checks.values() if check.failure] == []
-    assert checks["attend"].form == checks["int8_experts"].form == f"c-{kind.name}"
+    assert checks["route"].form == checks["int8_experts"].form == f"c-{kind.name}"
+    rounded = dtype == "bfloat16" and kind.vnni and kind.lanes == 16
+    assert checks["attend"].form == "int16, " * rounded + f"c-{kind.name}"
+
+
+def test_bfloat16_is_left_to_onednn_where_there_is_amx(kind, monkeypatch):
+    if not cpu.has_onednn(torch.bfloat16):
+        pytest.skip("oneDNN has no bfloat16 for this CPU")
+    for amx, form in ((False, f"c-{kind.name}"), (True, "onednn-prepacked")):
+        monkeypatch.setattr(cpu, "has_amx", lambda amx=amx: amx)
+        checks = choose_backend("cpu", "bfloat16").checks
+        assert checks["linear"].form == checks["experts"].form == form
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -57,6 +68,17 @@ def test_linear_loses_nothing_of_float32(kernels, stored):
         torch.testing.assert_close(got, wanted, atol=3e-5, rtol=1e-5, check_dtype=False)
 
 
+def test_bfloat16_is_rounded_only_on_the_way_out(kernels):
+    for rows, inputs, outputs, threads in shapes():
+        x, bias = torch.randn(rows, inputs).bfloat16(), torch.randn(outputs).bfloat16()
+        weight = (torch.randn(outputs, inputs) * inputs**-0.5).bfloat16()
+        layer, exact = kernels.linear(weight, bias), x.double() @ weight.double().T + bias
+        torch.set_num_threads(threads)
+        got = layer(x)
+        torch.set_num_threads(1)
+        torch.testing.assert_close(got.double(), exact, atol=3e-5, rtol=2**-8)
+
+
 def test_int8_rounds_as_the_plain_form_does(kernels):
     for rows, inputs, outputs, _ in list(shapes())[1:]:
         x, weight, bias = (
@@ -68,24 +90,59 @@ def test_int8_rounds_as_the_plain_form_does(kernels):
         assert relative_error(got, int8.linear(weight, bias)(x)) < 1e-3  # a tie may fall either way
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("operation", ["linear", "int8_linear"])
-def test_a_row_is_untouched_by_its_batch_even_by_nan(kernels, operation):
-    layer = getattr(kernels, operation)(torch.randn(100, 700).bfloat16().float(), None)
-    x = torch.randn(50, 700)
+def test_a_row_is_untouched_by_its_batch_even_by_nan(kernels, operation, dtype):
+    layer = getattr(kernels, operation)(torch.randn(100, 700).bfloat16().to(dtype), None)
+    x = torch.randn(50, 700).to(dtype)
     x[3, 699], x[4, 0], x[5] = torch.nan, torch.inf, 0
     together = layer(x)
     assert not together[3:5].isfinite().any() and not together[5].any()
     assert together[6:].equal(torch.cat([layer(row[None]) for row in x[6:]]))
 
 
-@pytest.mark.parametrize(("rows", "threads"), [(1, 4), (700, 3)])
+@pytest.mark.parametrize(("rows", "threads"), [(1, 4), (700, 3), (700, 7)])
 def test_experts_with_very_uneven_loads(kernels, rows, threads):
     gate_up, down, x = torch.randn(9, 2 * 21, 70) / 8, torch.randn(9, 70, 21), torch.randn(rows, 70)
     shares, chosen = (torch.randn(rows, 9) + torch.arange(9)).softmax(1).topk(3)
     wanted = experts(gate_up.double(), down.double(), "silu")(x.double(), chosen, shares)
     layer = kernels.experts(gate_up, down, "silu")
     torch.set_num_threads(threads)
-    assert relative_error(layer(x, chosen, shares), wanted) < 1e-6
+    torch.testing.assert_close(layer(x, chosen, shares).double(), wanted, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("operation", ["experts", "int8_experts"])
+def test_experts_give_the_same_shared_or_dealt_whole(kernels, operation, dtype):
+    """Two threads are dealt whole experts. Five, or a few rows, share each."""
+    gate_up, down = torch.randn(12, 2 * 70, 90).to(dtype) / 9, torch.randn(12, 90, 70).to(dtype)
+    layer, x = getattr(kernels, operation)(gate_up, down, "silu"), torch.randn(80, 90).to(dtype)
+    x[79, 0] = torch.nan
+    shares, chosen = torch.randn(80, 12).softmax(1).topk(3)
+    alone = torch.cat([layer(x[n, None], chosen[n, None], shares[n, None]) for n in range(79)])
+    for threads in (2, 5):
+        torch.set_num_threads(threads)
+        together = layer(x, chosen, shares)
+        assert together[:79].equal(alone) and together[79].isnan().all()
+
+
+@pytest.mark.parametrize("renormalise", [False, True])
+@pytest.mark.parametrize(("count", "chosen"), [(1, 1), (7, 7), (33, 2), (256, 8)])
+def test_routing(kernels, count, chosen, renormalise):
+    logits = torch.randn(300, count) * 5
+    got = kernels.route(logits, chosen, renormalise, None)
+    wanted = routing.route(logits, chosen, renormalise, None)
+    spread = [torch.zeros_like(logits).scatter(1, *pair) for pair in (got, wanted)]
+    torch.testing.assert_close(*spread)
+
+
+def test_routing_names_real_experts_among_ties_and_nan(kernels):
+    logits = torch.zeros(4, 9)
+    logits[1], logits[2, 8], logits[3, :8] = torch.nan, torch.nan, -torch.inf
+    chosen, shares = kernels.route(logits, 3, True, None)
+    assert all(len(set(row) & set(range(9))) == 3 for row in chosen.tolist())
+    assert shares[1:3].isnan().all() and shares[3].tolist() == [1, 0, 0]
+    torch.testing.assert_close(shares[0], torch.full([3], 1 / 3))
 
 
 def test_attention_at_other_sizes_of_head_and_prompt(kernels):

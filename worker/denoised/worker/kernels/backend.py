@@ -15,6 +15,8 @@ from denoised.worker.log import logger
 
 # Relative errors. A wrong kernel is off by about 1, and TF32 by 3e-4.
 _TOLERANCE = {torch.float32: 5e-5, torch.bfloat16: 2e-2, FP8: 5e-2, torch.int8: 3e-2}
+_TOLERANCE[torch.int16] = 2e-3
+_NARROW = {"fp8": FP8, "int8": torch.int8, "int16": torch.int16}
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,16 @@ class Backend:
     def adopt(self, operation: str, form: str, tuned: Any, sizes: Sizes | None = None) -> None:
         """Use a tuned form if it agrees with the plain one on a probe, and else the plain one."""
         measure = partial(measure_error, operation, tuned, self.device, self.dtype, sizes)
-        narrowest = {"fp8": FP8, "int8": torch.int8}.get(operation.partition("_")[0], self.dtype)
-        check = compare(operation, form, measure, narrowest)
+        types = self.dtype, _NARROW.get(operation.partition("_")[0], self.dtype)
+        check = compare(operation, form, measure, max(types, key=_TOLERANCE.__getitem__))
         chosen = getattr(Kernels(), operation) if check.failure else tuned
         self.kernels, self.checks[operation] = replace(self.kernels, **{operation: chosen}), check
+
+    def substitute(self, operation: str, rounded: str) -> None:
+        """Let an operation on a narrower type, such as `int8_linear`, stand for this one."""
+        check, kind = self.checks[rounded], rounded.partition("_")[0]
+        self.kernels = replace(self.kernels, **{operation: getattr(self.kernels, rounded)})
+        self.checks[operation] = replace(check, operation=operation, form=f"{kind}, {check.form}")
 
     def recheck(self, operation: str, sizes: Sizes) -> None:
         if self.tuned(operation):

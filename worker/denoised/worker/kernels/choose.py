@@ -1,6 +1,5 @@
 """Picking the device, the number type and the kernels."""
 
-from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -39,7 +38,10 @@ def choose_backend(device_name: str, dtype_name: str) -> Backend:
     device = choose_device(device_name)
     dtype = choose_dtype(dtype_name, device)
     if device.type == "cpu":
-        return _checked(_cpu_forms(dtype), device, dtype)
+        backend = _checked(_cpu_forms(dtype), device, dtype)
+        if dtype == torch.bfloat16:
+            _use_int16_attention(backend)
+        return backend
     torch.cuda.set_device(device)
     if torch.cuda.get_device_capability(device) < (8, 0) or not find_spec("triton"):
         logger().warning(
@@ -55,7 +57,7 @@ def choose_backend(device_name: str, dtype_name: str) -> Backend:
 
 def use_int8(backend: Backend) -> None:
     """Make every layer that is built from here on an int8 one, the head included."""
-    checks, kernels = backend.checks, backend.kernels
+    checks = backend.checks
     if not backend.tuned("int8_linear", "int8_experts"):  # the plain forms are no way to serve
         failure = checks["int8_linear"].failure or checks["int8_experts"].failure
         raise LoadError(
@@ -63,12 +65,15 @@ def use_int8(backend: Backend) -> None:
             if failure
             else "--quantize int8 needs --device cpu, on x86 with AVX2."
         )
-    optional = ["attend"] if backend.tuned("int8_attend") else []
-    for operation in ("linear", "tied_linear", "experts", *optional):
-        rounded = f"int8_{operation.removeprefix('tied_')}"
-        kernels = replace(kernels, **{operation: getattr(kernels, rounded)})
-        checks[operation] = replace(checks[rounded], form=f"int8, {checks[rounded].form}")
-    backend.kernels = kernels
+    for operation in ("linear", "tied_linear", "experts"):
+        backend.substitute(operation, f"int8_{operation.removeprefix('tied_')}")
+    _use_int16_attention(backend)
+
+
+def _use_int16_attention(backend: Backend) -> None:
+    """It is finer than bfloat16 or int8, and twice as fast as float32."""
+    if backend.tuned("int16_attend"):
+        backend.substitute("attend", "int16_attend")
 
 
 def _cpu_forms(dtype: torch.dtype) -> dict[str, tuple[str, Any]]:
@@ -79,8 +84,8 @@ def _cpu_forms(dtype: torch.dtype) -> dict[str, tuple[str, Any]]:
             for operation, (name, form) in forms.items()
             if not (operation in onednn and name.startswith("onednn"))
         }
-    # Our matmul widens bfloat16, so oneDNN's is faster where the CPU need not.
-    return forms | onednn if dtype == torch.bfloat16 and cpu.has_bfloat16() else forms
+    # Our matmuls do not use AMX.
+    return forms | onednn if dtype == torch.bfloat16 and cpu.has_amx() else forms
 
 
 def _checked(

@@ -49,7 +49,11 @@ def has_onednn(dtype: torch.dtype) -> bool:
 
 def has_bfloat16() -> bool:
     """Whether the CPU multiplies bfloat16 itself. Emulated, it is far slower than float32."""
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return bool(torch.cpu._is_avx512_bf16_supported() or has_amx())
+
+
+def has_amx() -> bool:
+    return bool(torch.cpu._is_amx_tile_supported())
 
 
 def return_freed_memory() -> None:

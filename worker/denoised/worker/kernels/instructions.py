@@ -11,10 +11,13 @@ import torch
 class Instructions:
     lanes: int  # float32 values in a vector
     vnni: bool  # bytes are multiplied straight into 32-bit sums
+    bf16: bool = False  # and so are pairs of bfloat16 values
 
     @property
     def name(self) -> str:
-        return ("avx512" if self.lanes == 16 else "avx2") + "-vnni" * self.vnni
+        return (
+            ("avx512" if self.lanes == 16 else "avx2") + "-vnni" * self.vnni + "-bf16" * self.bf16
+        )
 
 
 @cache
@@ -22,7 +25,8 @@ def detect() -> Instructions | None:
     """None on anything but x86 with AVX2."""
     capability = torch.backends.cpu.get_cpu_capability()
     if capability == "AVX512":
-        return Instructions(16, bool(torch.cpu._is_vnni_supported()))
+        vnni = bool(torch.cpu._is_vnni_supported())
+        return Instructions(16, vnni, vnni and bool(torch.cpu._is_avx512_bf16_supported()))
     if capability != "AVX2":
         return None
     listing = Path("/proc/cpuinfo")

@@ -132,7 +132,7 @@ def _attend(form: Any, inputs: Inputs) -> Iterator[Tensor]:
         yield cache
 
 
-def _int8_attend(form: Any, inputs: Inputs) -> Iterator[Tensor]:
+def _int16_attend(form: Any, inputs: Inputs) -> Iterator[Tensor]:
     """Its pages cannot be compared, so a first pass fills them for the second."""
     for heads, batch in _attention_cases(inputs):
         slots = len(batch.pages) * PAGE
@@ -239,7 +239,7 @@ _PROBES: dict[str, Callable[[Any, Inputs], Iterator[Tensor]]] = {
     "add_norm": _add_norm,
     "gate": _gate,
     "attend": _attend,
-    "int8_attend": _int8_attend,
+    "int16_attend": _int16_attend,
     "summarise": _summarise,
     "probabilities": _probabilities,
     "floor": _floor,

@@ -34,7 +34,7 @@ class Kernels:
     add_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]] = plain.add_norm
     gate: Callable[[Tensor, Activation], Tensor] = plain.gate
     attend: Callable[[Tensor, Heads, Tensor, Batch], Tensor] = attention.attend
-    int8_attend: Callable[[Tensor, Heads, Tensor, Batch], Tensor] = attention.attend
+    int16_attend: Callable[[Tensor, Heads, Tensor, Batch], Tensor] = attention.attend
     summarise: Callable[[Scores, bool], tuple[Tensor, Tensor, Tensor | None]] = scores.summarise
     probabilities: Callable[[Scores, Tensor], Tensor] = scores.probabilities
     floor: Callable[[Scores, Tensor, Tensor, Tensor], Tensor] = scores.floor

@@ -23,6 +23,6 @@ def forms(instructions: Instructions) -> dict[str, tuple[str, Any]]:
         "summarise": partial(passes.summarise, library),
         "floor": partial(passes.floor, library),
     }
-    if instructions == Instructions(lanes=16, vnni=True):
-        bound["int8_attend"] = attention.RoundedAttention(library)
+    if instructions.lanes == 16 and instructions.vnni:
+        bound["int16_attend"] = attention.RoundedAttention(library)
     return {operation: (f"c-{instructions.name}", form) for operation, form in bound.items()}

@@ -21,11 +21,11 @@ INLINE void add_to_view(View *view, const Attention *a, long row, int v, int lan
 }
 
 // Each height of stack gets loops of its own.
-#define SWEEP(HEIGHT)                                                                         \
-  if (stack == HEIGHT && h->rounded)                                                          \
-    sweep_rounded(HEIGHT, a, a->batch.pages + s.first_page, head, &view, queries, outputs, totals); \
-  else if (stack == HEIGHT)                                                                   \
-    sweep(HEIGHT, a, a->batch.pages + s.first_page, head, &view, queries, outputs, totals);
+#define SWEEP(HEIGHT)                                                       \
+  if (stack == HEIGHT && h->rounded)                                        \
+    sweep_rounded(HEIGHT, a, pages, head, &view, queries, outputs, totals); \
+  else if (stack == HEIGHT)                                                 \
+    sweep(HEIGHT, a, pages, head, &view, queries, outputs, totals);
 
 // `count` of a segment's queries, numbered by row and then by head, that read one key head.
 APART void attend_stack(const Attention *a, Segment s, long head, long first, long count) {
@@ -54,6 +54,7 @@ APART void attend_stack(const Attention *a, Segment s, long head, long first, lo
       UNROLLED for (int n = 0; n < LANES; n++) queries[i + n][v] = square[n];
     }
   }
+  const int64_t *pages = a->batch.pages + s.first_page;
   SWEEP(1) SWEEP(2) SWEEP(3)
   for (int v = 0; v < stack; v++)
     for (long i = 0; i < wide; i += LANES) {

@@ -63,7 +63,7 @@ class Library:
 def load(instructions: Instructions) -> Library:
     """Raises Unavailable."""
     flags = f"{_FLAGS} {_AVX2} -DLANES={instructions.lanes} -DVNNI={instructions.vnni:d}".split()
-    flags += _AVX512.split() if instructions.lanes == 16 else []
+    flags += [f"-DBF16={instructions.bf16:d}", *_AVX512.split() * (instructions.lanes == 16)]
     sources = [path.read_text() for path in sorted(_SOURCES.glob("*.[ch]"))]
     digest = hashlib.sha256(repr([sources, flags, platform.libc_ver()]).encode()).hexdigest()
     name = f"kernels-{instructions.name}-{digest[:16]}.so"

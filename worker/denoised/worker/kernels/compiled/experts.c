@@ -8,7 +8,7 @@ typedef struct {
   Inputs placed;       // the rows, in their own order
   const long *row_at;  // for each slot, or -1
   void *results;       // a row for each slot
-  int half;            // beside int8's error, bfloat16 results lose nothing, and halve the traffic
+  int half;            // after int8 or PAIRS, bfloat16 results lose little, and halve the traffic
 } Mixture;
 
 static long scratch_bytes(const Matrix *gate_up, const Matrix *down, long slots) {
@@ -19,8 +19,8 @@ static long scratch_bytes(const Matrix *gate_up, const Matrix *down, long slots)
 // Both products for `slots` slots from `base` on, from which the bands count theirs.
 static void pass_experts(const Mixture *m, const Band *bands, long count, long base, long slots,
                          char *scratch, long next_expert, Team team) {
-  const long width = m->down->inputs, *row_at = m->row_at + base;
-  float *between = (float *)scratch;
+  const long width = m->down->inputs, *row_at = m->row_at + base, half = m->down->kind == PAIRS;
+  void *between = scratch;
   scratch += padded(slots * width * 4, LINE);
   const Product after = {m->gate_up, .activation = m->activation,
                          .bands = &(Band){next_expert}, .count = 1};
@@ -28,20 +28,23 @@ static void pass_experts(const Mixture *m, const Band *bands, long count, long b
                         element(m->results, base * m->down->outputs, m->half), m->half,
                         bands, count, &after};
   const Product gate_up = {m->gate_up, inputs_at(scratch, m->gate_up, slots), m->activation,
-                           between, 0, bands, count, &down};
+                           between, half, bands, count, &down};
   EACH_OF_MINE(slot, slots, team)
-    if (row_at[slot] >= 0) copy_row(m->gate_up->words, m->placed, row_at[slot], gate_up.inputs, slot);
+    if (row_at[slot] >= 0)
+      copy_row(m->gate_up->words, m->placed, row_at[slot], gate_up.inputs, slot);
   wait_for(team);
   multiply_share(&gate_up, team);
   wait_for(team);
   EACH_OF_MINE(slot, slots, team)
-    if (row_at[slot] >= 0) place_row(m->down, between + slot * width, 0, down.inputs, slot);
+    if (row_at[slot] >= 0)
+      place_row(m->down, element(between, slot * width, half), half, down.inputs, slot);
   wait_for(team);
   multiply_share(&down, team);
 }
 
 // A band's rows then stay in one core's cache. Each thread claims one ahead, to fetch its weights.
-static void deal_bands(const Mixture *m, const Band *bands, long count, long *dealt, char *scratch) {
+static void deal_bands(const Mixture *m, const Band *bands, long count, long *dealt,
+                       char *scratch) {
   for (long mine = omp_get_thread_num(), next; mine < count; mine = next) {
     next = __atomic_fetch_add(dealt, 1, __ATOMIC_RELAXED) + omp_get_num_threads();
     const Band band = bands[mine];
@@ -77,7 +80,7 @@ int experts(long threads, long half, const Matrix *gate_up, const Matrix *down, 
   memset(row_at, -1, slots * sizeof(long));
   for (long i = 0; i < rows * k; i++) row_at[slot_of[i] = next_slot[chosen[i]]++] = i / k;
   const Mixture m = {gate_up, down, activation, inputs_at(space->bytes + scratch, gate_up, tall),
-                     row_at, space->bytes + scratch + placed, down->kind == INT8};
+                     row_at, space->bytes + scratch + placed, down->kind >= INT8};
 
 #pragma omp parallel num_threads(threads)
   {
@@ -91,8 +94,10 @@ int experts(long threads, long half, const Matrix *gate_up, const Matrix *down, 
     for (long row = 0; row < rows; row++)
       for (long column = 0; column < hidden; column += LANES) {
         Floats sum = {0};
-        for (long i = row * k; i < (row + 1) * k; i++)
-          sum += shares[i] * load(element(m.results, slot_of[i] * hidden, m.half), column, hidden, m.half);
+        for (long i = row * k; i < (row + 1) * k; i++) {
+          const void *result = element(m.results, slot_of[i] * hidden, m.half);
+          sum += shares[i] * load(result, column, hidden, m.half);
+        }
         store(element(out, row * hidden, half), column, hidden, half, sum);
       }
   }

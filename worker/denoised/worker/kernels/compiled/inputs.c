@@ -1,6 +1,8 @@
-// The two sides of a matmul, as the tiles read them. A word is one float32, or four int8 values.
+// The two sides of a matmul, as the tiles read them.
 
-enum { FLOAT32, BFLOAT16, INT8 };
+// A word of input is one float32, four int8 values, or a pair of bfloat16 ones. BFLOAT16 weights
+// are widened to meet float32 inputs, and PAIRS are multiplied as they are.
+enum { FLOAT32, BFLOAT16, INT8, PAIRS };
 enum { TILE_ROWS = 6, PANEL = LANES / 4 };  // rows and strips whose sums fill the registers
 enum { CHUNK_WORDS = LINE / 4 };
 
@@ -61,8 +63,9 @@ INLINE Floats mix_lanes(Floats v) {
   return v;
 }
 
-// Balances and rotates a row, `block` vectors at a time. Returns its largest magnitude and its shift.
-INLINE Rounding turn_row(const int block, const Matrix *m, const void *x, int half, Floats *turned) {
+// Balances and rotates a row, `block` vectors at a time. Returns its peak and its shift.
+INLINE Rounding turn_row(const int block, const Matrix *m, const void *x, int half,
+                         Floats *turned) {
   const long count = 4 * m->words / LANES;
   const Floats *mean = (const Floats *)m->mean, *balance = (const Floats *)m->balance;
   Floats shifts[2] = {0}, peaks[2] = {splat(1e-30f)};
@@ -109,6 +112,14 @@ static void place_row(const Matrix *m, const void *x, int half, Inputs to, long 
   const long words = m->words, inputs = m->inputs;
   int32_t *row = row_of(to, words, slot);
   if (m->kind == INT8) to.roundings[slot] = round_row(m, x, half, row);
+  else if (m->kind == PAIRS)
+    for (long i = 0; i < 2 * words; i += 2 * LANES) {
+      Ints *pairs = word_of(row, i / 2);
+      if (half && i + 2 * LANES <= inputs) memcpy(pairs, element(x, i, half), sizeof(Ints));
+      else
+        for (long n = 0; n < 2 * LANES; n += LANES)
+          store_whole(element(pairs, n, 1), 1, load(x, i + n, inputs, half));
+    }
   else
     for (long word = 0; word < words; word += LANES)
       *word_of(row, word) = (Ints)load(x, word, inputs, half);

@@ -31,7 +31,7 @@ INLINE void *at_row(const Layer *l, void *array, long row, long size) {
 
 static Product product_of(const Layer *l, const Matrix *m, Part part, Band *bands, void *out) {
   const Inputs inputs = inputs_at(part.scratch, m, padded(part.rows, TILE_ROWS));
-  const long count = add_bands(bands, 0, 0, part.rows, 1);
+  const long count = add_own_bands(bands, part.rows, part.team.size);
   return (Product){m, inputs, NO_GATE, out, l->heads->half, bands, count};
 }
 
@@ -91,8 +91,9 @@ static void in_parts(void (*work)(const Pass *, Part), const Pass *p, long rows,
 
 // In place: `x + delta` is the input, and then the output. With no MLP, `delta` ends as its input.
 int layer(long threads, const Layer *l, const Batch *batch, void *x, void *delta, void *cache) {
-  const long rows = batch->rows, own = have_own_rows(rows, threads);
-  const long parts = own ? padded(pieces(rows, BAND_TILES * TILE_ROWS), threads) : 1;
+  // In a large batch, each thread takes a band at a time through the layer, and waits for no other.
+  const long rows = batch->rows, bands = pieces(rows, BAND_TILES * TILE_ROWS);
+  const long own = bands > threads, parts = own ? padded(bands, threads) : 1;
   const long tallest = pieces(rows, parts), width = l->down ? l->down->inputs : 0;
   const long each = tiled_bytes(l, tallest) + padded(tallest * width * 4, LINE);
   const long qkv = padded(rows * l->qkv->outputs * 4, LINE);

@@ -9,7 +9,7 @@ from torch import Tensor
 from denoised.worker.kernels.batch import Batch, Heads
 from denoised.worker.kernels.compiled.attention import Attention, locate
 from denoised.worker.kernels.compiled.matmul import Linear
-from denoised.worker.kernels.compiled.passes import ACTIVATIONS, address
+from denoised.worker.kernels.compiled.passes import address
 
 
 class _Layer(ctypes.Structure):
@@ -18,8 +18,6 @@ class _Layer(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("heads", "attention_norm", "mlp_norm")),
         *((name, ctypes.c_void_p) for name in ("qkv", "output", "gate_up", "down")),
-        ("activation", ctypes.c_long),
-        ("eps", ctypes.c_float),
     )
 
 
@@ -36,8 +34,6 @@ class FusedLayer:
             ctypes.addressof(self._described),
             *map(address, norms),
             *(linear.address for linear in linears[: 4 if self.has_mlp else 2]),
-            activation=ACTIVATIONS["silu"],
-            eps=heads.eps,
         )
         self._address = ctypes.addressof(self._layer)
 

@@ -69,7 +69,8 @@ INLINE void prepare_finish(const Product *p, long weight, long panel, Finish *f)
 
 // Scale a tile's sums, add the bias, apply the gate, and write them out.
 INLINE void finish_fixed(const int rounded, const int activation, const int half, const long left,
-                         const Product *p, const Finish *f, long slot, long rows, const Ints *sums) {
+                         const Product *p, const Finish *f, long slot, long rows,
+                         const Ints *sums) {
   const Rounding *roundings = p->inputs.roundings + slot;
   const long size = f->size;
   char *out = element(p->out, slot * size + f->column, half);
@@ -82,7 +83,7 @@ INLINE void finish_fixed(const int rounded, const int activation, const int half
     UNROLLED for (int s = 0; s < PANEL; s++) {
       if (activation && s >= PANEL / 2) continue;
       if (activation)
-        v[s] = (rounded ? roughly_gated : gated)(v[s], v[PANEL / 2 + s], activation);
+        v[s] = (rounded || half ? roughly_gated : gated)(v[s], v[PANEL / 2 + s], activation);
       store(out, s * LANES, left, half, v[s]);
       const long next_panel = (s + (PANEL >> !!activation)) * LANES;
       __builtin_prefetch(element(out, next_panel, half), 1, 2);
@@ -99,7 +100,7 @@ INLINE void finish_fixed(const int rounded, const int activation, const int half
 APART void finish_tile(const Product *p, const Finish *f, long slot, long rows, const Ints *sums) {
   const long left = f->size - f->column;
   const int rounded = p->matrix->kind == INT8, whole = left >= PANEL * LANES >> !!p->activation;
-  FINISHES(1, 0) FINISHES(1, 1) FINISHES(0, 0)
+  FINISHES(1, 0) FINISHES(1, 1) FINISHES(0, 0) FINISHES(0, 1)
   finish_fixed(rounded, p->activation, p->half, left, p, f, slot, rows, sums);
 }
 
@@ -161,7 +162,7 @@ static void multiply_run(const Product *p, Band band, long from, long to, Panel 
 
 // A panel cannot be read from memory faster than this many rows are multiplied by it.
 INLINE long cost_of(const Product *p, Band band) {
-  return most(band.rows, p->matrix->kind == INT8 ? 30 : 15) + 6;
+  return most(band.rows, p->matrix->kind >= INT8 ? 30 : 15) + 6;
 }
 
 // A member's part of a product, in units of cost from the start of its first band.
@@ -199,7 +200,9 @@ static void multiply_share(const Product *p, Team team) {
 }
 
 // Given enough rows, each thread has its own, which then stay in its cache from layer to layer.
-INLINE int have_own_rows(long rows, long threads) { return rows >= 96 * threads; }
+static long add_own_bands(Band *bands, long rows, long threads) {
+  return add_bands(bands, 0, 0, rows, rows >= 96 * threads ? threads : 1);
+}
 
 static void place_and_multiply(const void *x, long rows, const Product *p, Team team) {
   EACH_OF_MINE(row, rows, team)
@@ -214,7 +217,7 @@ int linear(long threads, long half, const Matrix *m, long rows, const void *x, l
   Workspace *space = borrow(bytes + slots / TILE_ROWS * sizeof(Band));
   if (!space) return OUT_OF_MEMORY;
   Band *bands = (Band *)(space->bytes + bytes);
-  const long count = add_bands(bands, 0, 0, rows, have_own_rows(rows, threads) ? threads : 1);
+  const long count = add_own_bands(bands, rows, threads);
   Product product = {m, inputs_at(space->bytes, m, slots), activation, out, half, bands, count};
 #pragma omp parallel num_threads(threads)
   place_and_multiply(x, rows, &product, everyone());

@@ -12,10 +12,12 @@ from denoised.worker.kernels.compiled import passes
 from denoised.worker.kernels.compiled.build import Library
 from denoised.worker.kernels.compiled.passes import ACTIVATIONS, HALF, address
 from denoised.worker.kernels.experts import Experts
+from denoised.worker.kernels.instructions import Instructions
 from denoised.worker.kernels.int8 import Rounded
 from denoised.worker.kernels.plain import Activation, GatingLinear
 
 _KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.int8: 2}
+_PAIRS = 3  # the kind of a bfloat16 model's weights, on a CPU that multiplies them as they are
 _CHUNK_WORDS = 16
 _PIECE = 1 << 20  # values that are tested at once
 
@@ -35,8 +37,10 @@ class _Packed:
     """One weight or a stack of them. With `halves`, each half is padded by itself."""
 
     def __init__(
-        self, lanes: int, weight: Tensor, rounds: bool, bias: Tensor | None, halves: bool = False
+        self, cpu: Instructions, weight: Tensor, rounds: bool, bias: Tensor | None, halves: bool
     ) -> None:
+        lanes, pairs = cpu.lanes, cpu.bf16 and weight.dtype == torch.bfloat16 and not rounds
+        per_word = 4 if rounds else 1 + pairs
         self.outputs, self.inputs = weight.shape[-2:]
         part, multiple = self.outputs // (1 + halves), _panel(lanes) // (1 + halves)
 
@@ -45,9 +49,8 @@ class _Packed:
             return _pad(parts, 1, multiple).view(-1, lanes, parts.shape[2])
 
         rounded = int8.quantize(weight) if rounds else None
-        values = (
-            rounded.values if rounded else _pad(_narrow(weight.flatten(0, -2)), 1, _CHUNK_WORDS)
-        )
+        values = rounded.values if rounded else _narrow(weight.flatten(0, -2))
+        values = _pad(values, 1, _CHUNK_WORDS * per_word)
         arrays = {"weights": strips(values).view(torch.int32).transpose(1, 2)}
         if bias is not None:
             arrays["bias"] = strips(bias.float())
@@ -56,8 +59,8 @@ class _Packed:
         # Fresh copies are aligned for vector loads.
         self._arrays = {name: x.new_empty(x.shape).copy_(x) for name, x in arrays.items()}
         self._matrix = _Matrix(
-            *(_KINDS[values.dtype], self.inputs, self.outputs),
-            words=values.shape[1] // (4 if rounded else 1),
+            *(_PAIRS if pairs else _KINDS[values.dtype], self.inputs, self.outputs),
+            words=values.shape[1] // per_word,
             strips=(part + -part % multiple) * (1 + halves) // lanes,
             block=rounded.block if rounded else 0,
             levels=rounded.levels if rounded else 0,
@@ -97,7 +100,7 @@ def _pad(x: Tensor, dimension: int, multiple: int) -> Tensor:
 class Linear(GatingLinear):
     def __init__(self, library: Library, rounds: bool, weight: Tensor, bias: Tensor | None) -> None:
         self._library, lanes = library, library.instructions.lanes
-        self._weight = _Packed(lanes, weight, rounds, bias)
+        self._weight = _Packed(library.instructions, weight, rounds, bias, halves=False)
         self.address = self._weight.address
         self.gates_in_place = not len(weight) % _panel(lanes)  # or padding moves the second half
 
@@ -126,9 +129,8 @@ class Linear(GatingLinear):
 def experts(
     library: Library, rounds: bool, gate_up: Tensor, down: Tensor, activation: Activation
 ) -> Experts:
-    lanes, count = library.instructions.lanes, len(down)
-    first = _Packed(lanes, gate_up, rounds, None, halves=True)
-    second = _Packed(lanes, down, rounds, None)
+    first = _Packed(library.instructions, gate_up, rounds, None, halves=True)
+    second, count = _Packed(library.instructions, down, rounds, None, halves=False), len(down)
 
     def run(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         assert x.shape == (len(chosen), first.inputs) and shares.shape == chosen.shape

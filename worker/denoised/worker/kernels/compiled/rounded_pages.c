@@ -20,8 +20,13 @@ INLINE Sheet *sheet_at(const Attention *a, long page, long head) {
   return (Sheet *)((char *)a->cache + (page * a->heads.keys + head) * bytes);
 }
 
-INLINE Ints paired(Floats low, Floats high) { return (nearest(low) & 0xffff) | nearest(high) << 16; }
-INLINE Floats scale_for(Floats squares) { return _mm512_sqrt_ps(squares + 1e-30f) * (1.f / LENGTH); }
+INLINE Ints paired(Floats low, Floats high) {
+  return (nearest(low) & 0xffff) | nearest(high) << 16;
+}
+
+INLINE Floats scale_for(Floats squares) {
+  return _mm512_sqrt_ps(squares + 1e-30f) * (1.f / LENGTH);
+}
 
 INLINE void write_rounded_head(const Attention *a, unsigned long slot, long head, const float *key,
                                const float *value) {
@@ -39,7 +44,8 @@ INLINE void write_rounded_head(const Attention *a, unsigned long slot, long head
   const Floats inverse = _mm512_scalef_ps(splat(1), -exponent);
   sheet->key_scales[n] = scale[0], sheet->exponents[n] = exponent[0];
   sheet->inverses[n] = inverse[0];
-  int32_t *keys = sheet->words + n * wide / 2, *values = sheet->words + (PAGE + n - n % 2) * wide / 2;
+  int32_t *keys = sheet->words + n * wide / 2;
+  int32_t *values = sheet->words + (PAGE + n - n % 2) * wide / 2;
   for (long i = 0; i < size; i += LANES) {
     Register rounded = (Register)nearest(load(key, i, size, 0) * shrink);
     _mm256_storeu_si256((void *)(keys + i / 2), _mm512_cvtepi32_epi16(rounded));

@@ -11,10 +11,11 @@ INLINE Floats gated(Floats gates, Floats ups, int activation) {
   return where(z > 0, gates, gates * small) * ups / (1 + small);
 }
 
-// Within 2e-4, for a result that is about to be rounded to int8.
+// Within 2e-4, for a result that is about to be rounded to int8 or bfloat16.
 INLINE Floats roughly_gated(Floats gates, Floats ups, int activation) {
 #if LANES == 16
-  return gates * ups * _mm512_rcp14_ps(1 + power_of_two(sigmoid_input(gates, activation) * -LOG2_E));
+  const Floats z = sigmoid_input(gates, activation);
+  return gates * ups * _mm512_rcp14_ps(1 + power_of_two(z * -LOG2_E));
 #else
   return gated(gates, ups, activation);
 #endif

@@ -1,7 +1,7 @@
 // The innermost loop: a tile of rows times a panel of strips, with all its sums in registers.
 
-enum { DEPTH = 9 };            // chunks of a panel that stay in the L1 cache
-enum { WIDENING = INT8 + 1 };  // as BFLOAT16, and the weights are kept in float32 for other tiles
+enum { DEPTH = 9 };             // chunks of a panel that stay in the L1 cache
+enum { WIDENING = PAIRS + 1 };  // as BFLOAT16, and the weights are kept in float32 for other tiles
 
 typedef struct {
   const Ints *strips[PANEL];
@@ -29,14 +29,20 @@ INLINE Ints add_byte_products(Ints sums, Ints inputs, Ints weights) {
   return sums;
 }
 
+INLINE int is_widened(int kind) { return kind == BFLOAT16 || kind == WIDENING; }
+
 INLINE Ints weights_at(const Ints *strip, long word, int kind) {
-  if (kind == FLOAT32 || kind == INT8) return strip[word];
+  if (!is_widened(kind)) return strip[word];
   return word % 2 ? strip[word / 2] & -0x10000 : (Ints)((Words)strip[word / 2] << 16);
 }
 
 INLINE Ints add_products(Ints sums, Ints inputs, Ints weights, int kind) {
   if (kind == INT8) return add_byte_products(sums, inputs, weights);
-  return (Ints)SIMD(fmadd_ps)((Floats)inputs, (Floats)weights, (Floats)sums);
+  if (kind != PAIRS) return (Ints)SIMD(fmadd_ps)((Floats)inputs, (Floats)weights, (Floats)sums);
+#if BF16
+  __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
+#endif
+  return sums;
 }
 
 INLINE void multiply_fixed(const int kind, const int rows, const int32_t *x, Panel panel,
@@ -62,7 +68,7 @@ INLINE void multiply_fixed(const int kind, const int rows, const int32_t *x, Pan
             held[row][s] = add_products(held[row][s], input, weights[s], kind);
         }
       }
-      at += kind == FLOAT32 || kind == INT8 ? 2 : 1;
+      at += is_widened(kind) ? 1 : 2;
     }
   }
   UNROLLED for (int row = 0; row < rows; row++)
@@ -81,5 +87,8 @@ APART void multiply_tile(int kind, int rows, const int32_t *x, const Panel *pane
                          const Ints *earlier, Ints *sums, const Ahead *ahead, Ints *wide) {
   switch (kind * TILE_ROWS + rows) {
     LOOPS(1) LOOPS(2) LOOPS(3) LOOPS(4) LOOPS(5) LOOPS(6) LOOP(WIDENING, TILE_ROWS)
+#if BF16
+    LOOP(PAIRS, 1) LOOP(PAIRS, 2) LOOP(PAIRS, 3) LOOP(PAIRS, 4) LOOP(PAIRS, 5) LOOP(PAIRS, 6)
+#endif
   }
 }

@@ -84,9 +84,14 @@ INLINE void store_whole(void *to, int half, Floats v) {
     SIMD(storeu_ps)(to, v);
     return;
   }
+#if BF16
+  Halves halves;
+  __asm__("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(v));
+#else
   Words bits = (Words)v, nearest_even = bits + 0x7fff + (bits >> 16 & 1);
   Words kept = (Words)where(v == v, (Floats)nearest_even, v) >> 16;  // NaN must not carry over
   Halves halves = __builtin_convertvector(kept, Halves);
+#endif
   memcpy(to, &halves, sizeof halves);
 }
 
