@@ -8,6 +8,7 @@ import statistics
 import time
 from collections import Counter
 from functools import partial
+from operator import itemgetter
 from unittest.mock import patch
 
 import torch
@@ -23,11 +24,11 @@ from denoised.worker.kernels.scores import Scores
 from denoised.worker.kernels.set import Kernels
 
 VOCABULARY = 151_936
-PARTS = {"linear": "matmuls", "experts": "matmuls", "attend": "attention"}
+PARTS = {"linear": "matmuls", "experts": "matmuls", "attend": "attention", "layer": "layers"}
 
 
 def profile(engine, prompts, params):
-    """Milliseconds a step in each kind of compiled kernel. The rest is Python and torch."""
+    """Seconds in each kind of compiled kernel. The rest is Python and torch."""
     spent, call = Counter(), Library.call
 
     def timed(library, name, *arguments):
@@ -37,8 +38,22 @@ def profile(engine, prompts, params):
 
     with patch.object(Library, "call", timed):
         total = seconds_of(engine.generate, prompts, **params)
-    parts = {"step": total, **spent, "Python and torch": total - spent.total()}
-    return ", ".join(f"{name} {1e3 * s / params['max_nfe']:.1f}" for name, s in parts.items())
+    return {"step": total, **spent, "Python and torch": total - spent.total()}
+
+
+def profile_both(workload, kind, cache_mode, rounds):
+    """A fused layer is one call, so its parts are timed in an engine that runs them one by one."""
+    engines, prompts = {"fused": workload.engine(**TYPES[kind])}, workload.prompts(1)
+    with patch("denoised.worker.models.layer.fuse", return_value=None):
+        engines["in parts"] = workload.engine(**TYPES[kind])
+    for engine in engines.values():
+        engine.generate(prompts, **DECODING, max_nfe=1)
+    params = DECODING | {"cache_mode": cache_mode, "max_nfe": BLOCK_STEPS}
+    sides = {name: partial(profile, engine, prompts, params) for name, engine in engines.items()}
+    for name, runs in take_turns(sides, rounds).items():
+        middle = sorted(runs, key=itemgetter("step"))[len(runs) // 2]
+        parts = ", ".join(f"{part} {1e3 * s / BLOCK_STEPS:.1f}" for part, s in middle.items())
+        print(f"{kind}, cache {cache_mode}: {name}, {parts}")
 
 
 def sample(kernels, logits, top_k, top_p):
@@ -70,10 +85,7 @@ def main():
     with workloads.chosen(args) as workload:
         print(f"{args.model}, ms; {machine()}")
         for kind, cache_mode in (("float32", "none"), ("int8", "none"), ("int8", "dual")):
-            engine, prompts = workload.engine(**TYPES[kind]), workload.prompts(1)
-            engine.generate(prompts, **DECODING, max_nfe=1)
-            params = DECODING | {"cache_mode": cache_mode, "max_nfe": BLOCK_STEPS}
-            print(f"{kind}, cache {cache_mode}: {profile(engine, prompts, params)}")
+            profile_both(workload, kind, cache_mode, args.rounds)
     compare_sampling(args.rounds)
 
 
