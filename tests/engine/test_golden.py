@@ -47,7 +47,7 @@ def test_case_gives_the_same_tokens_by_the_same_steps_in_no_more_passes(family, 
     assert outcome.nfe <= case.passes
     width = min(len(case.output), case.params["max_tokens"])
     ours = changes(outcome.canvases, core.card.mask_id, width)
-    assert ours == changes(case.canvases, core.card.mask_id, width)[: len(ours)]
+    assert ours and ours == changes(case.canvases, core.card.mask_id, width)[: len(ours)]
 
 
 @pytest.mark.parametrize("family", golden.FAMILIES)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from denoised.client import Client, JobFailed, ServerError
+from denoised.client import Client, JobFailed, ServerError, Snapshot
 from tests.support.bare import add, generate, key
 from tests.support.checks import check_stream, stalled
 from tests.support.flavours import FLAVOURS, server_program
@@ -93,7 +93,7 @@ def use_the_client(client):
     with pytest.raises(JobFailed):
         failed.result()
     assert next(client.endings("feed", timeout=30)).rid == drafts.id
-    wait_for(lambda: not any(event.type == "snapshot" for event in drafts.events()))
+    wait_for(lambda: not any(isinstance(event, Snapshot) for event in drafts.events()))
     drafts.forget()
     assert (client.queues(), len(client.status().workers)) == (["default"], 1)
     assert list(client.dead_letters()) == []

@@ -135,5 +135,5 @@ def test_a_masked_model_reasons_within_its_budget_and_then_calls(tmp_path, style
     options |= {"thinking": True, "max_thinking_tokens": 5, "max_tokens": 192, "seed": 1}
     (reply,) = engine.generate([CHAT], **options)
     (call,) = reply.chat.tool_calls
-    assert (call.name, json.loads(call.arguments)["to"] in "ab") == ("go", True)
+    assert (call.name, json.loads(call.arguments)["to"] in ("a", "b")) == ("go", True)
     assert reply.usage.reasoning_tokens <= 5 + 3  # a character is finished
