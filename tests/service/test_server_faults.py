@@ -8,7 +8,7 @@ import redis
 from denoised.client import Client, JobLost, Overloaded, ServerUnavailable
 from tests.support.bare import key, read_events
 from tests.support.checks import Traffic, check_stream, stalled
-from tests.support.proxy import LossyProxy
+from tests.support.proxy import CALLS, LossyProxy
 from tests.support.scripted import STALL_AFTER, letters
 from tests.support.server import RedisServer
 from tests.support.topologies import replicated
@@ -123,16 +123,6 @@ def test_a_full_server_refuses_new_jobs_and_lets_the_rest_end(bare, client, star
     traffic.check()
     assert check_stream(waiting).text == "ab"
     waiting.forget()
-
-
-# What marks each of a worker's calls, and the reply that matters.
-CALLS = {
-    "read": (b"XREADGROUP", b"the-job"),
-    "intake": (b"max_waiting_per_user", b""),
-    "claim": (b"greedy", b"the-job"),
-    "delta": (b"token_offset", b""),
-    "ending": (b"finish_reason", b""),
-}
 
 
 @pytest.mark.parametrize("cut", ["before", "after"])

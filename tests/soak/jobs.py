@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgpack
 import redis
 
 from denoised.client import AsyncClient, Delta, DenoisedError, Overloaded
 from tests.soak.rig import QUEUE
-from tests.support.bare import add, generate, key
+from tests.support.bare import add, generate
 from tests.support.scripted import STALL_AFTER, letters
 
 FEED = "soak"
@@ -79,12 +78,6 @@ async def _submit(plan: Plan, client: AsyncClient, bare: redis.Redis):
             return client.job(plan.rid)
         except (Overloaded, redis.ConnectionError, redis.TimeoutError, redis.OutOfMemoryError):
             await asyncio.sleep(0.1)
-
-
-def stored_events(bare: redis.Redis, rid: str) -> list[dict[str, Any]]:
-    """Read with none of our code."""
-    found = [fields[b"data"] for _, fields in bare.xrange(key(QUEUE, f"reply:{rid}"))]
-    return [json.loads(data) if data[:1] == b"{" else msgpack.unpackb(data) for data in found]
 
 
 def audit(plan: Plan, events: list[dict[str, Any]], notices: int) -> Iterator[str]:

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from denoised.client import Client
-from tests.support.proxy import LossyProxy
+from tests.support.proxy import CALLS, LossyProxy
 from tests.support.server import RedisServer
 from tests.support.waiting import wait_for
 from tests.support.workers import Fleet, WorkerProcess
@@ -187,9 +187,9 @@ def _freeze(process: WorkerProcess | RedisServer, seconds: float) -> None:
 
 
 def _cut(rig: Rig, how, dice: random.Random) -> None:
-    """Each worker's next intake, claim, delta or ending."""
+    """Each worker's next read, intake, claim, delta, ending or join."""
+    marks = [*(request_has for request_has, _ in CALLS.values()), b"max_waiting"]
     for seat in rig.seats:
-        marks = [b"XREADGROUP", b"max_waiting", b"takes_retry", b"token_offset", b"finish_reason"]
         how(seat.proxy, request_has=dice.choice(marks))
     time.sleep(0.2)
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from denoised.client import AsyncClient
-from tests.soak.jobs import FEED, Plan, audit, live, stored_events
+from tests.soak.jobs import FEED, Plan, audit, live
 from tests.soak.residue import measure
 from tests.soak.rig import FATAL, FAULTS, QUEUE, Rig, kill_engine
-from tests.support.bare import key
+from tests.support.bare import key, stored_events
 
 _JOBS_PER_POISON, _MAX_OPEN, _WARM_UP = 500, 100, 32
 
@@ -107,7 +107,7 @@ class _Run:
             notices = Counter(entry[b"rid"] for _, entry in bare.xrange(key(QUEUE, f"done:{FEED}")))
             for fault, plans, _ in rounds:
                 for plan in plans:
-                    events = stored_events(bare, plan.rid)
+                    events = stored_events(bare, QUEUE, plan.rid)
                     found = audit(plan, events, notices[plan.rid.encode()])
                     self.violations += [f"{plan.rid}: {violation}" for violation in found]
                     if fault is not None and events:

@@ -35,12 +35,16 @@ def add_all(connection: redis.Redis, queue: str, commands: list[Any]) -> None:
         pipe.execute()
 
 
+def stored_events(connection: redis.Redis, queue: str, rid: str) -> list[dict[str, Any]]:
+    found = [fields[b"data"] for _, fields in connection.xrange(key(queue, f"reply:{rid}"))]
+    return [json.loads(data) if data[:1] == b"{" else msgpack.unpackb(data) for data in found]
+
+
 def read_events(connection: redis.Redis, queue: str, rid: str) -> list[dict[str, Any]]:
     """All of a job's events, once it has ended."""
 
     def whole_stream() -> list[dict[str, Any]] | None:
-        found = [fields[b"data"] for _, fields in connection.xrange(key(queue, f"reply:{rid}"))]
-        events = [json.loads(data) if data[:1] == b"{" else msgpack.unpackb(data) for data in found]
+        events = stored_events(connection, queue, rid)
         return events if any(event["type"] in ("reply", "error") for event in events) else None
 
     return wait_for(whole_stream)

@@ -8,6 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
+# What marks each of a worker's calls, and the reply that matters.
+CALLS = {
+    "read": (b"XREADGROUP", b"the-job"),
+    "intake": (b"max_waiting_per_user", b""),
+    "claim": (b"greedy", b"the-job"),
+    "delta": (b"token_offset", b""),
+    "ending": (b"finish_reason", b""),
+}
+
 
 class _Trap(NamedTuple):
     request_has: bytes
