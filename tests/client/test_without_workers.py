@@ -212,7 +212,8 @@ async def test_a_repeated_generate_does_not_hide_an_old_job(bare, async_client, 
 async def test_a_stray_key_fails_only_its_own_reader(bare, async_client, queue):
     jobs = [await async_client.submit("a") for _ in range(3)]
     bare.set(key(queue, f"reply:{jobs[1].id}"), "in the way")
-    outcomes = await asyncio.gather(*(job.result(0.3) for job in jobs), return_exceptions=True)
+    waits = [job.result(timeout) for job, timeout in zip(jobs, (0.3, 60, 0.3), strict=True)]
+    outcomes = await asyncio.gather(*waits, return_exceptions=True)
     assert [type(outcome) for outcome in outcomes] == [WaitTimeout, ServerError, WaitTimeout]
 
 

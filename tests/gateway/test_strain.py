@@ -56,10 +56,14 @@ def assert_come_back_later(answer, status, code):
 
 @pytest.fixture(scope="module")
 def hasty(shared_site, gateway):
-    """A second gateway on the same workers, with tight limits."""
-    return shared_site.gateway(
-        grpc=False, keep_alive_s=0.05, max_request_s=2, max_requests=3, keep_replies=True
-    )
+    """A second gateway on the same workers, with a short deadline."""
+    return shared_site.gateway(grpc=False, keep_alive_s=0.05, max_request_s=2)
+
+
+@pytest.fixture(scope="module")
+def narrow(shared_site, gateway):
+    """A third, which takes three requests at a time and keeps their replies."""
+    return shared_site.gateway(grpc=False, max_requests=3, keep_replies=True)
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS, "/generate"])
@@ -91,10 +95,10 @@ def test_one_choice_that_fails_aborts_the_others(gateway, shared_site):
         assert (answer.status_code, job.result(60).finish_reason) == (status, "aborted")
 
 
-def test_a_delivered_reply_leaves_the_server_unless_it_is_to_be_kept(gateway, hasty, shared_site):
+def test_a_delivered_reply_leaves_the_server_unless_it_is_to_be_kept(gateway, narrow, shared_site):
     kept, erased = (
         shared_site.client().job(post(door, COMPLETIONS, prompt="a").headers["x-request-id"])
-        for door in (hasty, gateway)
+        for door in (narrow, gateway)
     )
     wait_for(lambda: erased.info().state == "unknown")
     assert kept.result().text == letters(16)
@@ -159,14 +163,14 @@ def test_a_body_that_is_still_coming_at_the_deadline_gets_a_504(hasty):
             assert answer.status == 504 and b"max_request_s" in answer.read()
 
 
-def test_a_full_gateway_refuses_and_then_recovers(hasty):
-    wait_for(lambda: gauges(hasty)[OPEN] == 0)
+def test_a_full_gateway_refuses_and_then_recovers(narrow):
+    wait_for(lambda: gauges(narrow)[OPEN] == 0)
     with ExitStack() as stack:
         for _ in range(3):
-            stack.enter_context(raw_request(hasty, COMPLETIONS, {"prompt": "wait"}))
-        wait_for(lambda: gauges(hasty)[OPEN] == 3)
-        assert_come_back_later(post(hasty, COMPLETIONS, prompt="a"), 429, "overloaded")
-    wait_for(lambda: post(hasty, COMPLETIONS, prompt="a").status_code == 200)
+            stack.enter_context(raw_request(narrow, COMPLETIONS, {"prompt": "wait"}))
+        wait_for(lambda: gauges(narrow)[OPEN] == 3)
+        assert_come_back_later(post(narrow, COMPLETIONS, prompt="a"), 429, "overloaded")
+    wait_for(lambda: post(narrow, COMPLETIONS, prompt="a").status_code == 200)
 
 
 @pytest.mark.slow
