@@ -19,7 +19,7 @@ from denoised.protocol.place import private_url
 from tests.cli.shell import alive
 from tests.support.scripted import STALL_AFTER, letters
 from tests.support.waiting import wait_for
-from tests.support.workers import command_line
+from tests.support.workers import command_line, records_of
 
 # The real command, with an engine that costs nothing.
 SCRIPTED = """
@@ -46,8 +46,7 @@ def serve(shell, pytestconfig):
 
 
 def logged(running, event):
-    lines = [line for line in running.output.splitlines(True) if line[0] + line[-2:] == "{}\n"]
-    return [record for record in map(json.loads, lines) if record["event"] == event]
+    return records_of(running.output, event)
 
 
 def test_it_runs_a_server_two_workers_and_the_gateway(serve, shell):

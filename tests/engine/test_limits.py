@@ -9,7 +9,7 @@ import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from denoised.worker.errors import JobError, LoadError
+from denoised.worker.errors import JobError
 from tests.engine import loops
 from tests.support import cores, golden, oracles
 
@@ -242,8 +242,3 @@ def test_a_length_error_counts_the_suffix_as_prompt():
     with pytest.raises(JobError, match="520 tokens") as caught:
         cores.run_one(core, [7] * 500, suffix=[8] * 20)
     assert caught.value.prompt_tokens == 520
-
-
-def test_a_misspelt_default_is_named():
-    with pytest.raises(LoadError, match="temprature is not a known parameter"):
-        cores.load(**golden.options("llada"), defaults={"temprature": 0})

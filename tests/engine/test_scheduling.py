@@ -46,7 +46,7 @@ def alone(family, seed):
 
 
 @pytest.mark.parametrize("family", ["llada", "dream", *BLOCK_FAMILIES])
-@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@settings(max_examples=12)
 @given(
     st.lists(
         st.tuples(st.integers(0, 24), st.integers(0, 4), st.sampled_from("rrrad")),

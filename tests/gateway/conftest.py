@@ -42,7 +42,7 @@ def masked_model(shared_site, tmp_path_factory):
 @pytest.fixture(scope="session")
 def parrot(shared_site):
     """The name of the model of `tests/support/parrot.py`, on the queue `parrot`."""
-    shared_site.worker("parrot", "parrot", module="tests.support.parrot")
+    shared_site.worker("parrot", "parrot")
     return "parrot"
 
 

@@ -8,6 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 from tests.gateway.web import said
+from tests.support.parrot import call_text
 from tests.support.scripted import letters
 from tests.support.tiny_models import CONTEXT
 
@@ -31,11 +32,6 @@ WEATHER = {
 class Verdict(BaseModel):
     guilty: bool
     colour: Literal["red", "green"]
-
-
-def call_text(city):
-    call = json.dumps({"name": "weather", "arguments": {"city": city}})
-    return f"<tool_call>\n{call}\n</tool_call>"
 
 
 BUSY = f"<think>\nWhich city?\n</think>\n\nI will look.\n{call_text('Oslo')}\n{call_text('Rome')}"

@@ -1,17 +1,14 @@
 """One gateway in front of several queues."""
 
-import json
 import signal
 
-import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 from tests.gateway.web import COMPLETIONS, gauges, http, post, refusal
 from tests.support.flavours import server_program
 from tests.support.gateways import Site
 from tests.support.server import RedisServer
-from tests.support.tiny_models import build_chat_model
+from tests.support.tiny_models import build_adapter, build_chat_model
 from tests.support.topologies import cluster
 from tests.support.waiting import wait_for
 
@@ -65,12 +62,7 @@ def test_a_new_queue_is_found_among_many_keys(tmp_path):
 
 @pytest.mark.slow
 def test_an_adapter_is_a_model_of_its_own(site, tmp_path):
-    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 4, "target_modules": ["q_proj"]}
-    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
-    row = np.linspace(-1, 1, 48, dtype=np.float32)[None]
-    name = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight"
-    halves = {name.format("A"): row, name.format("B"): row.T.copy()}
-    save_file(halves, tmp_path / "adapter_model.safetensors")
+    build_adapter(tmp_path)
     gateway = site.gateway()
     site.worker(build_chat_model(tmp_path / "base"), served_name="base", lora=[f"a/b={tmp_path}"])
     assert served(gateway) == ["base", "a/b"]

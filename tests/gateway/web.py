@@ -49,8 +49,8 @@ def ignored(response):
     return set(filter(None, response.headers.get("x-ignored-params", "").split(", ")))
 
 
-def gauges(gateway, headers=None):
+def gauges(gateway):
     """The samples of /metrics, by name and labels."""
-    lines = http.get(gateway.url + "/metrics", headers=headers).text.splitlines()
+    lines = http.get(gateway.url + "/metrics").text.splitlines()
     samples = (line.rpartition(" ") for line in lines if not line.startswith("#"))
     return {name: float(value) for name, _, value in samples}

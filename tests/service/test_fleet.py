@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from denoised.client import Delta, JobFailed
-from tests.support.bare import add, generate, key, read_events
+from tests.support.bare import add, add_all, generate, key, read_events
 from tests.support.checks import Traffic, check_stream, stalled
 from tests.support.scripted import STALL_AFTER, letters
 from tests.support.waiting import wait_for
@@ -17,11 +17,7 @@ def test_a_burst_spreads_over_idle_workers(bare, client, queue, start_worker):
     workers = [start_worker(wait=False) for _ in range(2)]
     for worker in workers:
         worker.wait_until_ready()
-    with bare.pipeline() as pipe:
-        for number in range(16):
-            add(pipe, queue, generate(f"n{number}", "wait", max_tokens=9))
-        pipe.execute()
-
+    add_all(bare, queue, [generate(f"n{number}", "wait", max_tokens=9) for number in range(16)])
     wait_for(lambda: sum(len(worker.logged("job started")) for worker in workers) == 16)
     assert [len(worker.logged("job started")) for worker in workers] == [8, 8]
     wait_for(lambda: [worker.running for worker in client.status().workers] == [8, 8])

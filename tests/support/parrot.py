@@ -5,6 +5,7 @@ It has the tokenizer and template of a tiny model with tools: Hermes, or Gemma w
 At a PAUSE in the message it stalls for as long as the worker's `revision` is not `go`.
 """
 
+import json
 import sys
 import time
 from dataclasses import dataclass
@@ -24,6 +25,12 @@ from tests.support.tiny_models import (
 )
 
 PAUSE = END
+
+
+def call_text(city):
+    """What the parrot must say to make a call."""
+    call = {"name": "weather", "arguments": {"city": city}}
+    return f"<tool_call>\n{json.dumps(call)}\n</tool_call>"
 
 
 @dataclass

@@ -140,6 +140,18 @@ def build_masked_model(folder: Path, seed: int = 0, tools: str | None = None) ->
     return _save(folder, config, shapes, seed, {"mask_token": MASK, **template}, tools)
 
 
+def build_adapter(folder: Path) -> Path:
+    """A LoRA adapter for `build_chat_model` that is strong enough to change its greedy text."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    at, draw = "base_model.model.model.layers.0.self_attn.o_proj", np.random.default_rng(0).random
+    shapes = {"A": (2, _WIDTH), "B": (_WIDTH, 2)}
+    weights = {f"{at}.lora_{half}.weight": draw(shape, "f") for half, shape in shapes.items()}
+    save_file(weights, folder / "adapter_model.safetensors")
+    return folder
+
+
 def byte_level_tokenizer(tools: str | None = None) -> Tokenizer:
     markers, special = MARKERS.get(tools, ([], False))
     tokenizer = Tokenizer(models.BPE())

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from denoised.worker.text.vocabulary import Vocabulary
 from tests.text.samples import SPARE_ROWS, STYLES, frontend, played
 
-SEEDED = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 TEXT = st.lists(st.sampled_from([*"aé 東🙂.\n'", " the", "  ", "sky"])).map("".join)
 
 
@@ -34,7 +33,7 @@ def any_steps(draw, tokenizer):
 
 
 @pytest.mark.parametrize("style", STYLES)
-@SEEDED
+@settings(max_examples=200)
 @given(data=st.data(), takeovers=st.sets(st.integers(0, 12)), skip=st.booleans())
 def test_deltas_add_up_to_the_reply_across_takeovers(style, data, takeovers, skip):
     steps = data.draw(any_steps(STYLES[style]))
@@ -50,7 +49,7 @@ def test_deltas_add_up_to_the_reply_across_takeovers(style, data, takeovers, ski
 
 
 @pytest.mark.parametrize("style", ["byte_level", "byte_fallback"])
-@SEEDED
+@settings(max_examples=200)
 @given(text=TEXT, takeovers=st.sets(st.integers(0, 12)))
 def test_no_delta_holds_half_a_character(style, text, takeovers):
     ids = STYLES[style].encode(f"a{text}", add_special_tokens=False).ids

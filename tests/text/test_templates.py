@@ -61,7 +61,7 @@ def test_a_chat_gives_the_text_and_ids_that_transformers_gives(style, template):
     )
     front = frontend(style, template=template)
 
-    @settings(max_examples=60, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=60)
     @given(MESSAGES, ENDINGS, st.fixed_dictionaries({}, optional={"style": st.lists(TEXT)}))
     def check(messages, ending, kwargs):
         assert_same_as_transformers(front, oracle, messages, ending, kwargs)

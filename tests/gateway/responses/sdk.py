@@ -1,7 +1,5 @@
 """OpenAI's SDK, told to refuse any answer that does not fit its types."""
 
-import json
-
 import openai
 
 from tests.support.waiting import wait_for
@@ -24,12 +22,6 @@ def connect(gateway, key="none", kind=openai.OpenAI):
     return kind(
         base_url=url, api_key=key, max_retries=0, timeout=60, _strict_response_validation=True
     )
-
-
-def call_text(city):
-    """What the parrot must say to make a call."""
-    call = {"name": "weather", "arguments": {"city": city}}
-    return f"<tool_call>\n{json.dumps(call)}\n</tool_call>"
 
 
 def polled(sdk, response, condition=lambda now: now.usage or now.error):

@@ -8,9 +8,9 @@ import openai
 import pytest
 
 from denoised.protocol.keys import Keys
-from tests.gateway.responses.sdk import WEATHER, call_text, connect, kinds, plain, polled, replay
+from tests.gateway.responses.sdk import WEATHER, connect, kinds, plain, polled, replay
 from tests.support.gateways import Site
-from tests.support.parrot import PAUSE
+from tests.support.parrot import PAUSE, call_text
 from tests.support.server import RedisServer, default_program
 from tests.support.tiny_models import CONTEXT
 from tests.support.topologies import cluster

@@ -8,9 +8,9 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from tests.gateway.responses.sdk import WEATHER, call_text, connect, kinds, plain, replay
+from tests.gateway.responses.sdk import WEATHER, connect, kinds, plain, replay
 from tests.gateway.web import http, post
-from tests.support.parrot import score_at
+from tests.support.parrot import call_text, score_at
 from tests.support.scripted import letters
 from tests.support.tiny_models import CONTEXT, byte_level_tokenizer
 

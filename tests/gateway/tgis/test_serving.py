@@ -1,13 +1,11 @@
 """Keys, TLS, limits, health, and callers or workers that go away."""
 
-import json
 import signal
 import socket
 from contextlib import AsyncExitStack
 from unittest.mock import AsyncMock
 
 import grpc
-import numpy as np
 import pytest
 import trustme
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse, HealthListRequest
@@ -15,7 +13,6 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
-from safetensors.numpy import save_file
 
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import GatewayError
@@ -25,7 +22,7 @@ from denoised.gateway.tgis.health import Health
 from denoised.gateway.tgis.service import Service
 from tests.gateway.tgis.stub import Stub, joined, refusal
 from tests.support.scripted import STALL_AFTER, letters
-from tests.support.tiny_models import build_chat_model
+from tests.support.tiny_models import build_adapter, build_chat_model
 from tests.support.waiting import wait_for
 
 
@@ -186,12 +183,7 @@ def test_a_port_that_is_taken_is_not_shared(site):
 
 @pytest.mark.slow
 def test_an_adapter_by_any_of_its_three_fields(site, tmp_path):
-    (folder := tmp_path / "lora").mkdir()
-    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["o_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    at, draw = "base_model.model.model.layers.0.self_attn.o_proj", np.random.default_rng(0).random
-    weights = {f"{at}.lora_A.weight": draw((2, 48), "f"), f"{at}.lora_B.weight": draw((48, 2), "f")}
-    save_file(weights, folder / "adapter_model.safetensors")
+    folder = build_adapter(tmp_path / "lora")
     gateway = site.gateway()
     site.worker(build_chat_model(tmp_path / "base"), lora=[f"team/a={folder}"])
 
