@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from denoised.worker.kernels import compiled, instructions
+from denoised.worker.kernels import compiled, cpu, instructions
 from denoised.worker.kernels.instructions import Instructions
 from denoised.worker.kernels.set import Kernels
 
@@ -31,6 +31,8 @@ def kind(request, monkeypatch):
     if not shutil.which("gcc"):
         pytest.skip("needs gcc")
     monkeypatch.setattr(instructions, "detect", lambda: kind)
+    monkeypatch.setattr(cpu, "has_bfloat16", lambda: kind.bf16)
+    monkeypatch.setattr(cpu, "has_amx", lambda: False)
     return kind
 
 

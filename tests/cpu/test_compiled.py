@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from denoised.worker.kernels import cpu, instructions, int8, plain, probes, routing
 from denoised.worker.kernels.choose import choose_backend
+from denoised.worker.kernels.compiled import build
 from denoised.worker.kernels.experts import experts
 from denoised.worker.kernels.probes import HeadSizes, Sizes, relative_error
 from denoised.worker.kernels.scores import Scores, summarise
@@ -22,6 +23,20 @@ def test_every_form_passes_its_check(kind, dtype):
     assert checks["route"].form == checks["int8_experts"].form == f"c-{kind.name}"
     rounded = dtype == "bfloat16" and kind.vnni and kind.lanes == 16
     assert checks["attend"].form == "int16, " * rounded + f"c-{kind.name}"
+
+
+def test_an_assembler_without_bfloat16_still_builds_the_rest(kind, monkeypatch):
+    if not kind.bf16:
+        pytest.skip("it has no such instructions")
+
+    def load(asked, real=build.load):
+        if asked.bf16:
+            raise build.Unavailable("no such instruction")
+        return real(asked)
+
+    monkeypatch.setattr(build, "load", load)
+    checks = choose_backend("cpu", "bfloat16").checks
+    assert (checks["norm"].form, checks["linear"].form) == ("c-avx512-vnni", "onednn-prepacked")
 
 
 def test_bfloat16_is_left_to_onednn_where_there_is_amx(kind, monkeypatch):
@@ -99,6 +114,15 @@ def test_a_row_is_untouched_by_its_batch_even_by_nan(kernels, operation, dtype):
     together = layer(x)
     assert not together[3:5].isfinite().any() and not together[5].any()
     assert together[6:].equal(torch.cat([layer(row[None]) for row in x[6:]]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("operation", ["linear", "int8_linear"])
+def test_a_gate_gives_the_same_bits_inside_the_matmul_and_after_it(kernels, operation, dtype):
+    layer = getattr(kernels, operation)((torch.randn(256, 100) / 5).to(dtype), None)
+    x = torch.randn(40, 100).to(dtype)
+    for activation in ("silu", "gelu"):
+        assert layer.gated(x, activation).equal(layer.gate(layer(x), activation))
 
 
 @pytest.mark.parametrize(("rows", "threads"), [(1, 4), (700, 3), (700, 7)])

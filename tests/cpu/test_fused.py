@@ -5,7 +5,6 @@ import torch
 import transformers as hf
 from structlog.testing import capture_logs
 
-from denoised.worker.kernels import cpu
 from denoised.worker.kernels.compiled.layer import FusedLayer
 from tests.support import cores, golden, oracles
 
@@ -28,8 +27,7 @@ def folder(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("options", TYPES, ids=lambda options: " ".join(options.values()))
-def test_the_same_bits_at_any_number_of_rows_and_threads(kind, folder, options, monkeypatch):
-    monkeypatch.setattr(cpu, "has_amx", lambda: False)
+def test_the_same_bits_at_any_number_of_rows_and_threads(kind, folder, options):
     fused, parts = (cores.load(folder[0], **options) for _ in range(2))
     assert {layer.fused.has_mlp for layer in layers(fused)} == {folder[1]}
     for layer in layers(parts):

@@ -51,9 +51,10 @@ def test_far_keys_still_count_beside_one_that_takes_most_of_the_attention(form):
     assert relative_error(attend(form, qkv), exact(qkv)) < 0.01
 
 
-def test_the_largest_sums_do_not_overflow(form):
+@pytest.mark.parametrize("size", [1, 300, 3000])
+def test_the_largest_sums_do_not_overflow(form, size):
     """Equal keys give every value the top weight, and these values round to the top level."""
-    qkv = torch.ones(200, 3, SIZE) * torch.tensor([1, -1, 1.99999])[:, None]
+    qkv = torch.ones(200, 3, SIZE) * torch.tensor([size, -size, 1.99999])[:, None]
     assert relative_error(attend(form, qkv), exact(qkv)) < 1e-3
 
 

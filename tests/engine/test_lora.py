@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks import as_llada
 from denoised.worker.errors import JobError, LoadError
+from denoised.worker.kernels import cpu, instructions
 from denoised.worker.options import EngineOptions
 from denoised.worker.service.settings import WorkerSettings
 from tests.cuda.test_static_path import with_replays
@@ -233,3 +234,16 @@ def test_the_variable_takes_commas_or_json(monkeypatch, value):
 def test_each_adapter_needs_a_name_of_its_own_and_a_path(entries):
     with pytest.raises(ValidationError, match="lora"):
         EngineOptions(model="m", lora=entries)
+
+
+@pytest.mark.skipif(instructions.detect() is None, reason="needs the compiled kernels")
+@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"dtype": "bfloat16"}], ids=str)
+def test_rounding_does_not_let_an_adapter_change_the_job_beside_it(tmp_path, options, monkeypatch):
+    monkeypatch.setattr(cpu, "has_amx", lambda: False)  # oneDNN's sums depend on the batch
+    config = hf.Qwen2Config(**oracles.DECODER | {"hidden_size": 128, "intermediate_size": 256})
+    base = oracles.saved(hf.Qwen2ForCausalLM(config), tmp_path / "base", 0.1)
+    adapt(base, tmp_path / "all", **ADAPTERS["all"])
+    core = cores.load(tmp_path / "base", lora=[f"all={tmp_path / 'all'}"], **options)
+    job, adapted = (PROMPT[:13], GREEDY), (PROMPT[13:26], GREEDY | {"adapter_id": "all"})
+    alone = first_logits(core, [job])
+    assert first_logits(core, [job, adapted])[: len(alone)].equal(alone)

@@ -84,8 +84,9 @@ def _cpu_forms(dtype: torch.dtype) -> dict[str, tuple[str, Any]]:
             for operation, (name, form) in forms.items()
             if not (operation in onednn and name.startswith("onednn"))
         }
-    # Our matmuls do not use AMX.
-    return forms | onednn if dtype == torch.bfloat16 and cpu.has_amx() else forms
+    # oneDNN is faster where it has instructions that our matmuls do not use.
+    ahead = cpu.has_amx() or (cpu.has_bfloat16() and not forms["linear"][0].endswith("bf16"))
+    return forms | onednn if dtype == torch.bfloat16 and ahead else forms
 
 
 def _checked(

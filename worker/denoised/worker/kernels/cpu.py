@@ -22,10 +22,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's mallopt parameters
 def forms() -> dict[str, tuple[str, Any]]:
     if (found := instructions.detect()) is None:
         return onednn_forms()
-    try:
-        return onednn_forms() | compiled.forms(found)
-    except Unavailable as error:
-        logger().warning("using slower kernels, as ours cannot be compiled", reason=str(error))
+    for kind in dict.fromkeys((found, replace(found, bf16=False))):  # which old assemblers lack
+        try:
+            return onednn_forms() | compiled.forms(kind)
+        except Unavailable as error:
+            message = "using slower kernels, as ours cannot be compiled"
+            logger().warning(message, instructions=kind.name, reason=str(error))
     return onednn_forms() | {
         "int8_linear": ("onednn-prepacked", int8_linear),
         "int8_experts": ("onednn-prepacked", int8_experts),

@@ -18,6 +18,10 @@ class GatingLinear(ABC):
     @abstractmethod
     def gated(self, x: Tensor, activation: Activation) -> Tensor: ...
 
+    @abstractmethod
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """The same bits from its outputs, so that a LoRA job in a batch changes no other."""
+
 
 def linear(weight: Tensor, bias: Tensor | None) -> Linear:
     return partial(F.linear, weight=weight, bias=bias)

@@ -18,9 +18,10 @@ class Mlp:
         parts = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
         self._gate_up = load_linear(weights, parts, hidden)
         self._down = load_linear(weights, {f"{name}.down_proj": hidden}, width)
-        self._gate = weights.kernels.gate
+        first = self._gate_up.linear
+        self._gate = first.gate if isinstance(first, GatingLinear) else weights.kernels.gate
         self._activation: Activation = activation
-        self.linears = self._gate_up.linear, self._down.linear
+        self.linears = first, self._down.linear
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         if adapters is None and isinstance(first := self._gate_up.linear, GatingLinear):

@@ -27,7 +27,7 @@ _AVX512 = "-mavx512f -mavx512bw -mavx512dq -mavx512vl"
 # The arguments of each function after the number of threads: longs, pointers and doubles.
 _SIGNATURES = {
     "norm": "lllpppdpp",
-    "gate": "lllplp",
+    "gate": "lllpllp",
     "linear": "lplplp",
     "route": "llllppp",
     "experts": "lppllllpppp",

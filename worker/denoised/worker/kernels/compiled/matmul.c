@@ -83,7 +83,8 @@ INLINE void finish_fixed(const int rounded, const int activation, const int half
     UNROLLED for (int s = 0; s < PANEL; s++) {
       if (activation && s >= PANEL / 2) continue;
       if (activation)
-        v[s] = (rounded || half ? roughly_gated : gated)(v[s], v[PANEL / 2 + s], activation);
+        v[s] = gated_for(rounded, half, as_stored(v[s], half), as_stored(v[PANEL / 2 + s], half),
+                         activation);
       store(out, s * LANES, left, half, v[s]);
       const long next_panel = (s + (PANEL >> !!activation)) * LANES;
       __builtin_prefetch(element(out, next_panel, half), 1, 2);

@@ -101,7 +101,7 @@ class Linear(GatingLinear):
     def __init__(self, library: Library, rounds: bool, weight: Tensor, bias: Tensor | None) -> None:
         self._library, lanes = library, library.instructions.lanes
         self._weight = _Packed(library.instructions, weight, rounds, bias, halves=False)
-        self.address = self._weight.address
+        self.address, self._rounds = self._weight.address, rounds
         self.gates_in_place = not len(weight) % _panel(lanes)  # or padding moves the second half
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -109,8 +109,11 @@ class Linear(GatingLinear):
 
     def gated(self, x: Tensor, activation: Activation) -> Tensor:
         if not self.gates_in_place:
-            return passes.gate(self._library, self(x), activation)
+            return self.gate(self(x), activation)
         return self._multiply(x, ACTIVATIONS[activation], self._weight.outputs // 2)
+
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        return passes.gate(self._library, gate_up, activation, self._rounds)
 
     def _multiply(self, x: Tensor, activation: int, outputs: int) -> Tensor:
         shape, weight = x.shape, self._weight

@@ -42,10 +42,12 @@ def add_norm(
     return total, out
 
 
-def gate(library: Library, gate_up: Tensor, activation: Activation) -> Tensor:
+def gate(
+    library: Library, gate_up: Tensor, activation: Activation, rounded: bool = False
+) -> Tensor:
     gate_up, size = gate_up.contiguous(), gate_up.shape[-1] // 2
     out = gate_up.new_empty((*gate_up.shape[:-1], size))
-    arguments = address(gate_up), ACTIVATIONS[activation], address(out)
+    arguments = address(gate_up), ACTIVATIONS[activation], rounded, address(out)
     library.call("gate", HALF[out.dtype], out.numel() // size, size, *arguments)
     return out
 

@@ -102,11 +102,11 @@ INLINE void round_weights(const int stack, const Sheet **sheets, long count, con
     const float *inverses = sheets[n / PAGE]->inverses + n % PAGE;
     const int both = n + 1 < count;
     EACH_VECTOR {
-      const Floats floor = peak[v] - WEIGHT_BITS;
-      Floats first = power_of_two(scores[n][v] - floor), second = splat(0);
+      // The peak goes first, since beside a huge one the bits would be rounded up.
+      Floats first = power_of_two(scores[n][v] - peak[v] + WEIGHT_BITS), second = splat(0);
       total[v] += first * inverses[0];
       if (__builtin_expect(both, 1)) {
-        second = power_of_two(scores[n + 1][v] - floor);
+        second = power_of_two(scores[n + 1][v] - peak[v] + WEIGHT_BITS);
         total[v] += second * inverses[1];
       }
       weights[n / 2][v] = nearest(first) | nearest(second) << 16;

@@ -11,7 +11,7 @@ INLINE Floats gated(Floats gates, Floats ups, int activation) {
   return where(z > 0, gates, gates * small) * ups / (1 + small);
 }
 
-// Within 2e-4, for a result that is about to be rounded to int8 or bfloat16.
+// Within 2e-4.
 INLINE Floats roughly_gated(Floats gates, Floats ups, int activation) {
 #if LANES == 16
   const Floats z = sigmoid_input(gates, activation);
@@ -19,6 +19,11 @@ INLINE Floats roughly_gated(Floats gates, Floats ups, int activation) {
 #else
   return gated(gates, ups, activation);
 #endif
+}
+
+// The rough form serves where the result is about to be rounded, to int8 or to bfloat16.
+INLINE Floats gated_for(int rounded, int half, Floats gates, Floats ups, int activation) {
+  return rounded || half ? roughly_gated(gates, ups, activation) : gated(gates, ups, activation);
 }
 
 // `weight` may be NULL.
@@ -58,12 +63,13 @@ int norm(long threads, long half, long rows, long size, const void *x, const voi
 }
 
 int gate(long threads, long half, long rows, long size, const void *gate_up, long activation,
-         void *out) {
+         long rounded, void *out) {
 #pragma omp parallel for num_threads(threads) if (rows * size >= WORTH_THREADS)
   for (long row = 0; row < rows; row++) {
     void *gates = element(gate_up, 2 * row * size, half), *ups = element(gates, size, half);
     for (long i = 0; i < size; i += LANES) {
-      Floats v = gated(load(gates, i, size, half), load(ups, i, size, half), activation);
+      Floats v = load(gates, i, size, half);
+      v = gated_for(rounded, half, v, load(ups, i, size, half), activation);
       store(element(out, row * size, half), i, size, half, v);
     }
   }

@@ -95,6 +95,12 @@ INLINE void store_whole(void *to, int half, Floats v) {
   memcpy(to, &halves, sizeof halves);
 }
 
+INLINE Floats as_stored(Floats v, int half) {
+  Floats stored;
+  store_whole(&stored, half, v);
+  return load_whole(&stored, half);
+}
+
 APART Floats load_part(const void *from, long count, int half) {
   Floats whole = {0};
   if (count > 0) memcpy(&whole, from, count * (half ? 2 : 4));
