@@ -94,14 +94,14 @@ def test_a_bad_row_costs_only_its_own_line(tmp_path, name, content, cause):
     assert pytest.RaisesExc(match=cause).matches(Exception(bad.fault))
 
 
-def test_our_names_may_have_any_case_and_the_users_own_keep_theirs(tmp_path):
+def test_names_that_we_know_are_lowered_and_others_keep_their_case(tmp_path):
     messages = [{"Role": "SYSTEM", "Content": "User"}, {"role": "Critic", "content": "b"}]
-    line = json.dumps({"Messages": messages, "URL": 1, "url": 2, "Max_Tokens": 3})
+    line = json.dumps({"Messages": messages, "URL": 1, "Max_Tokens": 3})
     (row,) = read(tmp_path, "a.jsonl", line)
     work = Prompts(PromptForm(), {}, None, None).work(row)
     sent = [{"role": "system", "content": "User"}, {"role": "Critic", "content": "b"}]
     assert (work.orders, work.ignored) == ([(sent, {})], ["Max_Tokens"])
-    assert row.fields == {"messages": messages, "URL": 1, "url": 2, "Max_Tokens": 3}
+    assert row.fields == {"messages": messages, "url": 1, "Max_Tokens": 3}
     (row,) = read(tmp_path, "a.jsonl", '{"Custom_ID": "a", "URL": "b", "Body": {}}')
     assert list(row.fields) == ["custom_id", "url", "body"]
 

@@ -18,6 +18,7 @@ from openai.types.chat import ChatCompletion
 from denoised.cli.errors import CommandError
 from denoised.worker import Engine
 from tests.cli.conftest import chat_model, here, shell  # noqa: F401
+from tests.support import golden
 from tests.support.scripted import letters
 from tests.support.server import RedisServer
 from tests.support.waiting import wait_for
@@ -316,27 +317,43 @@ def test_resuming_refuses_whatever_would_mix_two_kinds_of_result(here, start_wor
     assert [row["text"] for row in records(here)] == ["abcd"] * 2
 
 
-def test_workers_that_are_set_up_otherwise_write_no_row_until_it_is_allowed(here, start_worker):
+def test_resuming_on_workers_that_are_set_up_otherwise_must_be_allowed(here, start_worker):
+    def stopped_after_a_row(*flags):
+        with patch("denoised.cli.batch.report.Report.refresh", side_effect=CommandError("Stop.")):
+            return here.run(*command, "--window", 1, *flags).stderr
+
     first, second = start_worker(), start_worker(dtype="bfloat16")
-    write(here, "in.jsonl", ["a", "b"])
+    write(here, "in.jsonl", ["a", "b", "c", "d"])
     command = ("batch", "in.jsonl", "out.jsonl", "--max-tokens", 2)
-    here.output(*command)  # a fleet may be mixed from the start
+    stopped_after_a_row()  # a fleet may be mixed from the start
     stop(first)
-    here.output(*command)
+    stopped_after_a_row()
     stop(second)
     start_worker(dtype="bfloat16", quantize="int8", defaults={"top_k": 3})
-    refused = here.run(*command)
-    assert refused.returncode == 1 and "Worker w2 is set up otherwise" in refused.stderr
+    for _ in range(2):  # a refusal admits nothing
+        refused = here.run(*command)
+        assert (refused.returncode, written(here)) == (1, 2)
+    assert "Worker w2 is set up otherwise" in refused.stderr
     assert 'with: quantize was none and is now int8; defaults was {} and is now {"top_k": 3}.' in (
         refused.stderr
     )
-    here.output(*command, "--allow-mixed")
+    stopped_after_a_row("--allow-mixed")
     here.output(*command)
+    start_worker(defaults={"top_k": 4})
+    here.output(*command)  # no row is left to differ
+    assert written(here) == 4
+
+
+def test_a_bad_flag_stops_a_model_with_no_tokenizer(here, start_worker):
+    start_worker(golden.options("llada")["model"])
+    write(here, "in.jsonl", [{"prompt": [5, 6]}, {"prompt": [7]}])
+    refused = here.run("batch", "in.jsonl", "out.jsonl", "--adapter-id", "nope")
+    assert (refused.returncode, written(here)) == (2, 0) and "no adapter" in refused.stderr
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("killed", [False, True])
-def test_no_row_comes_from_a_worker_of_another_setup_that_came_and_went(
+def test_a_worker_of_another_setup_that_came_and_went_is_named_or_its_row_run_again(
     shell, start_worker, client, killed
 ):
     worker = start_worker(drain_s=0)
@@ -349,8 +366,9 @@ def test_no_row_comes_from_a_worker_of_another_setup_that_came_and_went(
     assert client.status().waiting == 0
     if not killed:
         running.process.send_signal(signal.SIGCONT)
-        assert (running.wait(), written(shell)) == (1, 1)
+        assert (running.wait(), written(shell)) == (0, 2)
         assert "Worker w1 is set up otherwise" in running.visible
+        return
     last = start_worker(revision="go")
     shell.output(*command)
     assert (written(shell), len(last.logged("job started"))) == (2, 1)

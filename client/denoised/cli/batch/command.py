@@ -32,7 +32,7 @@ class Running(BaseModel):
     window: int = Field(default=1024, ge=1, le=100_000, description="The most jobs in flight.")
     priority: int = Field(default=-1, description="Jobs above 0 start first, and below 0 last.")
     allow_mixed: bool = Field(
-        default=False, description="Go on with workers whose dtype, defaults or the like differ."
+        default=False, description="Resume with workers whose dtype, defaults or the like differ."
     )
 
 

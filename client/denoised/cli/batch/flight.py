@@ -116,7 +116,7 @@ class Flight:
                 flaw = self._flaw(reply, adapter)
                 if flaw and not left_over:  # else an earlier run stopped it, or stopped for this
                     raise CommandError(flaw)
-                # A fresh reply from another setup goes to the caller, which can say what differs.
+                # A fresh reply from another setup goes to the caller, which says what differs.
                 if not flaw and not (left_over and self._pin.refuses(reply.setup_hash)):
                     return reply
             await self._forget(rid)

@@ -21,8 +21,8 @@ class Pin:
     state: State
     allow_mixed: bool
 
-    def check(self, status: QueueStatus, replies: Sequence[Reply] = ()) -> None:
-        """Refuse another model, or a setup that the run did not begin with."""
+    def check(self, status: QueueStatus, replies: Sequence[Reply] = ()) -> list[str]:
+        """Refuse another model. Admit new setups, and return a remark on each that is unasked."""
         if status.model:  # else the server has lost its data
             self._check_model(status.model)
         # A reply's worker may have left since, and then only its hash is known.
@@ -31,14 +31,15 @@ class Pin:
         for worker in status.workers:
             if worker.setup_hash in seen or not worker.draining:
                 seen[worker.setup_hash] = worker.name, worker.setup
-        for key, (name, setup) in seen.items():
-            if self.refuses(key):
-                raise CommandError(
-                    f"Worker {name} is set up otherwise than those that the run began with"
-                    f"{self._difference(setup)}. Put that back, or give --allow-mixed."
-                )
+        remarks = [
+            f"Worker {name} is set up otherwise than those that the run began with"
+            f"{self._difference(setup)}."
+            for key, (name, setup) in seen.items()
+            if self.refuses(key)
+        ]
         for key in filter(None, seen):
             self.state.setups.setdefault(key, {}).update(seen[key][1])
+        return remarks
 
     def is_new(self, setup_hash: str | None) -> bool:
         """A worker that reports no setup cannot be told from any other."""

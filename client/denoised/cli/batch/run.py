@@ -46,7 +46,8 @@ class Batch:
         ledger.start(self.settings | {MODEL: named(model)}, sink.header, model.fingerprint)
         state = ledger.state
         pin = Pin(state, self.allow_mixed)
-        pin.check(status)
+        if (remarks := pin.check(status)) and state.totals.rows < rows:
+            raise CommandError(f"{remarks[0]} Put that back, or give --allow-mixed.")
         works = self._works(model, skip=state.totals.rows)
         flight = Flight(client, works, pin, self.window, self.priority)
         report = Report(self.source.path, rows, state.totals)
@@ -79,7 +80,8 @@ class Batch:
             failed = any(isinstance(outcome.fault, JobFailed) for outcome in outcomes)
             replies = [reply for outcome in outcomes for reply in outcome.replies]
             if failed or any(pin.is_new(reply.setup_hash) for reply in replies):
-                pin.check(await client.status(), replies)
+                for remark in pin.check(await client.status(), replies):
+                    note(remark, "yellow")  # a fleet may change under a run, as in an upgrade
             flags_work |= bool(replies)
             if not flags_work and any(self._blames_flag(o.fault) for o in outcomes if o.rids):
                 await self._try_flags(client)
@@ -131,7 +133,10 @@ class Batch:
 
     async def _try_flags(self, client: AsyncClient) -> None:
         """A short prompt tells a flag that would fail every row from one that a row cannot meet."""
-        prompt = self.form.wrap(self.form.check("1"), (await client.status()).model)
+        model = (await client.status()).model
+        prompt = self.form.wrap(self.form.check("1"), model)
+        if model and not model.has_tokenizer:
+            prompt = [1]
         job = client.job(uuid.uuid4().hex)
         try:
             await client.submit(prompt, **self.options, rid=job.id, priority=self.priority)

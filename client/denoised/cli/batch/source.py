@@ -18,8 +18,7 @@ _SUFFIXES: dict[str, Format] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
 }
-_KEYS = ("messages", "sampling_params")
-_OPENAI_KEYS = ("custom_id", "method", "url", "body")
+_KEYS = ("messages", "sampling_params", "custom_id", "method", "url", "body")
 _TOP_LINES = 30  # in which a header is looked for
 
 
@@ -35,7 +34,7 @@ class Source:
         if not top:
             raise CommandError(f"{path} is empty.")
         self._header = find_header(top, self._column)
-        self._keys = {folded(name): name for name in (*_KEYS, *_OPENAI_KEYS, self._column)}
+        self._keys = {folded(name): name for name in (*_KEYS, self._column)}
         self.format = given or _SUFFIXES.get(path.suffix.lower()) or self._guess(top[0][1])
         if self.format == "text" and column:
             raise UsageError(f"{path} is read as plain text, which has no --prompt-column.")
@@ -48,8 +47,6 @@ class Source:
             for row in islice(self.rows(), _TOP_LINES)
             if not row.fields.keys() & {"prompt", "messages"}
         )
-        if not self.is_openai:  # a key such as URL is then the user's own, and keeps its spelling
-            self._keys = {folded(name): name for name in (*_KEYS, self._column)}
 
     def digest(self) -> str:
         with self.path.open("rb") as file:
