@@ -9,6 +9,7 @@ from denoised.client import Client, JobLost, Overloaded, ServerUnavailable
 from tests.support.bare import key, read_events
 from tests.support.checks import Traffic, check_stream, stalled
 from tests.support.proxy import CALLS, LossyProxy
+from tests.support.scrape import Port
 from tests.support.scripted import STALL_AFTER, letters
 from tests.support.server import RedisServer
 from tests.support.topologies import replicated
@@ -33,6 +34,23 @@ def test_jobs_ride_out_a_restart_at_no_cost_in_attempts(server, client, start_wo
     wait_for(lambda: all(worker.logged("server is down; retrying") for worker in workers))
     server.start()
     traffic.check()
+
+
+def test_a_job_that_ended_is_stored_and_logged_though_the_drain_is_over(
+    server, client, start_worker
+):
+    worker = start_worker(metrics_port=0, drain_s=0, lease_s=600)
+    port, job = Port(worker), client.submit("slow", max_tokens=200)
+    wait_for(lambda: worker.logged("job started"))
+    server.signal(signal.SIGSTOP)
+    wait_for(lambda: port.value("output_tokens_total") == 200)
+    worker.signal(signal.SIGTERM)
+    wait_for(lambda: worker.logged("draining"))
+    server.signal(signal.SIGCONT)
+
+    assert worker.wait() == 0
+    assert [line["rid"] for line in worker.logged("job ended")] == [job.id]
+    assert check_stream(job).text == letters(200)
 
 
 def test_an_outage_longer_than_the_lease_expires_no_lease(bare, client, start_worker):

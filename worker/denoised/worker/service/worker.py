@@ -23,6 +23,7 @@ from denoised.worker.service.signals import StopSignals
 log = structlog.get_logger()
 
 _LAST_WRITE_S = 2.0  # for each of the last two writes, should the server be down
+_LOOK_S = 0.01
 
 
 class Worker:
@@ -102,6 +103,13 @@ class Worker:
         log.info("draining", cause="signal", jobs=self._batch.load, drain_s=self._settings.drain_s)
         self._claimer.drain()
         await race(signals.second.wait(), asyncio.sleep(self._settings.drain_s), self._idle())
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._endings_stored(), _LAST_WRITE_S)
+
+    async def _endings_stored(self) -> None:
+        """A job that has ended is not to be run again, nor missing from the log and the spans."""
+        while any(job.ending for job in self._batch.jobs.values()):  # noqa: ASYNC110
+            await asyncio.sleep(_LOOK_S)
 
     async def _idle(self) -> None:
         """The claimer notices this too, but only while it can reach the server."""
