@@ -20,6 +20,7 @@ SOURCE = (".py", ".lua", ".proto", ".c", ".toml", ".yaml", "")
 
 # Other projects' names, which our code has no need to spell.
 OUTSIDE = {"Qwen", "confidence_eos_eot_inf", "input_items", "modules_to_save"}
+OUTSIDE |= {"mkl_serv_intel_cpu", "mkl_serv_intel_cpu_true"}
 
 
 def test_every_variable_is_a_setting():

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks import as_llada
 from denoised.worker.errors import JobError, LoadError
-from denoised.worker.kernels import cpu, instructions
+from denoised.worker.kernels import cpu, instructions, int8
 from denoised.worker.options import EngineOptions
 from denoised.worker.service.settings import WorkerSettings
 from tests.cuda.test_static_path import with_replays
@@ -108,7 +108,8 @@ def test_adapters_apply_on_top_of_int8(causal):
     got = first_logits(core, [(PROMPT, GREEDY | {"adapter_id": name}) for name in peers])
     wanted = torch.cat([peer(torch.tensor([PROMPT])).logits[0, -1:] for peer in peers.values()])
     distances = torch.cdist(got.float(), wanted)
-    assert (distances.diag() < 0.1 * wanted.norm(dim=1)).all()
+    coarseness = 127 / int8.levels()  # the rounding error grows with the step between levels
+    assert (distances.diag() < 0.1 * coarseness * wanted.norm(dim=1)).all()
     assert distances.argmin(1).tolist() == list(range(len(peers)))
 
 
