@@ -50,6 +50,7 @@ from denoised.store.types import (
 from denoised.store.url import read_url
 
 _MAX_REDIRECTS = 4
+_STAGED_BYTES = 2**18
 # The consumer group of the command stream. All workers share one consumer of the same name, so a
 # worker that has gone leaves nothing behind.
 _GROUP = "workers"
@@ -300,10 +301,31 @@ class QueueStore:
         self, writes: Sequence[Write], retention: Retention, padding_bytes: int = 0
     ) -> list[LeaseState]:
         """Store jobs' new events. `padding_bytes` only makes the request larger."""
+        writes = [await self._stage(write) if _starts_large(write) else write for write in writes]
         states = await self._run(
             "publish", writes=writes, padding=bytes(padding_bytes), **retention
         )
         return [_LEASE_STATES[state] for state in states]
+
+    async def _stage(self, write: Write) -> Write:
+        """Send a write's first event ahead, and return the rest. If refused, return it whole.
+
+        Redis stores a large value in a tenth of the time if it does not pass through Lua. That
+        works only for a job's first event, which is the one that has a prompt's scores.
+        """
+        (event, _), *rest = write["events"]
+        try:
+            key = await self._run("stage", rid=write["rid"], claim=write["claim"])
+            added = key and await self.call(
+                "XADD", key, "NOMKSTREAM", "MAXLEN", 1, "*", "data", event
+            )
+        except StoreUnavailable:
+            raise
+        except StoreError:
+            return write  # `publish` may write even when Redis is full
+        if not added:
+            return write
+        return write | {"events": rest, "staged": {"key": key.decode(), "id": added.decode()}}
 
     async def reroute(self, worker: str, lease: Lease, needs: Needs) -> bool:
         """Hand a job to workers that meet its needs. False if no live one does."""
@@ -386,6 +408,11 @@ def _load(script: str) -> tuple[str, str]:
     shared = [(folder / f"{part}.lua").read_text("utf-8") for part in parts]
     source = "\n".join([flags, *shared, *lines])
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+def _starts_large(write: Write) -> bool:
+    event, is_snapshot = write["events"][0]
+    return write["sequence"] == "1" and len(event) >= _STAGED_BYTES and not is_snapshot
 
 
 def _text(value: bytes | None) -> str | None:

@@ -274,6 +274,13 @@ class ClaimResult(NamedTuple):
     open_jobs: int  # of the whole queue, if `burst` was set
 
 
+class StagedEvent(TypedDict):
+    """An event that waits in a stream of its own. See `lua/stage.lua`."""
+
+    key: str
+    id: str
+
+
 class Write(TypedDict):
     """One job's new events, and the state that they lead to."""
 
@@ -281,6 +288,7 @@ class Write(TypedDict):
     claim: str
     sequence: str  # counts the writes under this claim, from 1
     events: list[tuple[bytes, bool]]  # each encoded event, and whether it is a snapshot
+    staged: NotRequired[StagedEvent]  # it comes before `events`
     final: str  # the number of final tokens after this write
     # While the job goes on
     tokens: NotRequired[str]  # the new final tokens, each followed by a space

@@ -1,10 +1,15 @@
 """Costly but legal jobs on a real worker, beside an ordinary stream."""
 
 import msgpack
+import pytest
+import redis
 
 from denoised.protocol.codec import pack
-from tests.support.bare import add, generate, read_events
+from denoised.store.keys import Keys
+from denoised.store.queue import QueueStore
+from tests.support.bare import add, generate, key, read_events
 from tests.support.checks import check_stream
+from tests.support.server import RedisServer
 from tests.support.tiny_models import build_chat_model, byte_level_tokenizer
 
 
@@ -38,3 +43,34 @@ def test_each_costly_job_is_served_or_refused_and_a_stream_goes_on(
     assert [detail["id"] for detail in details] == scored
     assert {len(detail["top"]) for detail in details[1:]} == {20}
     assert len(check_stream(stream).token_ids) == 500
+
+    scoring = client.submit(scored, prompt_logprobs=20, **ordinary | {"max_tokens": 9})
+    assert [detail.id for detail in next(scoring.events()).prompt_logprobs] == scored
+    assert len(check_stream(scoring).token_ids) == 9
+
+
+@pytest.mark.parametrize("case", ["plain", "no RENAME", "full", "another owner"])
+async def test_a_large_first_event_is_stored_once_and_only_by_the_owner(case):
+    large = bytes(2**20)
+    write = {"rid": "a", "claim": "mine", "sequence": "1", "final": "0", "tokens": ""}
+    write |= {"events": [(large, False), (b"next", False)], "checkpoint": "{}"}
+    retention = {"reply_ttl_ms": 60_000, "snapshot_ttl_ms": 60_000, "max_snapshots": 9}
+    with RedisServer() as server, redis.Redis.from_url(server.url) as bare:
+        owner = "theirs" if case == "another owner" else "mine"
+        bare.hset(key("q", "job:a"), mapping={"claim": owner, "sequence": 0})
+        if case == "no RENAME":
+            bare.execute_command("ACL", "SETUSER", "default", "-rename")
+        if case == "full":
+            bare.config_set("maxmemory", 1)
+        store = QueueStore(server.url, Keys("denoised", "q"))
+        states = [await store.publish([write], retention) for _ in range(2)]
+        await store.close()
+        stored = [fields[b"data"] for _, fields in bare.xrange(key("q", "reply:a"))]
+        if case == "another owner":
+            assert (states, stored) == ([["lost"]] * 2, [])
+        else:
+            assert (states, stored) == ([["ok"]] * 2, [large, b"next"])
+            assert bare.pttl(key("q", "reply:a")) == -1
+        assert all(bare.pttl(name) > 0 for name in bare.keys("*staged*"))
+        renames = bare.info("commandstats").get("cmdstat_rename", {"calls": 0})["calls"]
+        assert (renames > 0) == (case == "plain")

@@ -23,6 +23,13 @@ local function add_event(rid, data, is_snapshot)
   return id
 end
 
+-- Make the stream that `stage.lua` prepared the job's reply stream. Returns its one entry's id.
+local function add_staged_event(rid, staged)
+  redis.call('RENAME', staged.key, key('reply', rid))
+  redis.call('PERSIST', key('reply', rid))
+  return staged.id
+end
+
 -- Each entry names the one before it, so that any reader can tell if it has missed some.
 local function notify(name, rid, status, user)
   local previous, rule, bound = last_ending(name), 'MAXLEN', MAX_FEED
@@ -66,11 +73,11 @@ local function publish(write)
   if claim ~= write.claim then return 'lost' end
   recover(rid, run)
   local ahead = write.sequence - sequence  -- 1 for the next write, and 0 for a repeat
-  if ahead > 1 then
+  if ahead > 1 or ahead == 1 and write.staged and redis.call('XLEN', write.staged.key) ~= 1 then
     requeue(rid, {})  -- a failover lost earlier writes, so go on from what Redis kept
     return 'lost'
   elseif ahead == 1 then
-    local last
+    local last = write.staged and add_staged_event(rid, write.staged)
     for _, event in ipairs(write.events) do
       local data, is_snapshot = event[1], event[2]
       last = add_event(rid, data, is_snapshot)
@@ -78,7 +85,7 @@ local function publish(write)
     if not write.status then
       advance(record, write, last)
     else
-      finish(record, write, final or #write.events > 1)
+      finish(record, write, final or #write.events > (write.staged and 0 or 1))
       if feed then notify(feed, rid, write.status, user) end
       if forget then
         erase_letters(rid)
@@ -89,4 +96,8 @@ local function publish(write)
   return abort and 'abort' or 'ok'
 end
 
-return each(args.writes, publish)
+return each(args.writes, function(write)
+  local state = publish(write)
+  if write.staged then redis.call('UNLINK', write.staged.key) end  -- if it was not used
+  return state
+end)
