@@ -125,9 +125,8 @@ def _experts(
         gate_up = store(inputs.normal(6, 2 * width, hidden, scale=hidden**-0.5))
         down = store(inputs.normal(6, hidden, width, scale=width**-0.5))
         for rows, activation in zip(inputs.sizes.expert_rows, cycle(("silu", "gelu"))):
-            shares, chosen = (
-                inputs.normal(rows, 5).float().softmax(1).topk(2)
-            )  # expert 5 gets no row
+            shares, chosen = inputs.normal(rows, 6).float().softmax(1).topk(2)
+            chosen += chosen == 5  # expert 5 gets no row, and 6 is on another rank
             yield backend.run(gate_up, down, activation)(
                 inputs.normal(rows, hidden), chosen, shares
             )

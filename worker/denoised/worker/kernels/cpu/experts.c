@@ -88,12 +88,12 @@ static int longer_first(const void *a, const void *b) {
 }
 
 // `x` and `out` are [rows, hidden], and `chosen` and `shares` are [rows, k]. Each matrix is a stack
-// of `count` weights.
+// of `count` weights. A choice of `count` itself is skipped.
 int experts(long threads, long bf16, const Matrix *gate_up, const Matrix *down, long count,
             long activation, long rows, long k, const void *x, const int64_t *chosen,
             const float *shares, void *out) {
   const long hidden = gate_up->inputs, tall = round_up(rows, TILE_ROWS);
-  long sizes[count], next_slot[count], slots = 0, used = 0, taken = 0;
+  long sizes[count + 1], next_slot[count], slots = 0, used = 0, taken = 0;
   memset(sizes, 0, sizeof sizes);
   for (long i = 0; i < rows * k; i++) sizes[chosen[i]]++;
   for (long e = 0; e < count; e++) next_slot[e] = slots, slots += round_up(sizes[e], TILE_ROWS);
@@ -107,11 +107,12 @@ int experts(long threads, long bf16, const Matrix *gate_up, const Matrix *down, 
       scratch_bytes(gate_up, down, whole_bands ? round_up(bands->rows, TILE_ROWS) : slots);
   const long scratch = each * (whole_bands ? threads : 1), packed = inputs_bytes(gate_up, tall);
   const long results = round_up(slots * hidden * 4, LINE);
-  Workspace *space = take_workspace(scratch + packed + results + 2 * slots * sizeof(long));
+  Workspace *space = take_workspace(scratch + packed + results + (rows * k + slots) * sizeof(long));
   if (!space) return OUT_OF_MEMORY;
-  long *slot_of = (long *)(space->bytes + scratch + packed + results), *row_at = slot_of + slots;
+  long *row_at = (long *)(space->bytes + scratch + packed + results), *slot_of = row_at + slots;
   memset(row_at, -1, slots * sizeof(long));
-  for (long i = 0; i < rows * k; i++) row_at[slot_of[i] = next_slot[chosen[i]]++] = i / k;
+  for (long i = 0; i < rows * k; i++)
+    if (chosen[i] < count) row_at[slot_of[i] = next_slot[chosen[i]]++] = i / k;
   const Mixture m = {gate_up, down, activation, inputs_at(space->bytes + scratch, gate_up, tall),
                      row_at, space->bytes + scratch + packed, down->kind >= INT8};
 
@@ -130,6 +131,7 @@ int experts(long threads, long bf16, const Matrix *gate_up, const Matrix *down, 
       for (long column = 0; column < hidden; column += LANES) {
         Floats sum = {0};
         for (long i = row * k; i < (row + 1) * k; i++) {
+          if (chosen[i] == count) continue;
           const void *result = element(m.results, slot_of[i] * hidden, m.bf16);
           sum += shares[i] * load(result, column, hidden, m.bf16);
         }

@@ -48,7 +48,9 @@ def _route(
 @triton.jit
 def _add_up(
     parts: tl.tensor,  # [rows, COUNT, SIZE]
+    chosen: tl.tensor,  # [rows, COUNT]
     outs: tl.tensor,  # [rows, SIZE]
+    EXPERTS: tl.constexpr,
     COUNT: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -56,7 +58,9 @@ def _add_up(
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for part in tl.static_range(COUNT):
-        total += tl.load(parts + (row * COUNT + part) * SIZE + columns, columns < SIZE, 0)
+        written = tl.load(chosen + row * COUNT + part) < EXPERTS
+        at = parts + (row * COUNT + part) * SIZE + columns
+        total += tl.load(at, (columns < SIZE) & written, 0)
     tl.store(outs + row * SIZE + columns, total, columns < SIZE)
 
 
@@ -93,11 +97,11 @@ def route(
     return chosen, shares
 
 
-def add_up(parts: Tensor) -> Tensor:
-    """Sum [rows, count, size] to [rows, size]."""
+def add_up(parts: Tensor, chosen: Tensor, experts: int) -> Tensor:
+    """Sum [rows, count, size] to [rows, size], without the pairs of other ranks' experts."""
     rows, count, size = parts.shape
     out = parts.new_empty(rows, size)
-    _add_up[rows, triton.cdiv(size, 1024)](parts, out, count, size, 1024)
+    _add_up[rows, triton.cdiv(size, 1024)](parts, chosen, out, experts, count, size, 1024)
     return out
 
 
@@ -249,7 +253,7 @@ def experts(
             return out
 
         outputs = multiply(multiply(x, gate_up, width, None), down, hidden, shares)
-        return add_up(outputs.view(*chosen.shape, hidden))
+        return add_up(outputs.view(*chosen.shape, hidden), chosen, count)
 
     return run
 

@@ -9,7 +9,8 @@ from denoised.worker.kernels.reference import rowwise
 from denoised.worker.kernels.reference.rowwise import Activation, Linear, norm
 
 # Takes x [rows, hidden], and the chosen experts and their float32 weights, both [rows, k].
-# Returns the weighted sum of the experts' outputs, [rows, hidden].
+# Returns the weighted sum of the experts' outputs, [rows, hidden]. An id equal to the number of
+# experts stands for one that is on another rank, and adds nothing.
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -32,12 +33,14 @@ def grouped(gate_ups: list[Linear], downs: list[Linear], activation: Activation)
 
     def run(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         ids, order = chosen.flatten().sort(stable=True)
-        groups = x[order // chosen.shape[1]].split(ids.bincount(minlength=len(layers)).tolist())
+        *sizes, elsewhere = ids.bincount(minlength=len(layers) + 1).tolist()
+        groups = x[order[: len(order) - elsewhere] // chosen.shape[1]].split(sizes)
         outputs = [
             second(rowwise.gate(first(rows), activation))
             for (first, second), rows in zip(layers, groups, strict=True)
             if len(rows)
         ]
+        outputs.append(x.new_zeros(elsewhere, x.shape[1]))
         unsorted = x.new_empty(len(order), x.shape[1]).index_copy_(0, order, torch.cat(outputs))
         return (unsorted.view(*chosen.shape, -1) * weights[:, :, None]).sum(1).to(x.dtype)
 
