@@ -19,6 +19,7 @@ class Caller:
     is empty if the gateway has no keys.
     """
 
+    tenant: str = "default"
     id: str = ""
 
     def label(self, user: str | None) -> str | None:
@@ -53,7 +54,7 @@ class ApiKeys:
         given = _digest(key.strip())
         if not sum(hmac.compare_digest(given, digest) for digest in self._digests):
             raise GatewayError("invalid_api_key", "The API key is wrong.")
-        return Caller(given.hex()[:32])
+        return Caller(f"key-{given.hex()[:8]}", given.hex()[:32])
 
 
 def _digest(key: str) -> bytes:
