@@ -8,7 +8,12 @@ import typer
 from denoised.cli.app import build_app
 from tests.docs.manual import PAGES, ROOT, TEXT, inline_code
 
-COMMANDS = typer.main.get_command(build_app()).commands
+TOP_LEVEL = typer.main.get_command(build_app()).commands
+COMMANDS = {
+    f"{name} {subcommand}".strip(): command
+    for name, group in TOP_LEVEL.items()
+    for subcommand, command in getattr(group, "commands", {"": group}).items()
+}
 FLAG = r"(?<![\w-])--[a-z][\w-]*"
 
 
@@ -38,7 +43,7 @@ def documented_flags(name):
 
 def test_every_command_is_listed():
     assert set(re.findall(r"^\| `denoised (\w+)", PAGES["docs/cli.md"], re.MULTILINE)) == set(
-        COMMANDS
+        TOP_LEVEL
     )
 
 
@@ -54,8 +59,9 @@ def test_every_flag_has_help(name):
 
 def test_a_command_in_prose_is_real_and_has_its_flags():
     for span in inline_code(TEXT):
-        if named := re.match(r"denoised (\w+)", span):
-            assert set(re.findall(FLAG, span)) <= set(real_flags(COMMANDS[named[1]])), span
+        if named := re.match(r"denoised ((\w+)(?: \w+)?)", span):
+            command = COMMANDS.get(named[1]) or TOP_LEVEL[named[2]]
+            assert set(re.findall(FLAG, span)) <= set(real_flags(command)), span
 
 
 def test_every_flag_in_prose_is_real():

@@ -11,6 +11,7 @@ import typer
 from denoised.cli.errors import CommandError, UsageError
 
 # Each command's module, and its line in the help. Only the one that is called gets imported.
+# The module has a function of the command's name, or a dict of its subcommands.
 COMMANDS = {
     "serve": ("serve", "Run Redis, workers and the gateway together."),
     "worker": ("serve", "Run a worker, or one for each GPU."),
@@ -43,12 +44,19 @@ def build_app(wanted: Collection[str] = COMMANDS) -> typer.Typer:
     )
     for name, (module, summary) in COMMANDS.items():
         add = app.command(name, short_help=summary)
-        if name in wanted:
-            from denoised.cli.flags import with_flags
-
-            add(with_flags(getattr(import_module(f"denoised.cli.{module}"), name)))
-        else:
+        if name not in wanted:
             add(lambda: None)
+            continue
+        from denoised.cli.flags import with_flags
+
+        command = getattr(import_module(f"denoised.cli.{module}"), name)
+        if isinstance(command, dict):
+            group = typer.Typer(help=summary, no_args_is_help=True, rich_markup_mode=None)
+            for subcommand, function in command.items():
+                group.command(subcommand)(with_flags(function))
+            app.add_typer(group, name=name, short_help=summary)
+        else:
+            add(with_flags(command))
     return app
 
 

@@ -18,7 +18,7 @@ from denoised.client._errors import (
     checked_seconds,
 )
 from denoised.client.connection import Connection, Deadline, queue_settings
-from denoised.client.options import Prompt, SubmitOptions, generate_command
+from denoised.client.options import Prompt, Submission, SubmitOptions, generate_command
 from denoised.client.status import (
     DeadLetter,
     Ended,
@@ -106,7 +106,7 @@ class AsyncClient:
             await self._connection.wait_for_room()
             command, data = generate_command(prompt, options)
             digest = command.digest() if has_own_rid else None
-            may_conflict = await self._connection.submit(command.rid, data, digest)
+            may_conflict = await self._connection.submit(Submission.of(command, data, digest))
             # A bare XADD that no worker has read yet may have this rid, so the job checks later.
             digest = digest if may_conflict else None
             return AsyncJob(self._connection, command.rid, recorded=True, digest=digest)
@@ -211,7 +211,7 @@ class AsyncClient:
         if not page.letters:
             raise InvalidRequest(f"Queue {self.queue} has no dead letter {letter_id}.")
         command, data = _retry_command(page.letters[0])
-        await self._connection.submit(command.rid, data, command.digest())
+        await self._connection.submit(Submission.of(command, data, command.digest()))
         await self._connection.call(partial(store.remove_letter, letter_id))
         return AsyncJob(self._connection, command.rid, recorded=True)
 

@@ -5,7 +5,7 @@ import re
 
 from denoised.protocol.events import Error, ErrorCode, Reply
 from denoised.protocol.records import NAME_RULE, is_name
-from denoised.store.types import id_order
+from denoised.store.types import TenantLimit, id_order
 
 
 class DenoisedError(Exception):
@@ -21,7 +21,7 @@ class InvalidRequest(DenoisedError, ValueError):
 
 
 class Conflict(InvalidRequest):
-    """The `rid` belongs to a job with another input, parameters, model or user."""
+    """The `rid` belongs to a job with another input, parameters, model, user or tenant."""
 
     @classmethod
     def for_rid(cls, rid: str) -> "Conflict":
@@ -31,6 +31,18 @@ class Conflict(InvalidRequest):
 
 class Overloaded(DenoisedError):
     """The queue or Redis is full, and nothing was queued. Try again later."""
+
+
+class RateLimited(Overloaded):
+    """The job's tenant is at a `limit`, and nothing was queued. Wait for `retry_after_s`."""
+
+    def __init__(self, message: str, limit: TenantLimit, retry_after_s: float) -> None:
+        super().__init__(message, limit, retry_after_s)
+        self.limit: TenantLimit = limit
+        self.retry_after_s = retry_after_s
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class ServerError(DenoisedError):

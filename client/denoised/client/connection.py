@@ -19,11 +19,13 @@ from denoised.client._errors import (
     InvalidRequest,
     NoAnswer,
     Overloaded,
+    RateLimited,
     ServerError,
     ServerUnavailable,
     checked_seconds,
 )
 from denoised.client._multiplex import FEW_ENTRIES, Batcher, StreamReader
+from denoised.client.options import Submission
 from denoised.protocol.codec import encode, reread_command, too_large
 from denoised.protocol.commands import Abort, Generate
 from denoised.protocol.records import explain
@@ -165,18 +167,24 @@ class Connection:
                 await self._sent.wait()
 
     async def submit(
-        self, rid: str, data: bytes, digest: str | None, *, bulk: bool = False
+        self, submission: Submission, *, bulk: bool = False, room: int = 1, admitted: bool = False
     ) -> bool:
         """Queue an encoded `generate`. Returns whether an unread command may have the same rid.
 
-        `digest` is `Generate.digest()`, or None if the rid is random and so cannot conflict.
         A `bulk` submit holds up no ordinary submit and no abort, and so keeps no order with them.
+        So that a tenant's limits refuse all of n jobs or none, send the first with `room=n` and
+        the others as `admitted`.
         """
+        rid, data, digest, tenant, tokens = submission
         item: SubmitItem = {
             "rid": rid,
             "data": data,
             "digest": digest,
             "call": secrets.token_hex(8),
+            "tenant": tenant,
+            "tokens": tokens,
+            "room": room,
+            "admitted": admitted,
         }
         batcher, size = self._bulk_submits if bulk else self._submits, len(data)
         self._sending_bytes[bulk] += size
@@ -199,6 +207,10 @@ class Connection:
             case "overloaded":
                 backlog = f"Queue {self.keys.queue} has {result.limit} waiting jobs"
                 raise Overloaded(f"{backlog}, the limit (max_waiting).")
+            case "max_waiting" | "tokens_per_minute" as limit:
+                amount = "waiting jobs" if limit == "max_waiting" else "tokens a minute"
+                message = f"This tenant may have {result.limit} {amount}, the limit ({limit})."
+                raise RateLimited(message, limit, result.retry_after_ms / 1000)
         return result.unread > 0
 
     async def abort(self, rid: str) -> None:

@@ -29,6 +29,7 @@ class SubmitOptions(TypedDict, total=False):
     return_settings: bool
     return_prompt: bool
     cache_salt: str | None
+    tenant: str | None
 
     suffix: str | None
     tools: Sequence[Mapping[str, Any]] | None
@@ -97,10 +98,12 @@ class Submission(NamedTuple):
     rid: str
     data: bytes
     digest: str | None  # None for a rid that was drawn at random, which no other job can have
+    tenant: str | None
+    tokens: int  # an estimate
 
     @classmethod
-    def of(cls, command: Generate, data: bytes) -> "Submission":
-        return cls(command.rid, data, command.digest())
+    def of(cls, command: Generate, data: bytes, digest: str | None) -> "Submission":
+        return cls(command.rid, data, digest, command.tenant, command.estimated_tokens())
 
 
 def generate_command(prompt: Prompt, options: SubmitOptions) -> tuple[Generate, bytes]:

@@ -40,7 +40,7 @@ class JobRequest:
         """Check and encode the command. Raises InvalidRequest."""
         command, data = generate_command(self.prompt, self.options)
         digest = command.digest(sorted_pieces if len(data) > _LARGE_BYTES else None)
-        return Submission(command.rid, data, digest)
+        return Submission.of(command, data, digest)
 
 
 class JobGroup:

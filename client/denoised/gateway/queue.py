@@ -113,12 +113,14 @@ class Queue:
         await self.poller.close()
         await self.client.close()
 
-    async def submit(self, submission: Submission) -> None:
+    async def submit(
+        self, submission: Submission, *, room: int = 1, admitted: bool = False
+    ) -> None:
         """Submit one job. A large one is sent apart, so that it holds up no small one."""
-        rid, data, digest = submission
-        bulk = len(data) > _LARGE_BYTES
-        size = self.connection.sending_bytes(bulk=bulk) + len(data)
-        await promptly(self.connection.submit(rid, data, digest, bulk=bulk), size)
+        bulk = len(submission.data) > _LARGE_BYTES
+        size = self.connection.sending_bytes(bulk=bulk) + len(submission.data)
+        sending = self.connection.submit(submission, bulk=bulk, room=room, admitted=admitted)
+        await promptly(sending, size)
 
     async def find_queues(self, on_name: Callable[[str], None]) -> None:
         """Report every queue under the key prefix, as each is found."""

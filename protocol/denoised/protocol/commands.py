@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
@@ -14,6 +15,10 @@ _SORTED = json.JSONEncoder(sort_keys=True, default=repr, check_circular=False)
 
 MAX_USER_LENGTH = 1024
 MAX_SALT_LENGTH = 1024
+
+DEFAULT_TENANT = "default"  # of commands that name none
+WEBHOOKS_ONLY = "denoised.webhooks"  # as `notify`: tell the tenant's webhooks, and write no feed
+_CHARACTERS_PER_TOKEN, _USUAL_OUTPUT_TOKENS = 4, 256
 
 
 class PromptInput(Record):
@@ -61,6 +66,7 @@ class Generate(Record):
     with_deltas: bool = added(False)
     return_prompt: bool = added(False)
     cache_salt: str | None = added(min_length=1, max_length=MAX_SALT_LENGTH)
+    tenant: Name | None = added()
 
     @field_validator("stream_mode")
     @classmethod
@@ -80,11 +86,23 @@ class Generate(Record):
         given = {name: getattr(params, name) for name in params.model_fields_set}
         given = {name: v for name, v in given.items() if v is not None or name == "max_tokens"}
         asked = [self.input.model_dump(), given, self.model, self.user, self.cache_salt]
+        if self.tenant not in (None, DEFAULT_TENANT):
+            asked.append(self.tenant)
         texts = in_pieces(asked) if in_pieces else [_SORTED.encode(asked)]
         hashed = hashlib.sha256()
         for piece in texts:
             hashed.update(piece.encode())
         return hashed.hexdigest()[:32]
+
+    def estimated_tokens(self) -> int:
+        """A guess at its prompt's tokens, which needs no tokenizer, plus its longest output."""
+        given, params = self.input, self.sampling_params
+        if isinstance(given, ChatInput):
+            prompt = sum(len(message.content) for message in given.messages) / _CHARACTERS_PER_TOKEN
+        else:
+            prompt = len(given.prompt) / (_CHARACTERS_PER_TOKEN if type(given.prompt) is str else 1)
+        output = params.max_tokens if "max_tokens" in params.model_fields_set else None
+        return math.ceil(prompt) + (_USUAL_OUTPUT_TOKENS if output is None else output)
 
 
 class Abort(Record):

@@ -63,6 +63,7 @@ class Sender:
     notify: str | None
     user: str | None
     traceparent: str | None = None
+    tenant: str | None = None
 
 
 def sender_of(data: bytes) -> Sender:
@@ -71,7 +72,7 @@ def sender_of(data: bytes) -> Sender:
     found = {}
     with suppress(ValueError, TypeError, OverflowError, RecursionError, msgpack.UnpackException):
         for key, value in islice(items, _MAX_ITEMS):
-            if key in ("rid", "notify", "user", "traceparent") and isinstance(value, str):
+            if key in Sender.__annotations__ and isinstance(value, str):
                 found[key] = value[: MAX_USER_LENGTH + 1].encode(errors="replace").decode()
     rid, notify, user = found.get("rid"), found.get("notify"), found.get("user")
     return Sender(
@@ -79,6 +80,7 @@ def sender_of(data: bytes) -> Sender:
         notify if is_name(notify) else None,
         user if user is not None and len(user) <= MAX_USER_LENGTH else None,
         found.get("traceparent"),
+        tenant if is_name(tenant := found.get("tenant")) else None,
     )
 
 

@@ -1,6 +1,6 @@
-"""What workers say about themselves and their model, for readers that have no torch."""
+"""What Redis holds about workers, their model and tenants, for readers that have no torch."""
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 NO_PERSISTENCE = (
     "appendonly is off, so a restart of Redis loses every job since its last snapshot, "
@@ -48,3 +48,15 @@ class ModelInfo(_Info):
     greedy: bool = False  # whether a job that gives no temperature takes the best token
     output_block: int = 1  # an output takes room in whole blocks of this many tokens
     adapters: dict[str, str] = {}  # each LoRA adapter's name, and a hash of its weights
+
+
+class TenantSettings(_Info):
+    """A tenant's share and limits. Each queue counts for itself, and None is no limit."""
+
+    weight: float = Field(default=1.0, ge=0.01, le=1000)
+    max_running: int | None = Field(default=None, ge=0, le=10**9)
+    max_waiting: int | None = Field(default=None, ge=0, le=10**9)
+    tokens_per_minute: int | None = Field(default=None, ge=1, le=10**12)
+    # Only gateways check these two.
+    models: tuple[str, ...] | None = None
+    max_priority: int | None = Field(default=None, ge=-(2**63), lt=2**63)

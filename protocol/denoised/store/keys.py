@@ -10,6 +10,19 @@ class Keys:
     queue: str
 
     @property
+    def shared(self) -> "Keys":
+        """The keys that belong to no queue. No queue can have this name."""
+        return Keys(self.prefix, "@shared")
+
+    @property
+    def settings(self) -> str:
+        return self._key("settings")
+
+    @property
+    def endings(self) -> str:
+        return self._key("endings")
+
+    @property
     def commands(self) -> str:
         return self._key("commands")
 

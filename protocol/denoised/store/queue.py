@@ -41,6 +41,7 @@ from denoised.store.types import (
     ResponseState,
     Retention,
     ServedModel,
+    SettingsCopy,
     SubmitItem,
     SubmitResult,
     UnreadCount,
@@ -85,25 +86,25 @@ class QueueStore:
     async def submit(self, items: Sequence[SubmitItem]) -> list[SubmitResult]:
         """Add `generate` commands and record their jobs."""
         # These limits hold until a worker has joined and stored its own.
-        replies = await self._run(
+        replies = await self.run(
             "submit", items=items, max_command_bytes=MAX_COMMAND_BYTES, max_waiting=MAX_WAITING
         )
         return [SubmitResult(outcome.decode(), *details) for outcome, *details in replies]
 
     async def abort(self, commands: Sequence[bytes]) -> list[str]:
         """Add encoded `abort` commands, even if Redis is full. Returns their entry ids."""
-        return [entry_id.decode() for entry_id in await self._run("abort", commands=commands)]
+        return [entry_id.decode() for entry_id in await self.run("abort", commands=commands)]
 
     async def forget(self, items: Sequence[ForgetItem]) -> list[bool]:
         """Erase jobs. False for one that has not ended, unless it is to be erased `when_ended`."""
-        return [bool(done) for done in await self._run("forget", items=items)]
+        return [bool(done) for done in await self.run("forget", items=items)]
 
     async def inspect(self, rids: Sequence[str]) -> list[JobRecord]:
-        return [_job_record(*row) for row in await self._run("inspect", rids=rids)]
+        return [_job_record(*row) for row in await self.run("inspect", rids=rids)]
 
     async def status(self, unread_count: UnreadCount | None = None) -> QueueState:
         """The backlog and the workers. A call counts one more page of the unread commands."""
-        reply = await self._run("status", unread_count=unread_count)
+        reply = await self.run("status", unread_count=unread_count)
         *figures, count, is_exact, aof_enabled, near_eviction, waits_for_memory = reply
         waiting, running, dead, oldest_wait_ms, model, workers = figures
         return QueueState(
@@ -123,7 +124,7 @@ class QueueStore:
     async def list_jobs(self, source: str, cursor: bytes | None, user: str | None) -> JobPage:
         """One page of open jobs. `source` is "unread", "running" or the name of a lane."""
         owner = None if user is None else user.encode(errors="surrogatepass")
-        reply = await self._run("list_jobs", source=source, cursor=cursor, user=owner)
+        reply = await self.run("list_jobs", source=source, cursor=cursor, user=owner)
         cursor, now_ms, rows, lanes = reply
         jobs = [_unread_job(*row) if source == "unread" else _listed_job(*row) for row in rows]
         wanted = [job for job in jobs if job and user in (None, job.user)]
@@ -131,7 +132,7 @@ class QueueStore:
 
     async def dead_letters(self, after: str = START, *, only_id: str | None = None) -> LetterPage:
         """One page of dead letters, oldest first."""
-        page = _entry_page(await self._run("dead_letters", after=after, id=only_id))
+        page = _entry_page(await self.run("dead_letters", after=after, id=only_id))
         letters = [
             Letter(letter_id, fields[b"rid"].decode(), fields[b"reason"].decode(), fields[b"data"])
             for letter_id, fields in page.entries
@@ -139,12 +140,16 @@ class QueueStore:
         return LetterPage(letters, page.cursor, page.has_more)
 
     async def remove_letter(self, letter_id: str) -> None:
-        await self._run("remove_letter", id=letter_id)
+        await self.run("remove_letter", id=letter_id)
 
     async def bookmark(self, feed: str, cursor: str | None = None) -> str:
         """How far a feed of endings has been read, after moving that forward to `cursor`."""
-        position: bytes = await self._run("bookmark", name=feed, cursor=cursor)
+        position: bytes = await self.run("bookmark", name=feed, cursor=cursor)
         return position.decode()
+
+    async def copy_settings(self, items: Sequence[SettingsCopy]) -> None:
+        """Store this queue's copies of tenants' settings. `tenants.py` has the records."""
+        await self.run("copy_settings", items=items)
 
     async def find_queues(self, on_name: Callable[[str], None]) -> None:
         """Report each queue under the key prefix as it is found, perhaps twice.
@@ -183,12 +188,12 @@ class QueueStore:
 
     async def read_pages(self, requests: Sequence[PageRequest]) -> list[list[Entry] | None]:
         """A bounded number of bytes of each stream. None if earlier pages have filled the reply."""
-        pages = await self._run("read_pages", items=requests)
+        pages = await self.run("read_pages", items=requests)
         return [None if page is None else parse_entries(page) for page in pages]
 
     async def unblock(self, reader: str) -> None:
         """End a blocked `read` that includes the stream `keys.unblock(reader)`."""
-        await self._run("unblock", reader=reader)
+        await self.run("unblock", reader=reader)
 
     # The gateway
 
@@ -196,7 +201,7 @@ class QueueStore:
         self, action: ResponseAction, rid: str, record: bytes | None = None
     ) -> ResponseState:
         """Act on what the Responses API keeps beside a job. Only "save" takes a `record`."""
-        stored, cancelled = await self._run("response", action=action, rid=rid, record=record)
+        stored, cancelled = await self.run("response", action=action, rid=rid, record=record)
         return ResponseState(stored, bool(cancelled))
 
     async def worker_expiries(self) -> dict[str, float]:
@@ -224,7 +229,7 @@ class QueueStore:
         self, presence: Presence, model: ServedModel, limits: QueueLimits, *, load: int, room: int
     ) -> str | None:
         """Add a worker to the queue. If live workers serve another model, return its name."""
-        other = await self._run(
+        other = await self.run(
             "join", **presence, model=model, **limits, load=load, room=room, group=_GROUP
         )
         return _text(other)
@@ -233,18 +238,18 @@ class QueueStore:
         self, presence: Presence, leases: Sequence[Lease], *, renew: bool, max_attempts: int
     ) -> HeartbeatResult:
         """Keep a worker alive, `renew` its leases, and take back the jobs of lost workers."""
-        is_member, taken_back, states = await self._run(
+        is_member, taken_back, states = await self.run(
             "heartbeat", **presence, leases=leases, renew=renew, max_attempts=max_attempts
         )
         return HeartbeatResult(bool(is_member), taken_back, [_LEASE_STATES[s] for s in states])
 
     async def leave(self, worker: str, max_attempts: int | None) -> int:
         """Hand back a worker's jobs, and count them. With `max_attempts`, each loses an attempt."""
-        return int(await self._run("leave", worker=worker, max_attempts=max_attempts))
+        return int(await self.run("leave", worker=worker, max_attempts=max_attempts))
 
     async def sweep(self) -> bool:
         """Remove a few expired snapshots and dead letters. Returns whether more are due."""
-        return bool(await self._run("sweep"))
+        return bool(await self.run("sweep"))
 
     # Workers: reading commands
 
@@ -256,15 +261,15 @@ class QueueStore:
 
     async def new_commands(self, step: int) -> EntryPage:
         """Many more of those, `step` at a time, up to a limit in bytes. It does not wait."""
-        return _entry_page(await self._run("new_commands", group=_GROUP, step=step))
+        return _entry_page(await self.run("new_commands", group=_GROUP, step=step))
 
     async def small_commands(self, after: str, max_bytes: int) -> EntryPage:
         """The small commands after a cursor, whether or not a worker has read them."""
-        return _entry_page(await self._run("small_commands", after=after, max_bytes=max_bytes))
+        return _entry_page(await self.run("small_commands", after=after, max_bytes=max_bytes))
 
     async def newest_aborts(self, after: str, step: int) -> EntryPage:
         """What looks like an abort among the newest commands after a cursor."""
-        return _entry_page(await self._run("newest_aborts", after=after, step=step))
+        return _entry_page(await self.run("newest_aborts", after=after, step=step))
 
     async def stranded_commands(self, idle_ms: int, count: int) -> list[Entry]:
         """Commands that were read at least `idle_ms` ago, but never taken in."""
@@ -287,11 +292,11 @@ class QueueStore:
 
     async def intake(self, batch: IntakeBatch) -> None:
         """Apply commands that a worker has read and checked, and delete them from the stream."""
-        await self._run("intake", intake=batch, group=_GROUP)
+        await self.run("intake", intake=batch, group=_GROUP)
 
     async def claim(self, request: ClaimRequest) -> ClaimResult:
         """Lease a worker its share of the waiting jobs."""
-        reply = await self._run("claim", **request, group=_GROUP)
+        reply = await self.run("claim", **request, group=_GROUP)
         jobs, commands, now_ms, shutdown, held_back, waiting, open_jobs = reply
         return ClaimResult(
             msgpack.unpackb(jobs), commands, now_ms, shutdown > 0, held_back > 0, waiting, open_jobs
@@ -302,9 +307,7 @@ class QueueStore:
     ) -> list[LeaseState]:
         """Store jobs' new events. `padding_bytes` only makes the request larger."""
         writes = [await self._stage(write) if _starts_large(write) else write for write in writes]
-        states = await self._run(
-            "publish", writes=writes, padding=bytes(padding_bytes), **retention
-        )
+        states = await self.run("publish", writes=writes, padding=bytes(padding_bytes), **retention)
         return [_LEASE_STATES[state] for state in states]
 
     async def _stage(self, write: Write) -> Write:
@@ -315,7 +318,7 @@ class QueueStore:
         """
         (event, _), *rest = write["events"]
         try:
-            key = await self._run("stage", rid=write["rid"], claim=write["claim"])
+            key = await self.run("stage", rid=write["rid"], claim=write["claim"])
             added = key and await self.call(
                 "XADD", key, "NOMKSTREAM", "MAXLEN", 1, "*", "data", event
             )
@@ -329,7 +332,7 @@ class QueueStore:
 
     async def reroute(self, worker: str, lease: Lease, needs: Needs) -> bool:
         """Hand a job to workers that meet its needs. False if no live one does."""
-        return bool(await self._run("reroute", worker=worker, **lease, **needs))
+        return bool(await self.run("reroute", worker=worker, **lease, **needs))
 
     async def read_command(self, rid: str) -> bytes | None:
         """A job's command, which `claim` leaves out if it is long."""
@@ -375,7 +378,7 @@ class QueueStore:
                 self.reached = True
                 return reply
 
-    async def _run(self, script: str, /, **arguments: Any) -> Any:
+    async def run(self, script: str, /, **arguments: Any) -> Any:
         """Run `lua/<script>.lua`, which sees the arguments as the table `args`."""
         source, digest = _load(script)
         # Redis's msgpack has no bin type, and its strings hold any bytes.

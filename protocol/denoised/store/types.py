@@ -53,14 +53,25 @@ class SubmitItem(TypedDict):
     data: bytes  # the encoded command
     digest: str | None  # None if the rid was drawn at random
     call: str  # random, and the same in every retry of one submit
+    tenant: str | None
+    tokens: int  # an estimate, for the tenant's `tokens_per_minute`
+    room: int  # how many more jobs the tenant's `max_waiting` must allow
+    admitted: bool  # its tokens are counted, but it is not refused for them
+
+
+TenantLimit = Literal["max_waiting", "tokens_per_minute"]
 
 
 class SubmitResult(NamedTuple):
     # "compare" means that the rid is taken by a job with no digest. See `stored_command`.
-    outcome: Literal["added", "known", "conflict", "compare", "memory", "too_large", "overloaded"]
+    outcome: (
+        Literal["added", "known", "conflict", "compare", "memory", "too_large", "overloaded"]
+        | TenantLimit
+    )
     unread: int = 0  # added, known: commands not yet taken in, any of which may have this rid
-    limit: int = 0  # too_large, overloaded: the limit that was reached
+    limit: int = 0  # too_large, overloaded, a TenantLimit: the limit that was reached
     stored_command: bytes = b""  # compare: the other job's command, if it is still there
+    retry_after_ms: int = 0  # a TenantLimit
 
 
 class ForgetItem(TypedDict):
@@ -136,6 +147,12 @@ class QueueState(NamedTuple):
     append_only: bool | None  # None if Redis does not say
     near_eviction: bool  # new jobs are refused
     waits_for_memory: bool  # the next job cannot start until others end
+
+
+class SettingsCopy(TypedDict):
+    tenant: str
+    version: int
+    settings: str  # JSON, with that version
 
 
 ResponseAction = Literal["save", "read", "cancel", "check", "erase"]

@@ -1,0 +1,8 @@
+#!lua flags=allow-oom
+-- Give a queue its copies of tenants' settings, except where it has newer ones.
+for _, item in ipairs(args.items) do
+  local stored = redis.call('HGET', key('settings'), item.tenant)
+  if not stored or cjson.decode(stored).version < item.version then
+    redis.call('HSET', key('settings'), item.tenant, item.settings)
+  end
+end
