@@ -111,7 +111,7 @@ class EngineCore:
 
     def _step_report(self, seconds: float, jobs: int, rows: int) -> StepReport:
         updates, self._updates = self._updates, []
-        kv_used = 1 - self.scheduler.pool.available / self.scheduler.pool.size
+        kv_used = self.scheduler.kv_used
         return StepReport(
             updates, seconds, jobs, rows, waiting=self.scheduler.waiting, kv_used=kv_used
         )

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import product
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from denoised.worker.engine.forward_batch import ForwardBatch, build_batch
+from denoised.worker.engine.forward_batch import ROW_FIELDS, ForwardBatch, build_batch
 from denoised.worker.engine.model_runner import ModelRunner, device_batch
 from denoised.worker.models.transformer import Transformer
 from denoised.worker.sampling.sampler import Sampler
@@ -78,7 +79,7 @@ class CudaGraphRunner(ModelRunner):
         kinds = (True, False) if self.model.has_adapters else (False,)
         # The largest comes first: the others then fit in its memory.
         for size, has_adapters in product(reversed(needed), kinds):
-            batch = build_batch([], self.model.vocab_size).padded(size, adapter=int(has_adapters))
+            batch = self._padded(build_batch([], self.model.vocab_size), size, int(has_adapters))
             offsets = self._staging.upload(arrays := batch.model_arrays())
             inputs = self._staging.views(arrays, offsets)
             inputs["pages"] = self._staging.tail(offsets["pages"].start)
@@ -103,7 +104,7 @@ class CudaGraphRunner(ModelRunner):
         size = -(-batch.rows // 8) * 8
         if size <= GRAPH_SIZES[-1]:
             size = GRAPH_SIZES[bisect_left(GRAPH_SIZES, size)]
-        batch = batch.padded(size)
+        batch = self._padded(batch, size)
         everything = batch.model_arrays() | arrays
         staging, replay = self._staging, self.replays.get((size, batch.has_adapters))
         needed = sum([array.nbytes + _ALIGNMENT for array in everything.values()])
@@ -118,6 +119,12 @@ class CudaGraphRunner(ModelRunner):
         rows = inputs["rows"]
         adapters = device_batch(batch, inputs).adapters_at(rows) if batch.has_adapters else None
         return self.model.head(hidden[rows], adapters), inputs
+
+    def _padded(self, batch: ForwardBatch, size: int, adapter: int = 0) -> ForwardBatch:
+        """A graph reads the same arrays at each replay, so dummy batches get window slots too."""
+        if self.model.window and batch.window_slots is None:
+            batch = replace(batch, window_slots=batch.per_row[ROW_FIELDS.index("slots")])
+        return batch.padded(size, adapter)
 
     @cached_property
     def _pool_and_stream(self) -> tuple[Any, torch.cuda.Stream]:

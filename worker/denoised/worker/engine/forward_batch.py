@@ -22,6 +22,7 @@ class ScheduledSequence(Protocol):
     step_input: StepInput | None
     params: ResolvedParams
     page_tables: list[list[int]]
+    window_table: list[int]
     batch_slot: int | None
 
 
@@ -38,15 +39,28 @@ class ForwardBatch:
     sampling: SamplingMetadata | None = None  # None if the batch only prefills
     # DiffusionGemma: for each row of the logits, the row of the self-conditioning buffer to fill.
     conditioning_rows: NDArray[np.int64] | None = None
+    window_slots: NDArray[np.int64] | None = None  # [rows]: `slots` for sliding layers
 
     def __post_init__(self) -> None:
         self.rows: int = self.per_row.shape[1]
 
     def model_arrays(self) -> dict[str, NDArray[Any]]:
         """What the model reads. `pages` is last, as only its size does not follow from `rows`."""
-        tiles, used = np.zeros(1 + 3 * self.rows, np.int64), tiles_of(self.segments)
+        arrays = {"per_row": self.per_row, "tiles": self._tiles(self.segments)}
+        if self.window_slots is not None:
+            arrays["window_slots"] = self.window_slots
+            arrays["window_tiles"] = self._tiles(self.window_segments)
+        return arrays | {"pages": self.pages}
+
+    @property
+    def window_segments(self) -> list[Segment]:
+        """The segments with the page tables of the sliding layers."""
+        return [replace(s, first_page=s.first_page + s.window_offset) for s in self.segments]
+
+    def _tiles(self, segments: list[Segment]) -> NDArray[np.int64]:
+        tiles, used = np.zeros(1 + 3 * self.rows, np.int64), tiles_of(segments)
         tiles[: len(used)] = used
-        return {"per_row": self.per_row, "tiles": tiles, "pages": self.pages}
+        return tiles
 
     def padded(self, rows: int, adapter: int = 0) -> "ForwardBatch":
         """Add padding rows at the end, which write and read only the first slot of page 0."""
@@ -63,8 +77,10 @@ class ForwardBatch:
             whole=False,
             adapter=adapter,
         )
+        slots = self.window_slots
         return replace(
             self,
+            window_slots=None if slots is None else np.pad(slots, (0, rows - self.rows)),
             per_row=per_row,
             pages=np.append(self.pages, 0),
             segments=[*self.segments, padding],
@@ -85,6 +101,7 @@ def build_batch(
     segments: list[Segment] = []
     requests: list[SamplingRequest] = []
     conditioning_rows: list[int] = []
+    window_slots: list[int] = []
     row = count = 0
     store = has_adapters = False
     for seq in seqs:
@@ -104,8 +121,14 @@ def build_batch(
             _append_rows(fields, span, table, seq, adapter)
             whole = span.start == 0 and span.ends[-1] == span.stop
             pattern = _attention_pattern(span)
-            segments.append(Segment(rows, span.ends[-1], len(pages), pattern, whole, adapter))
+            place = span.start, len(table) if seq.window_table else 0
+            segments.append(
+                Segment(rows, span.ends[-1], len(pages), pattern, whole, adapter, *place)
+            )
             pages += table
+            if seq.window_table:
+                pages += seq.window_table
+                window_slots += _kv_slots(span, seq.window_table)
             store |= span.keep or not whole
             if span.canvas:
                 conditioning_rows += _conditioning_rows(span, seq)
@@ -119,6 +142,7 @@ def build_batch(
         has_adapters=has_adapters,
         sampling=SamplingMetadata(requests, vocab_size, chunk_logits) if requests else None,
         conditioning_rows=np.array(conditioning_rows, np.int64) if conditioning_rows else None,
+        window_slots=np.array(window_slots, np.int64) if window_slots else None,
     )
 
 

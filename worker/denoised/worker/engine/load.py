@@ -12,7 +12,7 @@ from denoised.worker.engine.core import EngineCore
 from denoised.worker.engine.cuda_graphs import CudaGraphRunner
 from denoised.worker.engine.defaults import validate_defaults
 from denoised.worker.engine.executor import InProcessExecutor
-from denoised.worker.engine.kv_cache import PagePool
+from denoised.worker.engine.kv_cache import PagePool, WindowPool
 from denoised.worker.engine.load_model import Model, load_model
 from denoised.worker.engine.memory import keep_freed_memory, return_freed_memory
 from denoised.worker.engine.model_runner import ModelRunner
@@ -78,6 +78,8 @@ def load_core(options: EngineOptions, source: Source | None = None) -> EngineCor
         **on_gpu,
     )
     scheduler = Scheduler(PagePool(sizes.pages), options.max_batch, sizes.rows, sizes.logit_rows)
+    if model.window and sizes.window_pages:
+        scheduler.window_pool = WindowPool(sizes.window_pages, model.window)
     return EngineCore(card, scheduler, InProcessExecutor(runner, sizes.chunk_logits))
 
 
@@ -95,7 +97,7 @@ def _allocate(runner: ModelRunner, card: ModelCard, options: EngineOptions) -> S
     if model.conditioning is not None:
         model.conditioning.allocate(options.max_batch * card.family_defaults["block_size"])
     sizes = choose_sizes(runner, card, options)
-    model.allocate((sizes.pages + 1) * PAGE)
+    model.allocate((sizes.pages + 1) * PAGE, ((sizes.window_pages or sizes.pages) + 1) * PAGE)
     if sizes.context_length < card.context_length:
         logger().warning(
             "the context is shortened to fit in memory",

@@ -82,4 +82,8 @@ def device_batch(batch: ForwardBatch, inputs: dict[str, Tensor]) -> Batch:
     """The batch as the kernels take it. `inputs` holds `batch.model_arrays()` on the device."""
     tensors: dict[str, Any] = dict(zip(ROW_FIELDS, inputs["per_row"].unbind(), strict=True))
     tensors |= {"tiles": inputs["tiles"], "pages": inputs["pages"]}
-    return Batch(**tensors, segments=batch.segments, store=batch.store)
+    sliding = None
+    if batch.window_slots is not None:
+        own = tensors | {"slots": inputs["window_slots"], "tiles": inputs["window_tiles"]}
+        sliding = Batch(**own, segments=batch.window_segments, store=batch.store)
+    return Batch(**tensors, segments=batch.segments, store=batch.store, sliding=sliding)

@@ -1,7 +1,7 @@
 """Start-up passes over dummy sequences, to size the step and the KV pool and check the graphs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -12,8 +12,10 @@ from denoised.worker.config.options import EngineOptions
 from denoised.worker.config.params import ResolvedParams
 from denoised.worker.engine.cuda_graphs import CudaGraphRunner
 from denoised.worker.engine.forward_batch import build_batch
+from denoised.worker.engine.kv_cache import WindowPool
 from denoised.worker.engine.memory import free_gpu_bytes, pool_bytes, unless_out_of_memory
 from denoised.worker.engine.model_runner import ModelRunner
+from denoised.worker.engine.scheduler import prefill_chunk
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.batch import PAGE
 from denoised.worker.kernels.platform import SelfTestResult, run_self_test
@@ -24,6 +26,7 @@ from denoised.worker.sampling.unmask import ENTROPY_ORDER
 
 _CPU_ROWS, _GPU_ROWS = 1024, 8192
 _STEP_SHARE = 1 / 3  # of what the weights leave free on a GPU
+_WINDOW_SHARE = 2 / 3  # of the KV pool's bytes, for sliding layers
 _MIN_ROWS = 256
 _MIN_CHUNK_LOGITS = 2**22
 _DUMMY_LENGTH = 256
@@ -40,6 +43,7 @@ class Sizes:
     chunk_logits: int = CHUNK_LOGITS  # that a logits processor copies at once
     step_bytes: int = 0  # what the largest step took on a GPU
     pages: int = 0
+    window_pages: int = 0  # of sliding layers, if they keep only their window
 
 
 def choose_sizes(runner: ModelRunner, card: ModelCard, options: EngineOptions) -> Sizes:
@@ -49,19 +53,39 @@ def choose_sizes(runner: ModelRunner, card: ModelCard, options: EngineOptions) -
         sizes = Sizes(rows, rows, card.context_length)
     else:
         sizes = _fit_step(runner, card, options)
+    model = runner.model
+    one_window = _pages_for_a_window(model.window, card, sizes.rows)
     if options.kv_tokens:
         pages = -(-options.kv_tokens // PAGE)
+        window_pages = min(pages, options.max_batch * one_window)
     else:
         room = pool_bytes(runner.device, options.kv_share, sizes.step_bytes)
         sequences = (
             2 if "cfg_scale" in card.decoding.traits.parameters else 1
         )  # a guided job holds two
         useful = options.max_batch * sequences * -(-sizes.context_length // PAGE)
-        pages = min(useful, room // max(1, runner.model.slot_bytes * PAGE))
+        pages, window_pages = min(useful, room // max(1, model.slot_bytes * PAGE)), 0
+        if one_window:
+            window_bytes = model.window_slot_bytes * PAGE
+            share = max(one_window, int(room * _WINDOW_SHARE) // window_bytes)
+            window_pages = min(share, options.max_batch * one_window, pages)
+            rest = room - window_pages * window_bytes
+            pages = min(useful, rest // (model.slot_bytes * PAGE - window_bytes))
     if pages < 1:
         raise LoadError("The KV pool is too small for any job. Free memory, or raise --kv-tokens.")
     # Any job that is accepted must fit in the pool alone, so that none fails for want of pages.
-    return replace(sizes, pages=pages, context_length=min(pages * PAGE, sizes.context_length))
+    context = min(pages * PAGE, sizes.context_length)
+    if 0 < window_pages < one_window:
+        context = min(context, window_pages * PAGE)
+    return replace(sizes, pages=pages, window_pages=window_pages, context_length=context)
+
+
+def _pages_for_a_window(window: int | None, card: ModelCard, rows: int) -> int:
+    """The most pages that one job holds in sliding layers, or 0 if they keep every position."""
+    if window is None or not card.decoding.traits.random_canvas:  # others may go back in a text
+        return 0
+    block = card.family_defaults["block_size"]
+    return WindowPool.most_pages(window, max(prefill_chunk(rows), block) + block)
 
 
 def _fit_step(runner: ModelRunner, card: ModelCard, options: EngineOptions) -> Sizes:
@@ -172,6 +196,7 @@ class _DummySequence:
     page_tables: list[list[int]]
     params: ResolvedParams
     batch_slot: int | None = 0
+    window_table: list[int] = field(default_factory=list)
 
 
 def _processed_dummy(card: ModelCard, size: int, sampled: int) -> _DummySequence:

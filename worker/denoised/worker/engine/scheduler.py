@@ -1,13 +1,18 @@
 """Chooses the sequences of the next pass. KV pages go to the oldest, and rows go round robin."""
 
-from itertools import islice
+from itertools import islice, takewhile
 from operator import attrgetter
 
-from denoised.worker.engine.kv_cache import PagePool
+from denoised.worker.engine.kv_cache import PagePool, WindowPool
 from denoised.worker.engine.sequence import Sequence
 from denoised.worker.kernels.batch import PAGE
 
 _RECOVERY_PASSES = 64  # after this many without running out of memory, the budget grows a quarter
+
+
+def prefill_chunk(max_rows: int) -> int:
+    """It is fixed, so that a job's passes do not depend on the rest of the batch."""
+    return max(1, max_rows // 2)
 
 
 class Scheduler:
@@ -15,6 +20,7 @@ class Scheduler:
         self, pool: PagePool, max_batch: int, max_rows: int, max_logit_rows: int | None = None
     ) -> None:
         self.pool = pool
+        self.window_pool: WindowPool | None = None  # without one, sliding layers use `pool`'s pages
         self.sequences: dict[str, Sequence] = {}  # in order of arrival
         self.max_rows = self.row_budget = max_rows  # the budget shrinks when memory runs out
         self.max_logit_rows = max_logit_rows or max_rows  # those that go through the head
@@ -24,6 +30,14 @@ class Scheduler:
         self._free_slots = list(reversed(range(max_batch)))
         self._step = 0
         self._passes_since_resize = 0
+
+    @property
+    def kv_used(self) -> float:
+        """The share of the pages that are in use, in the fuller pool."""
+        used = 1 - self.pool.available / self.pool.size
+        if window := self.window_pool:
+            return max(used, 1 - window.available / window.size)
+        return used
 
     def add(self, seq: Sequence) -> None:
         self.sequences[seq.key] = seq
@@ -36,6 +50,8 @@ class Scheduler:
         if not self.sequences:
             self.row_budget, self.waiting = self.max_rows, 0
             self.pool.check_idle()
+            if self.window_pool:
+                self.window_pool.check_idle()
 
     def schedule(self) -> tuple[list[Sequence], int]:
         """The sequences of the next pass, each with `step_input` and pages, and their row count."""
@@ -66,11 +82,15 @@ class Scheduler:
         hashes = seq.block_hashes()
         while seq.hashed_pages < min(len(hashes), seq.strategy.cached // PAGE):
             self.pool.cache(seq.page_tables[0][seq.hashed_pages], hashes[seq.hashed_pages])
+            if self.window_pool:
+                self.window_pool.cache(seq.window_table[seq.hashed_pages], hashes[seq.hashed_pages])
             seq.hashed_pages += 1
 
     def discard_cache(self, seq: Sequence) -> None:
         """Free all the pages of a sequence that met NaN, which spreads to earlier positions too."""
         self.pool.uncache(seq.page_tables[0])
+        if self.window_pool:
+            self.window_pool.forget(seq.block_hashes())
         self._free_pages(seq)
 
     def _recover_budget(self) -> None:
@@ -116,19 +136,20 @@ class Scheduler:
     def _reuse_prefix(self, seq: Sequence) -> bytes | None:
         """Take the prefix's cached pages, and return the hash of the first page that is missing."""
         # A prompt that is being scored needs a row for every position.
-        for block_hash in () if seq.scorer else seq.block_hashes():
-            if (page := self.pool.reuse(block_hash)) is None:
-                return block_hash
-            seq.page_tables[0].append(page)
-            seq.reused_pages = True
-            seq.hashed_pages += 1
-            seq.strategy.cached += PAGE
-        return None
+        hashes = [] if seq.scorer else seq.block_hashes()
+        count = len(list(takewhile(self.pool.has, hashes)))
+        if window := self.window_pool:
+            while count and not window.can_resume(hashes, count):
+                count -= 1
+            seq.window_table = window.reuse_window(hashes[:count])
+        seq.page_tables[0] += map(self.pool.reuse, hashes[:count])
+        seq.reused_pages, seq.hashed_pages = count > 0, count
+        seq.strategy.cached += count * PAGE
+        return hashes[count] if count < len(hashes) else None
 
     def _ask_for_input(self, seq: Sequence) -> bool:
-        # The prefill chunk is fixed, so that a job's passes do not depend on the rest of the batch.
         try:
-            seq.step_input = seq.next_step_input(max(1, self.max_rows // 2), self.max_logit_rows)
+            seq.step_input = seq.next_step_input(prefill_chunk(self.max_rows), self.max_logit_rows)
         except Exception as error:  # a plugin's strategy can raise anything
             self.failed.append((seq, error))
         return seq.step_input is not None
@@ -136,20 +157,29 @@ class Scheduler:
     def _allocate(self, seq: Sequence, younger: list[Sequence]) -> bool:
         """Give a sequence the pages for its next pass, preempting the youngest if need be."""
         assert seq.step_input is not None
-        if (missing := -(-seq.step_input.reach // PAGE) - len(seq.page_tables[0])) <= 0:
+        missing = -(-seq.step_input.reach // PAGE) - len(seq.page_tables[0])
+        window = self.window_pool
+        missing_window = window.slide(seq.window_table, seq.step_input.spans) if window else 0
+        if missing <= 0 and missing_window <= 0:
             return True
-        while missing * len(seq.page_tables) > self.pool.available:
+        while missing * len(seq.page_tables) > self.pool.available or (
+            window and missing_window > window.available
+        ):
             if not younger:
                 return False
             if (victim := younger.pop()).strategy.can_recompute():
                 self._free_pages(victim)
         for table in seq.page_tables:
             table += [self.pool.allocate() for _ in range(missing)]
+        if window:
+            seq.window_table += [window.allocate() for _ in range(missing_window)]
         return True
 
     def _free_pages(self, seq: Sequence) -> None:
         for table in seq.page_tables:
             self.pool.free(table)
             table.clear()
+        if self.window_pool:
+            self.window_pool.clear(seq.window_table)
         seq.hashed_pages = seq.strategy.cached = 0
         seq.step_input, seq.reused_pages = None, False

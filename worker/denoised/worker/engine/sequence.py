@@ -60,6 +60,7 @@ class Sequence:
         self.output = SequenceOutput(self.params, card)
         # Classifier-free guidance has a second table, for the copy without the prompt.
         self.page_tables: list[list[int]] = [[], []] if self.params.cfg_scale else [[]]
+        self.window_table: list[int] = []  # of sliding layers, if they have a `WindowPool`
         self.hashed_pages = 0  # how many of its leading pages the prefix cache has been offered
         self.reused_pages = False  # some of its pages came from the prefix cache
         self.waits_for_grammar = False  # its grammar has work to do before its next pass

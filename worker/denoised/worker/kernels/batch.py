@@ -12,6 +12,9 @@ from typing import Literal
 from torch import Tensor
 
 PAGE = 16  # positions in a page of the KV cache
+KEY_BLOCK = (
+    64  # attention kernels read keys from a multiple of this, and mask those before a window
+)
 TILE = 64  # rows in a tile of the Triton attention kernel
 FEW_QUERIES = 2048  # up to this many rows times heads, attention uses small tiles to fill a GPU
 
@@ -26,6 +29,8 @@ class Segment:
     pattern: Literal["full", "causal", "mixed"]  # of its attention mask
     whole: bool  # it attends only to its own rows, so it need not read the cache
     adapter: int = 0  # an `adapter_key`, or 0 for the base model
+    start: int = 0  # no row's anchor is before this position
+    window_offset: int = 0  # from `first_page` to the page table of its sliding layers
 
 
 @cache
@@ -64,6 +69,7 @@ class Batch:
     store: bool  # whether this pass or a later one reads the KV cache
     adapters: Tensor | None = None  # [rows]: the segment's adapter plus the row's role
     shared: dict[object, Tensor] = field(default_factory=dict)  # computed once, for all layers
+    sliding: "Batch | None" = None  # the pass for sliding layers, if they have pages of their own
 
     def __post_init__(self) -> None:
         if not any(segment.adapter for segment in self.segments):

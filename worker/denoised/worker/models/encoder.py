@@ -27,7 +27,8 @@ class Encoder:
 
     logit_cap = None
     conditioning = None
-    slot_bytes = 0  # it has no cache
+    window = None
+    slot_bytes = window_slot_bytes = 0  # it has no cache
 
     def __init__(
         self,
@@ -47,7 +48,7 @@ class Encoder:
         self._rows: Tensor | None = None
         model.base_model.register_forward_hook(self._keep_rows)
 
-    def allocate(self, slots: int) -> None:
+    def allocate(self, slots: int, window_slots: int | None = None) -> None:
         """Do nothing, since there is no KV cache."""
 
     def logits(self, batch: Batch, rows: Tensor) -> Tensor:

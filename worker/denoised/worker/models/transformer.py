@@ -20,6 +20,7 @@ class Transformer:
         self._device, self._dtype = weights.device, weights.dtype
         self.vocab_size, self.context_length = network.vocab_size, network.context_length
         self.logit_cap = network.logit_cap
+        self.window = max(shape.window or 0 for shape in network.layers) or None  # the widest
         # The largest tensors load first, when their temporary copies cannot raise the peak memory.
         self._embedding, head = _load_vocabulary(weights)
         self.head = Projection(head, _adapt_head(weights))
@@ -44,12 +45,21 @@ class Transformer:
             layer.attention.allocate_cache(1, torch.device("meta")).nbytes for layer in self._layers
         )
 
-    def allocate(self, slots: int) -> None:
-        """Allocate a KV cache for this many positions, in place of any earlier one."""
+    @property
+    def window_slot_bytes(self) -> int:
+        """The part of `slot_bytes` that is in sliding layers."""
+        sliding = [layer.attention for layer in self._layers if layer.attention.heads.window]
+        return sum(each.allocate_cache(1, torch.device("meta")).nbytes for each in sliding)
+
+    def allocate(self, slots: int, window_slots: int | None = None) -> None:
+        """Allocate a KV cache for this many positions, in place of any earlier one.
+
+        Sliding layers get `window_slots` positions, if that is given.
+        """
         self._caches = []  # free the old cache before allocating the new one
-        self._caches = [
-            layer.attention.allocate_cache(slots, self._device) for layer in self._layers
-        ]
+        for layer in self._layers:
+            size = (layer.attention.heads.window and window_slots) or slots
+            self._caches.append(layer.attention.allocate_cache(size, self._device))
 
     def hidden(self, batch: Batch, rows: Tensor | slice = ALL_ROWS) -> Tensor:
         """The final hidden states, [len(rows), hidden].
@@ -61,9 +71,8 @@ class Transformer:
         if self.conditioning is not None:
             x = self.conditioning(x, batch)
         for layer, cache in zip(self._layers, self._caches, strict=True):
-            x, delta = layer(
-                x, delta, cache, batch, rows if layer is self._layers[-1] else ALL_ROWS
-            )
+            own = batch.sliding if batch.sliding and layer.attention.heads.window else batch
+            x, delta = layer(x, delta, cache, own, rows if layer is self._layers[-1] else ALL_ROWS)
         return self._norm.add_and_norm(x, delta)[1]
 
     def logits(self, batch: Batch, rows: Tensor) -> Tensor:

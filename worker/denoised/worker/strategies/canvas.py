@@ -45,7 +45,7 @@ class RandomCanvas(Strategy):
     def step_input(self, chunk: int) -> StepInput:
         params, size, base = self.params, self.params.block_size, self.base
         stop, pinned = base + size, self.tokens[base:]
-        if params.cache_mode != "none" and base - self.cached > max(chunk, size):
+        if base - self.cached > max(chunk, size):
             return StepInput([self.prefix_span(self.cached + chunk)], stop)
         self._block = pinned + (self._block or self._noise())[len(pinned) :]
         # Uncached final tokens are encoded in the same pass as the block that attends to them.
@@ -72,10 +72,11 @@ class RandomCanvas(Strategy):
 
     def denoise(self, step_input: StepInput, decisions: list[Decision]) -> bool:
         """The first half of `apply`: take the pass in, and say whether the block would end."""
-        if self.params.cache_mode != "none":
-            self.cached = min(step_input.spans[-1].stop, self.base)
+        self.cached = min(step_input.spans[-1].stop, self.base)
         if not decisions:
             return False
+        if self.params.cache_mode == "none":  # the next step encodes it all again, in chunks
+            self.cached = 0
         (decision,) = decisions
         self._step += 1
         kept = zip(decision.tokens, decision.accepted, self._noise(), strict=True)

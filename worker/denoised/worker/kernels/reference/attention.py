@@ -39,7 +39,7 @@ def attend(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
     outputs = []
     for segment in batch.segments:
         rows = segment.rows
-        seen = (key[rows], value[rows]) if segment.whole else _gather(cache, segment, batch)
+        seen = (key[rows], value[rows]) if segment.whole else _gather(cache, heads, segment, batch)
         for piece in _split_rows(segment, heads):
             outputs.append(_attend_segment(query[piece.rows], *seen, heads, piece, batch))
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1)
@@ -63,11 +63,18 @@ def _rotate(x: Tensor, heads: Heads, batch: Batch) -> None:
     torch.addcmul(rotated, second, cos, out=second)
 
 
-def _gather(cache: Tensor, segment: Segment, batch: Batch) -> tuple[Tensor, Tensor]:
+def _first_key(segment: Segment, window: int | None) -> int:
+    """The start of the first page that a segment attends to. Earlier ones may have been freed."""
+    return 0 if window is None else max(0, segment.start - window + 1) // PAGE * PAGE
+
+
+def _gather(cache: Tensor, heads: Heads, segment: Segment, batch: Batch) -> tuple[Tensor, Tensor]:
     """Copy a segment's keys and values out of its pages, each as [positions, KV heads, size]."""
-    pages = batch.pages[segment.first_page : segment.first_page - (-segment.keys // PAGE)]
+    first = _first_key(segment, heads.window)
+    start, count = segment.first_page + first // PAGE, segment.keys - first
+    pages = batch.pages[start : start - (-count // PAGE)]
     held = cache.view(-1, PAGE, *cache.shape[1:]).index_select(0, pages).flatten(0, 1)
-    return held[: segment.keys, 0], held[: segment.keys, 1]
+    return held[:count, 0], held[:count, 1]
 
 
 def _split_rows(segment: Segment, heads: Heads) -> list[Segment]:
@@ -102,7 +109,9 @@ def _attend_segment(
 def _mask(segment: Segment, window: int | None, batch: Batch) -> Tensor:
     """Which positions each row attends to, as bool [rows, positions]."""
     if (name := (segment.rows.start, window)) not in batch.shared:
-        positions = torch.arange(segment.keys, device=batch.ends.device)
+        positions = torch.arange(
+            _first_key(segment, window), segment.keys, device=batch.ends.device
+        )
         visible = positions < batch.ends[segment.rows, None]
         if window is not None:
             visible &= positions > batch.anchors[segment.rows, None] - window
