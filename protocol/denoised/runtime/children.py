@@ -51,13 +51,18 @@ class Child:
     """Runs a module for a caller that has no event loop. Raises OSError.
 
     `env` is added to our environment. With `own_session` the child misses the terminal's signals,
-    so that we choose when it stops.
+    so that we choose when it stops. It inherits the descriptors in `files`.
     """
 
     def __init__(
-        self, module: str, *, env: Mapping[str, str] = {}, own_session: bool = False
+        self,
+        module: str,
+        *,
+        env: Mapping[str, str] = {},
+        own_session: bool = False,
+        files: Sequence[int] = (),
     ) -> None:
-        self.process, end = _spawn(module, env, own_session)
+        self.process, end = _spawn(module, env, own_session, files)
         self.channel = BlockingChannel(end)
 
     def stop(self, grace_s: float = 0) -> None:
@@ -102,13 +107,15 @@ async def async_child(
         await child.wait()
 
 
-def _spawn(module: str, env: Mapping[str, str], own_session: bool) -> tuple[Process, socket.socket]:
+def _spawn(
+    module: str, env: Mapping[str, str], own_session: bool, files: Sequence[int] = ()
+) -> tuple[Process, socket.socket]:
     """The module's one argument is the descriptor of its end of a socket pair."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
         process = subprocess.Popen(
             [*module_command(module), str(theirs.fileno())],
-            pass_fds=[theirs.fileno()],
+            pass_fds=[theirs.fileno(), *files],
             stdin=subprocess.DEVNULL,
             env={**os.environ, **env},
             start_new_session=own_session,
@@ -140,6 +147,12 @@ def connect_to_parent(on_close: Callable[[], object] | None = _exit_now) -> Bloc
     if on_close:
         threading.Thread(target=watch, args=[on_close], daemon=True).start()
     return parent
+
+
+def die_with_parent() -> None:
+    """In a child, on Linux: be killed, even if frozen, when the thread that started us ends."""
+    if ask_kernel := _signal_on_parent_death(signal.SIGKILL):
+        ask_kernel()
 
 
 def call_in_fork(work: Callable[[], _T]) -> _T:
@@ -180,7 +193,7 @@ def run_program(
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,  # it misses Ctrl-C, so we choose the order of stopping
-            preexec_fn=_sigterm_on_parent_death(),
+            preexec_fn=_signal_on_parent_death(signal.SIGTERM),
             **options,
         )
     try:
@@ -191,11 +204,11 @@ def run_program(
             _wait_or_kill(process, grace_s)
 
 
-def _sigterm_on_parent_death() -> Callable[[], object] | None:
+def _signal_on_parent_death(number: int) -> Callable[[], object] | None:
     if sys.platform != "linux":
         return None
     prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+    return lambda: prctl(_PR_SET_PDEATHSIG, int(number))
 
 
 def last_log_line(log: Path) -> str:

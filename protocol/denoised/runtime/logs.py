@@ -15,10 +15,14 @@ if TYPE_CHECKING:
 LogLevel = Literal["debug", "info", "warning", "error"]
 LogFormat = Literal["auto", "console", "json"]
 
+_settings: tuple[LogLevel, LogFormat] = ("warning", "auto")
+
 
 def configure_logging(level: LogLevel = "info", log_format: LogFormat = "auto") -> None:
     import structlog
 
+    global _settings
+    _settings = level, log_format
     on_terminal = sys.stderr.isatty()
     readable = log_format == "console" or (log_format == "auto" and on_terminal)
     structlog.configure(
@@ -31,6 +35,11 @@ def configure_logging(level: LogLevel = "info", log_format: LogFormat = "auto") 
         logger_factory=lambda *_: _Stderr(),
     )
     relay_logs("opentelemetry", "tracing has a fault")
+
+
+def logging_settings() -> tuple[LogLevel, LogFormat]:
+    """The arguments of `configure_logging` that make a child process log as we do."""
+    return _settings
 
 
 def relay_logs(
