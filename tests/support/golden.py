@@ -84,6 +84,10 @@ def _params(family, case):
             params["edit_threshold"] = min(given["edit_threshold"], 1)
             params["max_edit_steps"] = given["max_post_steps"]
             params["max_denoising_steps"] = block // given["min_commit"]
+        case "insert_delete":
+            params["edit_threshold"] = given["edit_threshold"]
+            params["max_edit_steps"] = given["max_post_steps"]
+            params["max_denoising_steps"] = given["steps_per_block"]
         case "sub_block":
             params["sub_block_size"] = given["sub_block_length"]
             params["max_tokens"] = len(case["output_ids"])

@@ -22,6 +22,7 @@ KINDS = {
     "block": ("sdar", {}),
     "multi-block": ("a2d_qwen3_bd3lm", {"block_size": 4, "buffer_size": 3}),
     "editing": ("llada2_1", {"block_size": 8, "edit_threshold": 0.1}),
+    "insert-delete": ("llada2_2", {"max_denoising_steps": 4, "max_edit_steps": 3}),
     "sub-blocks": ("fast_dllm_v2", {"block_size": 8, "sub_block_size": 4, "cache_mode": "dual"}),
     "canvas": ("gemma", {"max_denoising_steps": 4, "diffusion_eb_confidence": 3.0}),
     "draft": ("llama", {}),
@@ -85,7 +86,7 @@ def _with_tokenizer(core):
     card, bytewise = core.card, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     texts = [*string.printable[:95], "\n", *_PIECES]
     pieces = iter(bytewise.pre_tokenize_str(text)[0][0] for text in texts)
-    reserved = {card.mask_id, *card.end_ids}
+    reserved = {card.mask_id, *card.end_ids, *card.decoding.edit_ids}
     spellings = [
         f"<|{token}|>" if token in reserved else next(pieces, f"<|{token}|>")
         for token in range(card.vocab_size)

@@ -14,7 +14,7 @@ each release is to be served with.
 """
 
 # ruff: noqa: C408
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 INDEX, CONFIG, QUOTED, BASE = "index", "config", "quoted", "base"
 
@@ -198,6 +198,14 @@ def llada2(names, family, hidden, dense, width, layers, heads, context, count, p
     return Release(names, family, config, tensors, count, parameters, 156895, (156892,))
 
 
+def llada2_2():
+    """LLaDA2.0-flash's sizes, which add up to the count that is reported for this release too."""
+    sizes = *FLASH[:5], 131072, *FLASH[6:]
+    release = llada2({"inclusionAI/LLaDA2.2-flash": QUOTED}, "llada2_2", *sizes)
+    own = dict(expert_capacity=48, block_size=32, delete_token_id=156930, split_token_id=156931)
+    return replace(release, config=release.config | own, ends=(156892, 156900))
+
+
 def stable_diffcoder():
     config = sizes(
         "StableDiffcoderForCausalLM", 155136, 4096, 32, 32, 8, 8192, 500000.0, model_type="llama",
@@ -312,6 +320,7 @@ RELEASES = [
     llada2({"inclusionAI/LLaDA2.1-mini": INDEX}, "llada2_1", *MINI),
     llada2({"inclusionAI/LLaDA2.0-flash": CONFIG}, "llada2", *FLASH),
     llada2({"inclusionAI/LLaDA2.1-flash": BASE}, "llada2_1", *FLASH),
+    llada2_2(),
     stable_diffcoder(),
     a2d("mdlm"),
     a2d("bd3lm"),
@@ -351,6 +360,8 @@ SETTINGS = {
     "inclusionAI/LLaDA2.1-mini": (0, 0, 1, 32, 32768),
     "inclusionAI/LLaDA2.0-flash": (0, 0, 1, 32, 16384),
     "inclusionAI/LLaDA2.1-flash": (0, 0, 1, 32, 16384),
+    # The defaults of `generate`, in a public copy of its modeling code.
+    "inclusionAI/LLaDA2.2-flash": (0, 0, 1, 32, 131072),
     # The README of github.com/ByteDance-Seed/Stable-DiffCoder.
     "ByteDance-Seed/Stable-DiffCoder-8B-Base": (0, 0, 1, 4, 8192),
     "ByteDance-Seed/Stable-DiffCoder-8B-Instruct": (0, 0, 1, 4, 8192),

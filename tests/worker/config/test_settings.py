@@ -23,6 +23,7 @@ PUBLISHED = {
     "sdar_moe": (4, 0.85, "prefix"),
     "llada2": (32, 0.95, "prefix"),
     "llada2_1": (32, 0.7, "prefix"),
+    "llada2_2": (8, 0.5, "prefix"),  # the block is its config's
     "fast_dllm_v2": (32, 0.9, "prefix"),
 }
 FAST = {"accept_threshold": 0.3, "accept_factor": 2.0, "max_denoising_steps": 2}
@@ -62,7 +63,8 @@ def test_a_family_defaults_to_its_published_setting(family):
     assert (resolved.block_size, resolved.accept_threshold, resolved.cache_mode) == PUBLISHED[
         family
     ]
-    assert (resolved.max_denoising_steps, resolved.buffer_size, resolved.warnings) == (None, 1, ())
+    assert resolved.max_denoising_steps == (32 if family == "llada2_2" else None)
+    assert (resolved.buffer_size, resolved.warnings) == (1, ())
 
 
 def test_editing_and_sub_blocks_have_their_defaults():
@@ -94,7 +96,7 @@ def test_gemma_takes_its_sampler_from_the_generation_config(tmp_path):
     assert refusal(card, diffusion_eb_t_min=0.9) == ("invalid_request", "diffusion_eb_t_min")
 
 
-@pytest.mark.parametrize("family", sorted(set(golden.FAMILIES) - {"fast_dllm_v2"}))
+@pytest.mark.parametrize("family", sorted(set(golden.FAMILIES) - {"fast_dllm_v2", "llada2_2"}))
 def test_the_reference_preset_decides_one_token_a_pass_over_any_operator_default(family):
     full = family in golden.FULL_ATTENTION
     defaults = FAST | ({"cache_mode": "dual"} if full else {"buffer_size": 4})

@@ -173,6 +173,7 @@ STRATEGIES = [
     "dream",
     "sdar",
     "llada2_1",
+    "llada2_2",
     "fast_dllm_v2",
     "a2d_qwen3_bd3lm",
     "gemma",

@@ -16,7 +16,8 @@ from tests.support.released import RELEASES, SETTINGS
 
 UNREAD = {"conplemenrary_mask", "rotary_dim", "router_dtype"}  # by the code that is released
 NAMED = [(name, release) for release in RELEASES for name in release.names]
-TWINS = ("LLaDA2.1-mini", "LLaDA2.0-flash", "LLaDA2.1-flash")  # of LLaDA2.0-mini, and as slow
+# These have LLaDA2.0-mini's tensor names, and are as slow to check.
+TWINS = ("LLaDA2.1-mini", "LLaDA2.0-flash", "LLaDA2.1-flash", "LLaDA2.2-flash")
 
 
 class Headers:

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support import golden
 
-# Each family needs a worker of its own. These four cover every strategy of the mask families.
-QUICK = ("llada", "dream", "llada2_1", "fast_dllm_v2")
+# Each family needs a worker of its own. These cover every strategy of the mask families.
+QUICK = ("llada", "dream", "llada2_1", "llada2_2", "fast_dllm_v2")
 FAMILIES = [pytest.param(f, marks=() if f in QUICK else pytest.mark.slow) for f in golden.FAMILIES]
 
 

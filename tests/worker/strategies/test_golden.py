@@ -26,8 +26,8 @@ def changes(canvases, mask, width):
     return [canvas for canvas, _ in groupby(padded) if set(canvas) != {mask}]
 
 
-def test_all_hundred_cases_are_here():
-    assert len(CASES) == 100
+def test_all_cases_are_here():
+    assert len(CASES) == 110
 
 
 @pytest.mark.parametrize("family", golden.FAMILIES)

@@ -55,7 +55,8 @@ def worker_of(model):
         core = kinds.core_of(model, **options)
     card, spec = core.card, core.card.tokenizer.json
     if model != "llama":
-        spare = [n for n in range(card.vocab_size) if n not in (card.mask_id, *card.end_ids)]
+        reserved = card.mask_id, *card.end_ids, *card.decoding.edit_ids
+        spare = [n for n in range(card.vocab_size) if n not in reserved]
         for token, marker in zip(spare[-4:], tiny_models.MARKERS["hermes"][0], strict=True):
             spec = spec.replace(f'"<|{token}|>"', json.dumps(marker))
     template = "{# <think> <tool_call> enable_thinking #}{{ messages[-1].content }}"

@@ -74,6 +74,8 @@ class DecodingSpec:
     grid_from_zero: bool = False  # block edges count from position 0, not from the prompt's end
     rounded: bool = False  # the canvas ends on a block edge
     shifted: bool = False  # row i predicts position i + 1
+    routing_window: int = 1  # experts are chosen for this many positions, which are fed together
+    edit_ids: tuple[int, ...] = ()  # the tokens that delete and split a position
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ def resolve(
         _refuse_unknown_order(values["unmask_order"], card)
     resolved = ResolvedParams(**values, warnings=tuple(ignored))
     _refuse_conflicts(resolved)
+    _refuse_split_windows(resolved, card)
     _refuse_unknown(resolved, card)
     _refuse_unscorable(resolved, card, prompt_tokens)
     _refuse_without_text(resolved, card)
@@ -186,6 +187,15 @@ def _refuse_conflicts(params: ResolvedParams) -> None:
             f"diffusion_eb_t_max ({params.diffusion_eb_t_max})."
         )
         raise JobError("invalid_request", message, "diffusion_eb_t_min")
+
+
+def _refuse_split_windows(params: ResolvedParams, card: ModelCard) -> None:
+    if params.block_size % (window := card.decoding.routing_window):
+        message = (
+            f"block_size {params.block_size} is not a multiple of {window}, the number of "
+            f"positions for which {card.name} chooses its experts together."
+        )
+        raise JobError("invalid_request", message, "block_size")
 
 
 def _refuse_min_above_max(asked: dict[str, Any], max_tokens: int) -> None:

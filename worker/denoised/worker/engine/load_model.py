@@ -52,6 +52,11 @@ def load_model(
         config.require(is_causal=True)
     network, quantization = _describe(family, config, options)
     size = network.vocab_size if network else config.size("vocab_size")
+    decoding = replace(
+        decoding,
+        routing_window=network.routing_window if network else 1,
+        edit_ids=family.edit_ids(config) if family.edit_ids else (),
+    )
     defaults = model_defaults(family, traits, config, generation, folder, options.defaults)
     _check_keys(family, config, folder, options.ignore_config_key)
     vocabulary = load_vocabulary(folder, (config, generation), family, traits, options, size)

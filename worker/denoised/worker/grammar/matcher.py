@@ -90,7 +90,7 @@ class Matcher:
         self.end_ids = frozenset(params.end_ids(card))
         self._compiled, self._compiler = compiled, compiler
         # An end token that the job ignores would stand in the text, and break the grammar.
-        self._banned = {*self.end_ids, *card.end_ids}
+        self._banned = {*self.end_ids, *card.end_ids, *card.decoding.edit_ids}
         self._banned |= set() if card.mask_id is None else {card.mask_id}
         self._usable = vocab.all_but(self._banned)
         self._ends = vocab.mask_of(self.end_ids)

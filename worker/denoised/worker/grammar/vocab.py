@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable
 
-import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from denoised.worker.config.card import ModelCard
 from denoised.worker.errors import JobError, first_line
-from denoised.worker.sampling.step import Mask
+from denoised.worker.sampling.step import Mask, mask_of
 
 
 class GrammarVocab:
@@ -27,9 +26,7 @@ class GrammarVocab:
         self.words = -(-card.vocab_size // 64)  # the int64 words in a mask
 
     def mask_of(self, tokens: Iterable[int]) -> Mask:
-        bits = np.zeros(64 * self.words, np.bool_)
-        bits[list(tokens)] = True
-        return np.packbits(bits, bitorder="little").view(np.int64)
+        return mask_of(tokens, self._vocab_size)
 
     def all_but(self, tokens: Iterable[int]) -> Mask:
         return ~self.mask_of([*tokens, *range(self._vocab_size, 64 * self.words)])

@@ -53,6 +53,9 @@ class Mixture:
     chosen_groups: int = 1
     scale: float = 1.0  # multiplies the weights of sigmoid scoring
     shared_width: int = 0  # of a dense MLP that every token also passes through
+    # With a `capacity`, the rows of each `window` of positions choose among that many experts.
+    capacity: int | None = None
+    window: int = 1
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,11 @@ class Architecture:
     logit_cap: float | None = None
     renames: tuple[tuple[str, str], ...] = ()  # from Llama's tensor names to the checkpoint's
     unused: tuple[str, ...] = ()  # regexes of stored tensors that we need not load
+
+    @property
+    def routing_window(self) -> int:
+        """How many positions choose their experts together."""
+        return max((layer.mixture.window for layer in self.layers if layer.mixture), default=1)
 
     def with_experts(self, mixture: Mixture, routed: Callable[[int], bool]) -> "Architecture":
         """Give `mixture` to each layer for whose index `routed` is true."""

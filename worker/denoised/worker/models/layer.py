@@ -124,21 +124,44 @@ class RoutedMlp:
 
 
 def route_sigmoid(logits: Tensor, bias: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:
-    """Choose experts by sigmoid scores, from the best groups only. Returns what `route` does.
+    """Choose experts by sigmoid scores, among those open to each row. Returns what `route` does.
 
     `logits` is [rows, experts]. `bias`, [experts], affects the choice but not the weights.
     """
     scores = logits.sigmoid()
-    grouped = (scores + bias).view(len(scores), mixture.groups, -1)
-    group_scores = grouped.topk(2, sorted=False).values.sum(2)
-    kept = group_scores.topk(mixture.chosen_groups, sorted=False).indices
-    group_mask = torch.full_like(group_scores, -torch.inf).scatter_(1, kept, 0)
-    candidates = (grouped + group_mask[:, :, None]).flatten(1)
+    if mixture.capacity is None:
+        candidates = _in_best_groups(scores + bias, mixture)
+    else:
+        candidates = _open_in_window(scores + bias, mixture.window, mixture.capacity)
     chosen = candidates.topk(mixture.chosen, sorted=False).indices
     shares = scores.gather(1, chosen)
     if mixture.chosen > 1:
         shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
     return chosen, shares * mixture.scale
+
+
+def _in_best_groups(ranks: Tensor, mixture: Mixture) -> Tensor:
+    """Set the ranks, [rows, experts], to -inf outside each row's best groups."""
+    grouped = ranks.view(len(ranks), mixture.groups, -1)
+    best = _keep_best(grouped.topk(2, sorted=False).values.sum(2), mixture.chosen_groups)
+    return (grouped + best[:, :, None]).flatten(1)
+
+
+def _open_in_window(ranks: Tensor, window: int, capacity: int) -> Tensor:
+    """Set the ranks to -inf outside the `capacity` experts that rank highest in each window.
+
+    Every sequence feeds whole windows, so they lie end to end from row 0. A CUDA graph's padding
+    follows in windows of its own, and only the last of those can be short.
+    """
+    rows, experts = ranks.shape
+    windows = F.pad(ranks, (0, 0, 0, -rows % window), value=-torch.inf).view(-1, window, experts)
+    return (windows + _keep_best(windows.amax(1), capacity)[:, None]).flatten(0, 1)[:rows]
+
+
+def _keep_best(scores: Tensor, count: int) -> Tensor:
+    """0 at each row's `count` highest scores, and -inf at the others."""
+    kept = scores.topk(count, sorted=False).indices
+    return torch.full_like(scores, -torch.inf).scatter_(1, kept, 0)
 
 
 class Layer:
@@ -154,6 +177,7 @@ class Layer:
             if shape.mixture is None
             else RoutedMlp(weights, f"{name}.mlp", shape.mixture)
         )
+        self._routes_by_window = shape.mixture is not None and shape.mixture.window > 1
         norms = self._attention_norm.weight, self._mlp_norm.weight
         linears = self.attention.linears + (self._mlp.linears if isinstance(self._mlp, Mlp) else ())
         self.fused = fuse(weights.kernels, self.attention.heads, norms, linears)
@@ -166,8 +190,12 @@ class Layer:
             x, delta = self.fused(x, delta, cache, batch)
             return x, delta if self.fused.has_mlp else self._mlp(delta, None)
         x, normed = self._attention_norm.add_and_norm(x, delta)
+        kept: Tensor | slice = ALL_ROWS
+        if self._routes_by_window:  # a row's experts depend on the other rows of its window
+            rows, kept = ALL_ROWS, rows
         x, normed = self._mlp_norm.add_and_norm(x[rows], self.attention(normed, cache, batch, rows))
-        return x, self._mlp(normed, batch.adapters_at(rows))
+        output = self._mlp(normed, batch.adapters_at(rows))
+        return (x, output) if kept is ALL_ROWS else (x[kept], output[kept])
 
 
 def fuse(

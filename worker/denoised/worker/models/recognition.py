@@ -55,7 +55,9 @@ def _by_architecture(config: Config) -> list[str]:
     ]
     if not matches:
         raise LoadError(f"The architecture {architecture} is not supported. {_known_families()}")
-    return matches
+    keys = {name: key for name in matches if (key := FAMILIES[name].key_hint)}
+    marked = [name for name, key in keys.items() if config.get(key, None) is not None]
+    return marked or [name for name in matches if name not in keys] or matches
 
 
 def _known_families() -> str:

@@ -147,7 +147,8 @@ class SamplingMetadata:
     def _row_params(
         self, candidates: Candidates, params: ResolvedParams, vocab_size: int
     ) -> RowParams[float]:
-        model_temperature, sampled = candidates.temperature or 1, params.temperature > 0
+        model_temperature = candidates.temperature or 1
+        sampled = params.temperature > 0 and not candidates.greedy
         if sampled:
             self.any_sampled = True
             self.any_temperature |= params.temperature != 1

@@ -265,7 +265,8 @@ def read_decisions(
         decision = Decision(
             tokens[own], kept[:size], best[own], sum(entropy[own]) / size, own.start
         )
+        decision.confidences = probability[own]
         if own.start in metadata.with_logprobs:
             decision.scores = list(islice(logprobs, size))
-        decisions.append(decision if math.isfinite(sum(probability[own])) else None)
+        decisions.append(decision if math.isfinite(sum(decision.confidences)) else None)
     return decisions

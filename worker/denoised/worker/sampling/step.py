@@ -1,6 +1,6 @@
 """What a job asks of a step, and what the sampler answers. Host data only: no torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -63,6 +63,7 @@ class Candidates:
     step: int = 0  # keys the random draws
     temperature: float | None = None  # the model's own. The job's multiplies it for the draw
     controls: Controls | None = None
+    greedy: bool = False  # take the best token, whatever the job's temperature
 
 
 @dataclass(slots=True)
@@ -93,6 +94,7 @@ class Decision:
     mean_entropy: float  # under an entropy bound, else 0
     row: int = 0  # its first row among the pass's logits
     scores: Sequence[list[float]] = ()  # with `logprobs`, a packed row for each position
+    confidences: Sequence[float] = ()  # the probability of each token drawn
 
 
 class TokenField(IntEnum):
@@ -103,6 +105,13 @@ class TokenField(IntEnum):
     IN_PROMPT = 2
     COUNT = 3  # in the output
     IS_END = 4
+
+
+def mask_of(tokens: Iterable[int], vocab_size: int) -> Mask:
+    """The mask that allows only these tokens."""
+    bits = np.zeros(vocab_size + -vocab_size % 64, np.bool_)
+    bits[list(tokens)] = True
+    return np.packbits(bits, bitorder="little").view(np.int64)
 
 
 def has_penalty(params: ResolvedParams) -> bool:

@@ -11,6 +11,7 @@ from denoised.worker.sampling.step import Decision, Span, StepInput
 
 if TYPE_CHECKING:
     from denoised.worker.grammar.matcher import Matcher
+    from denoised.worker.grammar.work import Work
     from denoised.worker.sampling.draws import Draws
     from denoised.worker.strategies.guide import Guide
     from denoised.worker.strategies.logprobs import ScoreTracker
@@ -45,6 +46,13 @@ class Strategy(ABC):
     @abstractmethod
     def canvas(self) -> list[int]:
         """The output as it stands, with masks or guesses where it is not final."""
+
+    def advance(
+        self, step_input: StepInput, decisions: list[Decision], score_tracker: "ScoreTracker"
+    ) -> "Work[None] | None":
+        """Call `apply`. Override this to return work that redraws tokens or moves their scores."""
+        self.apply(step_input, decisions)
+        return None
 
     def reusable(self) -> int:
         """How many leading positions could be taken from another job's cache."""

@@ -58,7 +58,7 @@ class ThinkingBudget:
 class Decoder:
     """What the engine calls to decode one job.
 
-    Under a grammar, `start` and `apply` return work that must finish before the job's next pass.
+    `start` and `apply` may return work, as under a grammar. It must finish before the next pass.
     """
 
     def __init__(self, request: Request, card: ModelCard, draws: Draws) -> None:
@@ -92,10 +92,15 @@ class Decoder:
             self.score_tracker.note_pass(step_input, decisions, self.strategy)
         if self.guide and step_input.candidates:
             return self._apply_guided(self.guide, step_input, decisions, cached)
-        self.strategy.apply(step_input, decisions)
+        if work := self.strategy.advance(step_input, decisions, self.score_tracker):
+            return self._finish_step(work, cached)
         if self._thinking:
             self._close_reasoning(cached)
         return None
+
+    def _finish_step(self, work: Work[None], cached: int) -> Work[None]:
+        yield from work
+        self._close_reasoning(cached)
 
     def _start_strategy(self, request: Request) -> Strategy:
         return STRATEGIES[self._card.decoding.strategy].create(request, self._card, self._draws)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Generic, TypeVar
 
+from denoised.worker.config.params import ResolvedParams
 from denoised.worker.grammar.matcher import Allowed, Matcher
 from denoised.worker.grammar.work import Redraw, Work
 from denoised.worker.sampling.step import Candidates, Controls, Decision, Mask, StepInput
@@ -60,14 +61,21 @@ class Guide(ABC, Generic[_Strategy]):
     def redraw(
         self, candidates: Candidates, decision: Decision, at: int, mask: Mask
     ) -> Work[Decision]:
-        """Draw one position again from the same logits, under a mask and with no quota."""
-        controls = replace(candidates.controls or Controls(), masks={at: mask}, pinned=())
-        row = decision.row + candidates.positions.index(at)
-        single = replace(
-            candidates, positions=[at], rows=[row], quota=0, factor=None, controls=controls
-        )
-        again: Decision = yield Redraw(single, self.params)
-        return again
+        """Call `redraw` at the temperature that the grammar has set, if any."""
+        return redraw(candidates, decision, at, mask, self.params)
+
+
+def redraw(
+    candidates: Candidates, decision: Decision, at: int, mask: Mask, params: ResolvedParams
+) -> Work[Decision]:
+    """Draw one position again from the same logits, under a mask and with no quota."""
+    controls = replace(candidates.controls or Controls(), masks={at: mask}, pinned=())
+    row = decision.row + candidates.positions.index(at)
+    single = replace(
+        candidates, positions=[at], rows=[row], quota=0, factor=None, controls=controls
+    )
+    again: Decision = yield Redraw(single, params)
+    return again
 
 
 def under_masks(candidates: Candidates, masks: dict[int, Mask]) -> Candidates:

@@ -30,9 +30,10 @@ class ScoreTracker:
                 ):
                     self.note(at, decision, index)
 
-    def note(self, position: int, decision: Decision, index: int = 0) -> None:
+    def note(self, position: int, decision: Decision, index: int = 0, step: int = 0) -> None:
+        """Record a token's score. Give `step` if an earlier pass wrote the token."""
         if decision.scores:
-            self._rows[position] = decision.scores[index], self.step
+            self._rows[position] = decision.scores[index], step or self.step
 
     def note_forced(self, position: int, tokens: list[int]) -> None:
         """Record tokens that were written without a pass as certain."""

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from itertools import compress, takewhile
+from typing import Any
 
 from denoised.worker.config.card import ModelCard
 from denoised.worker.grammar.matcher import Matcher, failure
@@ -68,7 +69,7 @@ class Masked(Strategy):
         if step_input.candidates:
             self.settle(self._first_mask())
 
-    def make_guide(self, matcher: Matcher, score_tracker: ScoreTracker) -> "MaskedGuide":
+    def make_guide(self, matcher: Matcher, score_tracker: ScoreTracker) -> Guide[Any]:
         return MaskedGuide(self, matcher, score_tracker)
 
     @abstractmethod

@@ -31,11 +31,14 @@ class Family:
     prepare_config: Callable[[Config], Config] | None = None
     mask: int | str | None = None  # the released id or spelling, if no file gives it
     ends: tuple[int | str, ...] = ()  # end tokens besides those that the files name
+    # The ids of the tokens that delete and split a position, for a strategy that does so.
+    edit_ids: Callable[[Config], tuple[int, int]] | None = None
     chat_template: str | None = None  # the authors', for releases that have none in their files
     context_length: int | None = None  # what it was trained on, where config.json says more
     thinks: bool = True  # if not, the chat template's `enable_thinking` defaults to false
     unread: tuple[str, ...] = ()  # sampling keys of generation_config.json that do not apply
     # Patterns that tell it from a family with the same architecture.
+    key_hint: str | None = None  # a key that only its config.json has; this outranks the others
     name_hint: str | None = None  # sought in a release's name
     code_hint: str | None = None  # sought in a release's modeling code
     block_hint: str | None = None  # a pattern for a release's name, whose group is its block size

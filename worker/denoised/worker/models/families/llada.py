@@ -83,15 +83,42 @@ def llada_moe(config: Config) -> Architecture:
 
 
 def llada2(config: Config) -> Architecture:
+    config.require(expert_capacity=None)  # LLaDA2.2's router, which has the same tensors
+    mixture = replace(
+        config.mixture("moe_intermediate_size"),
+        groups=config.size("n_group", 8),
+        chosen_groups=config.size("topk_group", 4),
+    )
+    _check_groups(mixture)
+    return _llada2(config, mixture)
+
+
+def llada2_2(config: Config) -> Architecture:
+    config.allow("n_group", "topk_group")  # its router has no groups
+    mixture, capacity = config.mixture("moe_intermediate_size"), config.size("expert_capacity")
+    if not mixture.chosen <= capacity <= mixture.experts:
+        raise LoadError(
+            f"config.json has expert_capacity = {capacity}, which cannot choose {mixture.chosen} "
+            f"of {mixture.experts} experts."
+        )
+    return _llada2(config, replace(mixture, capacity=capacity, window=config.size("block_size")))
+
+
+def _edit_ids(config: Config) -> tuple[int, int]:
+    ids = config.size("delete_token_id", 156930), config.size("split_token_id", 156931)
+    if ids[0] == ids[1] or max(ids) >= config.size("vocab_size"):
+        raise LoadError(
+            f"delete_token_id and split_token_id are {ids[0]} and {ids[1]}. config.json must give "
+            "two different ids within the vocabulary."
+        )
+    return ids
+
+
+def _llada2(config: Config, mixture: Mixture) -> Architecture:
     config = config.with_defaults(
-        n_group=8,
-        partial_rotary_factor=0.5,
-        rms_norm_eps=1e-5,
-        routed_scaling_factor=2.5,
-        topk_group=4,
+        partial_rotary_factor=0.5, rms_norm_eps=1e-5, routed_scaling_factor=2.5
     )
     config.require(
-        expert_capacity=None,  # LLaDA2.2 routes by block, with the same tensors
         moe_router_enable_expert_bias=True,
         norm_head=False,
         norm_softmax=False,
@@ -116,14 +143,11 @@ def llada2(config: Config) -> Architecture:
         renames=renames,
     )
     mixture = replace(
-        config.mixture("moe_intermediate_size"),
+        mixture,
         scoring="sigmoid",
-        groups=config.size("n_group"),
-        chosen_groups=config.size("topk_group"),
         scale=config.number("routed_scaling_factor"),
         shared_width=config.get("num_shared_experts", 0) * config.size("moe_intermediate_size"),
     )
-    _check_groups(mixture)
     return network.with_experts(mixture, lambda n: n >= config.get("first_k_dense_replace", 0))
 
 
@@ -174,7 +198,21 @@ LLADA2_1 = replace(
     name_hint=r"llada[-_]?2[._]1(?!\d)",
     code_hint="editing_threshold",
 )
+LLADA2_2 = Family(
+    LLADA2.architecture,
+    llada2_2,
+    "insert_delete",
+    masked_defaults(32, 0.5, max_denoising_steps=32, edit_threshold=0.0, max_edit_steps=16),
+    grid_from_zero=True,
+    rounded=True,
+    configured={"block_size": "block_size"},
+    mask=_MOE_MASK,
+    ends=(*_MOE_ENDS, 156900),
+    edit_ids=_edit_ids,
+    key_hint="expert_capacity",
+)
 FAMILIES.register("llada", LLADA)
 FAMILIES.register("llada_moe", LLADA_MOE)
 FAMILIES.register("llada2", LLADA2)
 FAMILIES.register("llada2_1", LLADA2_1)
+FAMILIES.register("llada2_2", LLADA2_2)
