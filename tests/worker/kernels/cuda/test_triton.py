@@ -40,9 +40,10 @@ def test_each_kernel_matches_the_reference_under_the_interpreter():
     assert all(error < 1e-5 for error in errors.values()), errors
 
 
-def test_the_kernels_take_a_golden_cases_first_steps_from_the_static_buffers():
-    case = golden.cases("llada2")[1]
-    result = check("interpret_golden", "llada2", case.name, interpret=True)
+@pytest.mark.parametrize("family", ["llada2", pytest.param("llada2_2", marks=pytest.mark.slow)])
+def test_the_kernels_take_a_golden_cases_first_steps_from_the_static_buffers(family):
+    case = golden.cases(family)[1 if family == "llada2" else 0]
+    result = check("interpret_golden", family, case.name, interpret=True)
     assert result["kernels"]["attend"] == "triton-paged"
     assert result["kernels"]["step"] == "cuda-graph"
     assert len(result["canvases"]) == 3
