@@ -19,7 +19,7 @@ from denoised.worker.engine.cuda_graphs import CudaGraphRunner
 from denoised.worker.kernels import cuda
 from denoised.worker.kernels.interface import Kernels
 from denoised.worker.kernels.platform import Platform
-from denoised.worker.kernels.reference.fp8 import FP8
+from tests.support.in_4_bits import dtype_of
 
 META, GIB = torch.device("meta"), 2**30
 CONTEXT_BYTES = 0.75 * GIB  # what CUDA and its libraries are taken to need for themselves
@@ -108,7 +108,7 @@ class OnHost:
         self.shapes = shapes
 
     def read(self, name):
-        return _hollow(self.shapes[name], FP8 if f"{name}_scale" in self.shapes else torch.bfloat16)
+        return _hollow(self.shapes[name], dtype_of(name, self.shapes))
 
 
 @cache

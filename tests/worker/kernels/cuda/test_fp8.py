@@ -158,7 +158,7 @@ def test_quantizing_is_refused_if_its_kernel_is_wrong_at_the_models_own_sizes(mo
     [
         ({"quant_method": "awq"}, "awq"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt"),
-        (compressed() | {"format": "pack-quantized"}, "format"),
+        (compressed() | {"format": "int-quantized"}, "format"),
         (compressed() | {"kv_cache_scheme": WEIGHTS}, "kv_cache_scheme"),
         ({"quant_method": "fp8", "weight_block_size": [128, 0]}, r"blocks of \[128, 0\]"),
         ({"quant_method": "fp8", "weight_block_size": "128"}, "blocks of '128'"),

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from denoised.worker.kernels.batch import Batch, Heads
-from denoised.worker.kernels.reference import attention, fp8, int8, rowwise, scores
+from denoised.worker.kernels.reference import attention, fp8, int4, int8, rowwise, scores
 from denoised.worker.kernels.reference import experts as moe
 from denoised.worker.kernels.reference.experts import Experts
 from denoised.worker.kernels.reference.fp8 import Fp8Tensor
+from denoised.worker.kernels.reference.int4 import Int4Tensor
 from denoised.worker.kernels.reference.rowwise import Activation, Linear
 from denoised.worker.kernels.reference.scores import Scores
 
@@ -68,6 +69,13 @@ class Kernels:
     fp8_experts: Callable[[Fp8Tensor, Fp8Tensor, Activation], Experts] = fp8.experts
     int8_linear: Callable[[Tensor, Tensor | None], Linear] = int8.linear
     int8_experts: Callable[[Tensor, Tensor, Activation], Experts] = int8.experts
+    int4_linear: Callable[[Int4Tensor, Tensor | None], Linear] = int4.linear
+    int4_experts: Callable[[Int4Tensor, Int4Tensor, Activation], Experts] = int4.experts
+    w4a8_linear: Callable[[Int4Tensor, Tensor | None], Linear] = int4.w4a8_linear
+    w4a8_experts: Callable[[Int4Tensor, Int4Tensor, Activation], Experts] = int4.w4a8_experts
+
+    # This quantizes a weight's rows as they load.
+    int4_round: int4.RoundRows = int4.round_rows
 
     # These run in the forward pass.
     route: Callable[[Tensor, int, bool, Tensor | None], tuple[Tensor, Tensor]] = moe.route
@@ -103,3 +111,4 @@ class Kernels:
 
 
 OPERATIONS = tuple(each.name for each in fields(Kernels) if each.name != "tuned")
+INT4_OPERATIONS = tuple(name for name in OPERATIONS if name.startswith(("int4_", "w4a8_")))

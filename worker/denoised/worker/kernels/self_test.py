@@ -17,7 +17,8 @@ from torch import Tensor
 
 from denoised.worker.kernels.batch import PAGE, Batch, Heads, Segment, tiles_of
 from denoised.worker.kernels.interface import KernelBackend, Kernels
-from denoised.worker.kernels.reference import fp8, rowwise
+from denoised.worker.kernels.reference import fp8, int4, rowwise
+from denoised.worker.kernels.reference.int4 import Int4Scheme, Int4Tensor
 from denoised.worker.kernels.reference.scores import Scores
 
 # The largest relative error that passes. A wrong kernel is off by about 1, and TF32 by 3e-4.
@@ -60,6 +61,12 @@ class Sizes:
     expert_widths: tuple[int, ...] = (80,)
     expert_rows: tuple[int, ...] = (3, 75)
     block: tuple[int, int] | None = None  # the rows and columns that share a scale of an FP8 matrix
+    int4_schemes: tuple[Int4Scheme, ...] = (
+        Int4Scheme("nvfp4", 16),
+        Int4Scheme("symmetric", 32),
+        Int4Scheme("asymmetric", 64),
+        int4.OWN_SCHEME,
+    )
 
 
 class Inputs:
@@ -73,6 +80,10 @@ class Inputs:
 
     def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
         return (torch.randn(shape, generator=self._generator) * scale).to(self.device, self.dtype)
+
+    def bytes(self, *shape: int) -> Tensor:
+        drawn = torch.randint(256, shape, generator=self._generator, dtype=torch.uint8)
+        return drawn.to(self.device)
 
     def of(self, values: list[Any]) -> Tensor:
         return torch.tensor(values, device=self.device)
@@ -134,6 +145,40 @@ def _experts(
 
 def _fp8_experts(backend: KernelBackend, inputs: Inputs) -> Iterator[Tensor]:
     yield from _experts(backend, inputs, partial(_in_fp8, inputs))
+
+
+def in_int4(inputs: Inputs, scheme: Int4Scheme, dtype: torch.dtype, weight: Tensor) -> Int4Tensor:
+    """A 4-bit weight like this one. A stored scheme gets random codes, and scales in `dtype`."""
+    if scheme == int4.OWN_SCHEME:
+        rounded = int4.quantize([weight], inputs.device, int4.round_rows)
+        return rounded.stacked(len(weight)) if weight.dim() == 3 else rounded
+    *rows, columns = weight.shape
+    codes, groups = inputs.bytes(*rows, columns // 2), (*rows, -(-columns // scheme.group))
+    scales, size = 0.25 + inputs.bytes(*groups) / 256, columns**-0.5 / 3
+    if scheme.kind == "nvfp4":
+        row_scales = size * (0.5 + inputs.bytes(*rows) / 256)
+        return Int4Tensor(scheme, codes, scales.to(fp8.FP8), row_scales=row_scales)
+    zeros = inputs.bytes(*groups) % 16 if scheme.kind == "asymmetric" else None
+    return Int4Tensor(scheme, codes, (scales * size).to(dtype), zeros)
+
+
+def _int4_linear(backend: KernelBackend, inputs: Inputs) -> Iterator[Tensor]:
+    hidden = inputs.sizes.hidden
+    for scheme in inputs.sizes.int4_schemes:
+        yield from _linear(backend, inputs, partial(in_int4, inputs, scheme, torch.float16))
+        weight = inputs.normal(72, hidden, scale=hidden**-0.5)
+        layer = backend.run(in_int4(inputs, scheme, torch.bfloat16, weight), inputs.normal(72))
+        for rows in inputs.sizes.expert_rows:  # a GPU multiplies few and many rows differently
+            yield layer(inputs.normal(rows, hidden))
+
+
+def _int4_experts(backend: KernelBackend, inputs: Inputs) -> Iterator[Tensor]:
+    for scheme in inputs.sizes.int4_schemes:
+        yield from _experts(backend, inputs, partial(in_int4, inputs, scheme, torch.float16))
+
+
+def _int4_round(backend: KernelBackend, inputs: Inputs) -> Iterator[Tensor]:
+    yield backend.run(inputs.normal(40, 200), inputs.normal(200).float()).dequantize()
 
 
 def _route(backend: KernelBackend, inputs: Inputs) -> Iterator[Tensor]:
@@ -281,6 +326,11 @@ _CASES = {
     "fp8_experts": _Case(_fp8_experts, fp8.FP8),
     "int8_linear": _Case(_int8_linear, torch.int8),
     "int8_experts": _Case(_experts, torch.int8),
+    "int4_linear": _Case(_int4_linear),
+    "int4_experts": _Case(_int4_experts),
+    "w4a8_linear": _Case(_int4_linear, torch.int8),
+    "w4a8_experts": _Case(_int4_experts, torch.int8),
+    "int4_round": _Case(_int4_round, torch.int8),
     "route": _Case(_route),
     "blend": _Case(_blend),
     "norm": _Case(_norm),

@@ -1,6 +1,6 @@
 """A checkpoint's quantization format, and whether this device keeps its matrices in that format.
 
-`--quantize int8` is not decided here: `use_int8` swaps the kernels, which quantize as they pack.
+`--quantize int8` and `int4` are not decided here. They swap the kernels for ones that quantize.
 """
 
 from dataclasses import dataclass, replace
@@ -8,16 +8,23 @@ from dataclasses import dataclass, replace
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.platform import Platform
 from denoised.worker.models.config import Config
+from denoised.worker.models.int4 import (
+    COMPRESSED_FORMATS,
+    Int4Format,
+    read_compressed,
+    read_modelopt,
+)
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """Which matrices are held in FP8: those that the checkpoint stores so, or all if asked."""
+    """Which matrices are held in FP8 or in 4 bits: those that are stored so, or all if asked."""
 
     asked: bool = False  # `--quantize fp8`: hold every matrix in FP8, with a scale for each output
     stored: bool = False  # the checkpoint has FP8 matrices
     block: tuple[int, int] | None = None  # the rows and columns that share a stored scale
     native: bool = False  # the device multiplies FP8; otherwise stored FP8 is dequantized
+    int4: Int4Format | None = None  # the checkpoint has 4-bit matrices, which always stay so
 
     @property
     def held_block(self) -> tuple[int, int] | None:
@@ -48,11 +55,15 @@ class Quantization:
 
 
 def read_quantization(config: Config, *, asked: bool) -> Quantization:
-    """Read `quantization_config`: the `fp8` method, or an FP8 scheme of `compressed-tensors`."""
+    """Read `quantization_config`: FP8, NVFP4 or int4. Raises LoadError for anything else."""
     stored = Config(config.get("quantization_config", {}))
     if not stored.values:
         return Quantization(asked)
     method = stored.get("quant_method", None)
+    if method == "modelopt":
+        return Quantization(asked, int4=read_modelopt(stored))
+    if method == "compressed-tensors" and stored.get("format", None) in COMPRESSED_FORMATS:
+        return Quantization(asked, int4=read_compressed(stored))
     if method == "fp8":
         stored.require(fmt="e4m3")
         block = stored.get("weight_block_size", None)
@@ -66,7 +77,8 @@ def read_quantization(config: Config, *, asked: bool) -> Quantization:
     else:
         raise LoadError(
             f"config.json sets quantization_config to {method!r}, which is not implemented. "
-            "Of quantized checkpoints, only FP8 ones load."
+            "Of quantized checkpoints, these load: FP8, modelopt's NVFP4, and "
+            "compressed-tensors' NVFP4 and int4."
         )
     match block:
         case None:

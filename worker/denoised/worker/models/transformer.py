@@ -6,10 +6,17 @@ from torch import Tensor
 from denoised.worker.kernels.batch import Batch
 from denoised.worker.kernels.reference.rowwise import Linear
 from denoised.worker.models.gemma import GemmaLayer, SelfConditioning
+from denoised.worker.models.int4 import is_int4
 from denoised.worker.models.layer import ALL_ROWS, Layer, Norm
 from denoised.worker.models.lora import LowRank, Projection
 from denoised.worker.models.self_test import check_fused
-from denoised.worker.models.weights import LARGEST_COPY, Weights, build_layer, read_stored
+from denoised.worker.models.weights import (
+    LARGEST_COPY,
+    Weights,
+    build_layer,
+    build_linear,
+    read_stored,
+)
 
 
 class Transformer:
@@ -92,8 +99,13 @@ def _load_vocabulary(weights: Weights) -> tuple[Tensor, Linear]:
         if weights.device.type != "cpu" or network.gemma or copy > LARGEST_COPY:
             table = weights.take(name, *shape)
             return table, weights.kernels.tied_linear(table, None)  # packing would copy it
+    elif is_int4(weights, "lm_head"):
+        head = build_linear(weights, {"lm_head": network.vocab_size}, network.hidden_size, None)
+        return weights.take(name, *shape, dtype=narrow), head
     weight = read_stored(weights, name if network.tied else "lm_head.weight", *shape)
-    head = build_layer(weights, "linear", [weight], None)
+    # Under `--quantize`, any head is built as a tied one is, which is never in 4 bits.
+    operation = "tied_linear" if weights.kernels.backend("linear").quantizes else "linear"
+    head = build_layer(weights, operation, [weight], None)
     del weight
     return weights.take(name, *shape, dtype=narrow), head
 
@@ -101,6 +113,6 @@ def _load_vocabulary(weights: Weights) -> tuple[Tensor, Linear]:
 def _adapt_head(weights: Weights) -> LowRank | None:
     network = weights.network
     name = "model.embed_tokens.weight" if network.tied else "lm_head.weight"
-    for adapter in weights.adapters:
+    for adapter in [] if is_int4(weights, "lm_head") else weights.adapters:
         adapter.check_copy("lm_head", weights.read(name, network.vocab_size, network.hidden_size))
     return weights.low_rank({"lm_head": network.vocab_size}, network.hidden_size)

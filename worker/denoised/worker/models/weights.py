@@ -1,4 +1,4 @@
-"""Building layers from a checkpoint's tensors, in the model's dtype or in FP8.
+"""Building layers from a checkpoint's tensors, in the model's dtype, in FP8 or in 4 bits.
 
 Tensors are asked for by Llama's names. `parts` maps the modules that are fused into one layer, such
 as Q, K and V, to their numbers of outputs.
@@ -13,12 +13,14 @@ from torch import Tensor
 
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.interface import Kernels
+from denoised.worker.kernels.reference import int4
 from denoised.worker.kernels.reference.experts import Experts
 from denoised.worker.kernels.reference.fp8 import FP8, Fp8Tensor, quantize
-from denoised.worker.kernels.reference.rowwise import Activation, StoredWeight
+from denoised.worker.kernels.reference.rowwise import Activation, Linear, StoredWeight
 from denoised.worker.models import lora
 from denoised.worker.models.architecture import Architecture, Mixture
 from denoised.worker.models.checkpoint import Source
+from denoised.worker.models.int4 import UNUSED, is_int4, read_int4
 from denoised.worker.models.lora import Adapter, Projection
 from denoised.worker.models.quantization import Quantization
 
@@ -59,7 +61,9 @@ class Weights:
         """A tensor's stored shape, or None if the checkpoint lacks it."""
         return self._source.shapes.get(self._stored_name(name))
 
-    def read(self, name: str, *shape: int, fp8: bool = False) -> Tensor:
+    def read(
+        self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = _FLOAT_TYPES
+    ) -> Tensor:
         """Check a tensor's shape and dtype, and return it as stored. It may be a file's view."""
         stored = self._stored_name(name)
         found = self._source.shapes.get(stored)
@@ -69,7 +73,7 @@ class Weights:
             raise LoadError(f"The tensor {stored} has shape {found}; config.json implies {shape}.")
         self._unread.discard(stored)
         tensor = self._source.read(stored)
-        if tensor.dtype not in ((FP8,) if fp8 else _FLOAT_TYPES):
+        if tensor.dtype not in dtypes:
             raise LoadError(f"The tensor {stored} is {tensor.dtype}, which is not implemented.")
         return tensor
 
@@ -95,7 +99,7 @@ class Weights:
 
     def check_all_used(self) -> None:
         """Refuse a tensor that is left over, since it implies an option that we would ignore."""
-        unused = self.network.unused
+        unused = self.network.unused + ((UNUSED,) if self.quantization.int4 else ())
         left = sorted(n for n in self._unread if not any(re.search(p, n) for p in unused))
         if left:
             more = f" and {len(left) - 1} more" if len(left) > 1 else ""
@@ -113,12 +117,27 @@ def load_linear(
 ) -> Projection:
     """Build one linear layer that fuses all the `parts`, with its LoRA adapters."""
     biases = weights.join({f"{name}.bias": n for name, n in parts.items()}) if bias else None
+    return Projection(build_linear(weights, parts, inputs, biases), weights.low_rank(parts, inputs))
+
+
+def build_linear(
+    weights: Weights, parts: dict[str, int], inputs: int, biases: Tensor | None
+) -> Linear:
+    """Build the layer alone. Parts in unlike formats are multiplied apart, so none is widened."""
+    if (joined := _concatenate_int4(weights, parts, inputs)) is not None:
+        return weights.kernels.int4_linear(joined, biases)
+    if any(is_int4(weights, name) for name in parts):
+        own = [None] * len(parts) if biases is None else biases.split([*parts.values()])
+        layers = [
+            build_linear(weights, {name: rows}, inputs, bias)
+            for (name, rows), bias in zip(parts.items(), own, strict=True)
+        ]
+        return lambda x: torch.cat([layer(x) for layer in layers], -1)
     if _wants_fp8(weights, parts, inputs):
-        linear = weights.kernels.fp8_linear(_concatenate_fp8(weights, parts, inputs), biases)
-    else:
-        stored = _read_all(weights, parts, inputs, sum(parts.values()))
-        linear = build_layer(weights, "linear", [stored], biases)
-    return Projection(linear, weights.low_rank(parts, inputs))
+        return weights.kernels.fp8_linear(_concatenate_fp8(weights, parts, inputs), biases)
+    stored = _read_all(weights, parts, inputs, sum(parts.values()))
+    linear: Linear = build_layer(weights, "linear", [stored], biases)
+    return linear
 
 
 def load_experts(weights: Weights, name: str, mixture: Mixture, activation: Activation) -> Experts:
@@ -126,6 +145,12 @@ def load_experts(weights: Weights, name: str, mixture: Mixture, activation: Acti
     hidden, count, width = weights.network.hidden_size, mixture.experts, mixture.width
     gate_ups = {f"{name}.{e}.{half}_proj": width for e in range(count) for half in ("gate", "up")}
     downs = {f"{name}.{e}.down_proj": hidden for e in range(count)}
+    if any(is_int4(weights, module) for module in gate_ups | downs):
+        ups = _concatenate_int4(weights, gate_ups, hidden)
+        outs = _concatenate_int4(weights, downs, width)
+        if ups is None or outs is None:
+            raise LoadError(f"The matrices of {name} are not all stored in the same format.")
+        return weights.kernels.int4_experts(ups.stacked(count), outs.stacked(count), activation)
     fp8 = _wants_fp8(weights, gate_ups, hidden) and _wants_fp8(weights, downs, width)
     if weights.shape(f"{name}.gate_up_proj") is not None:
         gate_up = read_stored(weights, f"{name}.gate_up_proj", count, 2 * width, hidden)
@@ -194,6 +219,16 @@ def _quantize_stack(weights: Weights, stored: StoredWeight) -> Fp8Tensor:
     return Fp8Tensor(values, scales)
 
 
+def _concatenate_int4(
+    weights: Weights, parts: dict[str, int], inputs: int
+) -> int4.Int4Tensor | None:
+    """Join the parts into one 4-bit matrix. Returns None unless all are in one 4-bit scheme."""
+    if not all(is_int4(weights, name) for name in parts):
+        return None
+    matrices = [read_int4(weights, name, rows, inputs) for name, rows in parts.items()]
+    return int4.join(matrices, weights.device) if int4.can_join(matrices) else None
+
+
 def _concatenate_fp8(weights: Weights, parts: dict[str, int], inputs: int) -> Fp8Tensor:
     """Join the parts into one FP8 matrix, quantizing any that is not stored in the right way."""
     values = torch.empty(sum(parts.values()), inputs, device=weights.device, dtype=FP8)
@@ -220,9 +255,9 @@ def _dequantized(weights: Weights, matrix: Tensor | Fp8Tensor) -> Tensor:
 def _read(weights: Weights, name: str, rows: int, inputs: int) -> Tensor | Fp8Tensor:
     """Read a matrix as it is stored, with its scales if it is in FP8."""
     scale_name = _scale_name(weights, name)
-    matrix = weights.read(f"{name}.weight", rows, inputs, fp8=scale_name is not None)
     if scale_name is None:
-        return matrix
+        return weights.read(f"{name}.weight", rows, inputs)
+    matrix = weights.read(f"{name}.weight", rows, inputs, dtypes=(FP8,))
     weights.skip(f"{name}.input_scale")  # we find a scale for each row in the forward pass
     matrix = matrix.to(weights.device)
     if block := weights.quantization.block:

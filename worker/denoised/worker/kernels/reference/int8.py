@@ -107,7 +107,7 @@ def _round(x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
     if spare := -x.shape[-1] % _MIN_BLOCK:
         x = F.pad(x, (0, spare))
     block = block_size(x.shape[-1])
-    rotated = (x.unflatten(-1, (-1, block)) @ _hadamard(block)).flatten(-2)
+    rotated = (x.unflatten(-1, (-1, block)) @ hadamard(block)).flatten(-2)
     scales = rotated.abs().amax(-1).clamp_(min=_TINY) / levels
     return rotated.div_(scales[..., None]).round_(), scales
 
@@ -118,8 +118,8 @@ def block_size(padded: int) -> int:
 
 
 @cache
-def _hadamard(size: int) -> Tensor:
+def hadamard(size: int) -> Tensor:
     """A Hadamard matrix of ones and minus ones, so its square is `size` times the identity."""
     if size == 1:
         return torch.ones(1, 1)
-    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), _hadamard(size // 2))
+    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard(size // 2))
