@@ -58,7 +58,9 @@ def test_a_path_that_holds_no_model_is_refused(tmp_path):
     [
         ("sdar", {"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM is not supported"),
         ("sdar", {"architectures": None}, "lacks architectures"),
-        ("sdar", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ("sdar", {"rope_scaling": {"rope_type": "longrope", "factor": 4.0}}, "longrope"),
+        ("sdar", {"rope_scaling": {"rope_type": "yarn", "factor": "4"}}, "factor"),
+        ("sdar", {"rope_scaling": {"rope_type": "yarn"}, "rope_theta": 1}, "rope_theta"),
         ("sdar", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
         ("sdar", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_parameters"),
         ("sdar", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -94,3 +94,4 @@ class Heads:
     window: int | None = None  # positions in a sliding window
     value_norm: bool = False  # values get an RMS norm with no weight
     values_from_keys: bool = False  # the key projection also gives the values
+    amplitude: float = 1.0  # multiplies RoPE's cosines and sines

@@ -18,6 +18,45 @@ class Llama3Scaling:
     high_freq_factor: float
     original_context: int
 
+    def scale(self, frequencies: Tensor, theta: float) -> Tensor:
+        turns = self.original_context * frequencies / (2 * math.pi)
+        kept = (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)
+        return torch.lerp(frequencies / self.factor, frequencies, kept.clamp(0, 1))
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    """YaRN: fast pairs keep their frequency, and slow ones have it divided by `factor`."""
+
+    factor: float
+    original_context: int
+    beta_fast: float  # a pair is fast if it turns this often within the original context
+    beta_slow: float
+    truncate: bool  # the ramp between fast and slow starts and ends on whole pairs
+
+    def scale(self, frequencies: Tensor, theta: float) -> Tensor:
+        pairs = len(frequencies)
+        first, last = (
+            pairs * math.log(self.original_context / (2 * math.pi * turns), theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        slowed = (torch.arange(pairs, device="cpu") - first) / (last - first or 0.001)
+        return torch.lerp(frequencies, frequencies / self.factor, slowed.clamp(0, 1))
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """Llama 4's scale of a query, which grows with its position."""
+
+    beta: float
+    original_context: int  # the scale is 1 before this position
+
+    def at(self, positions: Tensor) -> Tensor:
+        return 1 + self.beta * (positions // self.original_context).log1p()
+
 
 @dataclass(frozen=True)
 class Rotary:
@@ -26,18 +65,21 @@ class Rotary:
     theta: float
     dimensions: int  # RoPE covers only this many leading dimensions of a head
     share: float = 1.0  # the fraction of the pairs that rotate; the rest have frequency 0
-    scaling: Llama3Scaling | None = None
+    scaling: Llama3Scaling | YarnScaling | None = None
+    amplitude: float = 1.0  # multiplies the cosines and the sines
+
+    @property
+    def stretched_context(self) -> int:
+        """The positions that YaRN reaches, or 0. Qwen's configs do not count them."""
+        by = self.scaling
+        return int(by.factor * by.original_context) if isinstance(by, YarnScaling) else 0
 
     def frequencies(self) -> Tensor:
         """The inverse frequencies, as float32 [dimensions / 2] on the CPU."""
         steps = torch.arange(0, self.dimensions, 2, dtype=torch.float32, device="cpu")
         frequencies: Tensor = 1.0 / self.theta ** (steps / self.dimensions)
         frequencies[int(self.share * len(steps)) :] = 0
-        if (by := self.scaling) is None:
-            return frequencies
-        turns = by.original_context * frequencies / (2 * math.pi)
-        kept = (turns - by.low_freq_factor) / (by.high_freq_factor - by.low_freq_factor)
-        return torch.lerp(frequencies / by.factor, frequencies, kept.clamp(0, 1))
+        return self.scaling.scale(frequencies, self.theta) if self.scaling else frequencies
 
 
 @dataclass(frozen=True)
@@ -86,6 +128,7 @@ class Architecture:
     output_bias: bool = False
     qk_norm: bool = False
     fused_qkv: bool = False  # the checkpoint stores Q, K and V as one matrix
+    query_scaling: QueryScaling | None = None  # applied before any `qk_norm`
     gemma: bool = False  # DiffusionGemma's layers, embedding scale and self-conditioning
     logit_cap: float | None = None
     renames: tuple[tuple[str, str], ...] = ()  # from Llama's tensor names to the checkpoint's

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from denoised.worker.errors import LoadError
-from denoised.worker.models.architecture import Llama3Scaling, Mixture, Rotary
+from denoised.worker.models.architecture import Llama3Scaling, Mixture, Rotary, YarnScaling
 from denoised.worker.models.checkpoint import Folder
 from denoised.worker.models.quiet import quiet_transformers
 
@@ -89,17 +89,23 @@ class Config:
             raise LoadError(f"config.json has {chosen_key} = {chosen}, but only {experts} experts.")
         return Mixture(experts, chosen, self.size(width_key))
 
+    @property
+    def rope_key(self) -> str:
+        """The key that holds RoPE's settings. transformers too prefers the older one."""
+        self.allow("rope_parameters")
+        return "rope_scaling" if self.get("rope_scaling", None) else "rope_parameters"
+
     def rotary(self, head_size: int, *, partial: bool = False) -> Rotary:
         """Read `rope_theta` and `rope_scaling`, or the newer `rope_parameters`."""
-        self.allow("rope_parameters")  # transformers too prefers the older key
-        key = "rope_scaling" if self.get("rope_scaling", None) else "rope_parameters"
+        key = self.rope_key
         own = Config(self.get(key, {}))
         rope = self.derive(self.values | own.values)
         kind = own.get("rope_type", own.get("type", "default"))
         theta, share = rope.number("rope_theta", 10_000), rope.number("partial_rotary_factor", 1)
         if kind == "proportional" and rope.get("factor", 1) == 1:
             return Rotary(theta, head_size, share)
-        if kind not in ("default", "llama3") or any(type(v) is dict for v in own.values.values()):
+        nested = any(type(value) is dict for value in own.values.values())
+        if nested or kind not in ("default", "llama3", "yarn"):
             raise LoadError(f"config.json sets {key} to {own.values!r}, which is not implemented.")
         if not partial:
             rope.require(partial_rotary_factor=1)
@@ -109,6 +115,8 @@ class Config:
                 f"config.json implies that {dimensions} of a head's {head_size} dimensions rotate, "
                 "which is not a number of pairs. Check head_dim and partial_rotary_factor."
             )
+        if kind == "yarn":
+            return _yarn(self, own, theta, dimensions)
         return Rotary(theta, dimensions, scaling=_llama3(rope) if kind == "llama3" else None)
 
 
@@ -128,6 +136,24 @@ def read_configs(folder: Folder, ignored: list[str]) -> tuple[Config, Config]:
 def _llama3(rope: Config) -> Llama3Scaling:
     factor, low, high = map(rope.number, ("factor", "low_freq_factor", "high_freq_factor"))
     return Llama3Scaling(factor, low, high, rope.size("original_max_position_embeddings"))
+
+
+def _yarn(config: Config, rope: Config, theta: float, dimensions: int) -> Rotary:
+    """Read YaRN's settings, with the defaults that transformers has."""
+    key, context = "original_max_position_embeddings", config.size("max_position_embeddings")
+    original = config.size(key, rope.size(key, context))
+    factor = rope.number("factor", context / original)
+    betas = rope.number("beta_fast", 32), rope.number("beta_slow", 1)
+    if theta <= 1:
+        raise LoadError(f"config.json has rope_theta = {theta}; YaRN needs it to be above 1.")
+    growth = 0.1 * math.log(max(factor, 1))
+    amplitude = 1 + growth
+    if rope.get("mscale", 0) and rope.get("mscale_all_dim", 0):
+        own, shared = rope.number("mscale"), rope.number("mscale_all_dim")
+        amplitude = (1 + own * growth) / (1 + shared * growth)
+    scaling = YarnScaling(factor, original, *betas, rope.flag("truncate", True))
+    amplitude = rope.number("attention_factor", amplitude)
+    return Rotary(theta, dimensions, scaling=scaling, amplitude=amplitude)
 
 
 _CONFIG_NAME = re.compile(r"(^|_)(config|cfg)$")

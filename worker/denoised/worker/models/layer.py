@@ -65,11 +65,18 @@ class Attention:
             window=shape.window,
             value_norm=network.gemma,
             values_from_keys=shape.values_from_keys,
+            amplitude=shape.rotary.amplitude,
         )
+        self.query_scaling = network.query_scaling
 
     def __call__(self, x: Tensor, cache: Tensor, batch: Batch, rows: Tensor | slice) -> Tensor:
         """Store every row's key and value, and return the output at `rows` only."""
-        attended = self._attend(self._qkv(x, batch.adapters), self.heads, cache, batch)
+        qkv = self._qkv(x, batch.adapters)
+        if scaling := self.query_scaling:
+            if scaling not in batch.shared:
+                batch.shared[scaling] = scaling.at(batch.positions)[:, None]
+            qkv[:, : self.heads.queries * self.heads.size].mul_(batch.shared[scaling])
+        attended = self._attend(qkv, self.heads, cache, batch)
         return self._output(attended[rows], batch.adapters_at(rows))
 
     def allocate_cache(self, slots: int, device: torch.device) -> Tensor:
@@ -186,7 +193,7 @@ class Layer:
         self, x: Tensor, delta: Tensor | None, cache: Tensor, batch: Batch, rows: Tensor | slice
     ) -> tuple[Tensor, Tensor | None]:
         """Run the layer on `x + delta`. The output is the sum of the results, at `rows` only."""
-        if self.fused and rows is ALL_ROWS and batch.adapters is None:
+        if self.fused and rows is ALL_ROWS and self._can_fuse(batch):
             x, delta = self.fused(x, delta, cache, batch)
             return x, delta if self.fused.has_mlp else self._mlp(delta, None)
         x, normed = self._attention_norm.add_and_norm(x, delta)
@@ -196,6 +203,12 @@ class Layer:
         x, normed = self._mlp_norm.add_and_norm(x[rows], self.attention(normed, cache, batch, rows))
         output = self._mlp(normed, batch.adapters_at(rows))
         return (x, output) if kept is ALL_ROWS else (x[kept], output[kept])
+
+    def _can_fuse(self, batch: Batch) -> bool:
+        """The fused call has neither LoRA nor a scale for each query."""
+        scaling = self.attention.query_scaling
+        scaled = scaling and max(each.keys for each in batch.segments) > scaling.original_context
+        return batch.adapters is None and not scaled
 
 
 def fuse(

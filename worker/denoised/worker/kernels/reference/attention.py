@@ -49,7 +49,8 @@ def rotation(heads: Heads, batch: Batch, dtype: torch.dtype) -> Tensor:
     """The cosines and the sines of each row's RoPE angles, as [2, rows, 1, pairs]."""
     if (name := id(heads.frequencies)) not in batch.shared:
         angles = batch.positions[:, None, None] * heads.frequencies
-        batch.shared[name] = torch.stack([angles.cos(), angles.sin()]).to(dtype)
+        waves = torch.stack([angles.cos(), angles.sin()])
+        batch.shared[name] = (waves if heads.amplitude == 1 else waves * heads.amplitude).to(dtype)
     return batch.shared[name]
 
 

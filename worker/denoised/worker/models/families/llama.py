@@ -29,7 +29,7 @@ def llama(
     return Architecture(
         vocab_size=config.size("vocab_size"),
         hidden_size=hidden,
-        context_length=config.size("max_position_embeddings"),
+        context_length=max(config.size("max_position_embeddings"), rotary.stretched_context),
         eps=config.number("rms_norm_eps", 1e-6),
         layers=(layer,) * count,
         tied=config.flag("tie_word_embeddings", False),
