@@ -1,9 +1,13 @@
 """`denoised.batch` with no command around it."""
 
 import json
+import os
+import threading
+from pathlib import Path
 
 import pytest
 
+from denoised.batch import readers
 from denoised.batch.options import PromptOptions, ReadOptions, RunOptions
 from denoised.batch.run import Batch, Started, Written
 from denoised.batch.source import Source
@@ -46,3 +50,32 @@ async def test_it_reports_to_its_callback_prints_nothing_and_resumes(
     texts = [json.loads(line)["text"] for line in output.read_text().splitlines()]
     assert texts == ["ab", None, "ab"]
     assert capfd.readouterr() == ("", "")
+
+
+async def test_no_file_is_read_or_written_on_the_event_loop(
+    tmp_path, async_client, start_worker, monkeypatch
+):
+    start_worker()
+    (tmp_path / "in.jsonl").write_text('"a"\n' * 40)
+    batch = Batch(
+        Source(tmp_path / "in.jsonl", ReadOptions()),
+        tmp_path / "out.jsonl",
+        prompt_options=PromptOptions(),
+        submit_options={"max_tokens": 1},
+        run_options=RunOptions(),
+        read_messages=read_messages,
+    )
+    threads = set()
+
+    def noting(call):
+        def noted(first, *args, **more):
+            if not str(first).endswith(".lua"):
+                threads.add(threading.current_thread())
+            return call(first, *args, **more)
+
+        return noted
+
+    for place, name in ((Path, "open"), (os, "fsync"), (readers, "loads")):
+        monkeypatch.setattr(place, name, noting(getattr(place, name)))
+    assert (await batch.run(async_client)).rows == 40
+    assert threads and threading.current_thread() not in threads

@@ -11,7 +11,18 @@ Format = Literal["jsonl", "json", "csv", "text", "xlsx", "parquet"]
 
 
 class BatchError(Exception):
-    """The batch cannot start or go on. The message is for the user."""
+    """The batch cannot start or go on. The message is for the user.
+
+    It is the `cause`, and then any `advice` that only the command's user can follow.
+    """
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(f"{cause} {advice}".rstrip())
+        self.cause = cause
+
+
+class JobsAborted(BatchError):
+    """Somebody else has aborted one of the batch's jobs."""
 
 
 class OptionError(BatchError):

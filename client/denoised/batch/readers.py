@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from itertools import chain, dropwhile, islice, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -48,32 +49,45 @@ def opened(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
 
 
 def lines_of(path: Path, encoding: str | None) -> Lines:
-    """Each line with its number. Every line ending becomes a newline."""
     with opened(path) as file:
-        encoding = marked_encoding(file.read(4)) or encoding or "utf-8"
-        file.seek(0)
-        try:
-            with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-                for number, line in enumerate(text, 1):
-                    if found := _NOT_TEXT.search(line):
-                        cause = f"line {number} has the byte 0x{ord(found[0]) & 0xFF:02X}"
-                        raise _not_text(path, encoding, cause)
-                    yield number, line.lstrip("\ufeff")  # files that were joined keep their marks
-        except LookupError:
-            raise OptionError("--encoding should name a text encoding, such as cp1252.") from None
-        except UnicodeError as error:
-            raise _not_text(path, encoding, str(error)) from None
+        yield from decoded_lines(file, str(path), encoding)
+
+
+def decoded_lines(
+    file: io.BufferedReader | gzip.GzipFile,
+    name: str,
+    encoding: str | None = None,
+    max_chars: int | None = None,
+) -> Lines:
+    """Each line with its number. Every line ending becomes a newline. `name` is for messages."""
+    encoding = marked_encoding(file.read(4)) or encoding or "utf-8"
+    file.seek(0)
+    try:
+        with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+            read_line = partial(text.readline, -1 if max_chars is None else max_chars + 1)
+            for number, line in enumerate(iter(read_line, ""), 1):
+                if found := _NOT_TEXT.search(line):
+                    cause = f"line {number} has the byte 0x{ord(found[0]) & 0xFF:02X}"
+                    raise _not_text(name, encoding, cause)
+                if max_chars is not None and len(line) > max_chars and line[-1] != "\n":
+                    raise BatchError(f"Line {number} has over {max_chars} characters, the limit.")
+                yield number, line.lstrip("\ufeff")  # files that were joined keep their marks
+    except LookupError:
+        raise OptionError("--encoding should name a text encoding, such as cp1252.") from None
+    except UnicodeError as error:
+        raise _not_text(name, encoding, str(error)) from None
 
 
 def non_blank(lines: Lines) -> Lines:
     return (entry for entry in lines if entry[1].strip())
 
 
-def _not_text(path: Path, encoding: str, cause: str) -> BatchError:
+def _not_text(name: str, encoding: str, cause: str) -> BatchError:
     return BatchError(
-        f"{path} is not {encoding} text: {cause}. Give its encoding, such as --encoding cp1252, "
-        "or --encoding utf-16-le for UTF-16 with no byte-order mark. If it is compressed, a "
-        "workbook or Parquet, its name should end in .gz, .xlsx or .parquet."
+        f"{name} is not {encoding} text: {cause}.",
+        "Give its encoding, such as --encoding cp1252, or --encoding utf-16-le for UTF-16 with no "
+        "byte-order mark. If it is compressed, a workbook or Parquet, its name should end in .gz, "
+        ".xlsx or .parquet.",
     )
 
 
@@ -89,8 +103,8 @@ def jsonl_rows(lines: Lines, names: Mapping[str, str], column: str) -> Iterator[
         except (ValueError, RecursionError) as error:
             if _PART_OF_A_VALUE.search(line):  # a string inside that value would run as a row
                 raise BatchError(
-                    f"Line {number} is part of a JSON array or object that spans lines. Give "
-                    "--format json, or write one object a line, as `jq -c` does."
+                    f"Line {number} is part of a JSON array or object that spans lines.",
+                    "Give --format json, or write one object a line, as `jq -c` does.",
                 ) from None
             cause = str(error)
             if isinstance(error, json.JSONDecodeError):  # its own text would say line 1
@@ -119,8 +133,8 @@ def row_of(number: int, value: Any, names: Mapping[str, str], column: str) -> Ro
     if isinstance(value, str):
         return Row(number, {column: value})
     if not isinstance(value, dict):
-        advice = " A file that is one array needs --format json." if isinstance(value, list) else ""
-        return Row(number, fault=f"It should be a JSON object, or a string.{advice}")
+        advice = "A file that is one array needs --format json." if isinstance(value, list) else ""
+        return Row(number, fault="It should be a JSON object, or a string.", advice=advice)
     fields = {names.get(folded(name)) or name: entry for name, entry in value.items()}
     if len(fields) < len(value):
         return Row(number, fault="Two of its keys mean the same. Remove or rename one.")

@@ -72,6 +72,7 @@ class RowRequest:
     error_record: Callable[[Fault], Record]
     fault: Fault | None = None  # why it cannot run at all
     ignored: list[str] = field(default_factory=list)  # the row's fields that have no effect
+    reply_bytes: int = 0  # the memory that its replies may take, if they are large
 
     def is_cut(self, finish_reason: str | None) -> bool:
         """Whether a limit ended the output. The gap before a suffix is meant to be filled."""
@@ -118,7 +119,7 @@ class PromptReader:
 
     def _job(self, row: Row, model: ModelInfo | None) -> JobSpec:
         if row.fault:
-            raise InvalidRequest(row.fault)
+            raise InvalidRequest(f"{row.fault} {row.advice}".rstrip())
         prompt, own = self._prompt(row.fields), self._row_options(row.fields)
         if isinstance(prompt, str):
             prompt = self.prompt_options.wrap(self.prompt_options.check(prompt), model)
@@ -198,7 +199,8 @@ def passed_through(row: Row) -> Record:
 
 def fail_repeated_ids(rows: Iterable[Row]) -> Iterator[Row]:
     """Fail each row that repeats a `custom_id`. The ids are kept on disk, to bound memory."""
-    with closing(sqlite3.connect("")) as seen:
+    # Any thread may read the next row, but only one at a time.
+    with closing(sqlite3.connect("", check_same_thread=False)) as seen:
         seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
         for row in rows:
             if isinstance(name := row.fields.get("custom_id"), str):

@@ -38,7 +38,7 @@ class Totals(BaseModel):
 
 
 class Checkpoint(BaseModel):
-    """The contents of `OUT.resume`. The field names are stored, so they must not change."""
+    """A batch's progress, as in `OUT.resume`. The names are stored, so they must not change."""
 
     version: Literal[1, 2] = 2  # 1 split some files into other rows
     run: str = Field(default_factory=_new_run)  # part of every job's id
@@ -51,6 +51,17 @@ class Checkpoint(BaseModel):
     checksum: int = 0  # their CRC-32
     unforgotten: list[str] = []  # jobs that are written, but may still be in Redis
     finished: bool = False  # if so, bytes past `size` are an edit, and not left by a kill
+
+    def after(self, data: bytes, totals: Totals, rids: list[str], window: int) -> Self:
+        """The checkpoint once `data` is written. Up to `window` more rows may then start."""
+        changes = {
+            "totals": totals,
+            "size": self.size + len(data),
+            "checksum": zlib.crc32(data, self.checksum),
+            "unforgotten": rids,
+            "reach": max(self.reach, totals.rows + window),
+        }
+        return self.model_copy(update=changes)
 
 
 class ResumeState:
@@ -74,10 +85,7 @@ class ResumeState:
             self.earlier = self._read_state()
             stack.pop_all()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if not self._state_path.exists() and not self.path.stat().st_size:
             self.path.unlink()
         self._file.close()
@@ -108,19 +116,11 @@ class ResumeState:
             self.append(header, Totals(), [], 0)
 
     def append(self, data: bytes, totals: Totals, rids: list[str], window: int) -> None:
-        """Write rows and commit them. `totals` include them. Up to `window` more may then start."""
+        """Write rows and commit them. `totals` include them."""
         self._file.write(data)
         self._file.flush()
         os.fsync(self._file.fileno())
-        state = self.state
-        changes = {
-            "totals": totals,
-            "size": state.size + len(data),
-            "checksum": zlib.crc32(data, state.checksum),
-            "unforgotten": rids,
-            "reach": max(state.reach, totals.rows + window),
-        }
-        self._save(state.model_copy(update=changes))
+        self._save(self.state.after(data, totals, rids, window))
 
     def upgrade(self, cut: int) -> None:
         """Move to version 2. Jobs get new ids, as those left in flight may be of other rows."""

@@ -19,6 +19,7 @@ class Row:
     line: int  # where it starts or, in a file that has no lines, its position from 1
     fields: dict[str, Any] = field(default_factory=dict)
     fault: str | None = None  # why it could not be read
+    advice: str = ""  # a remedy for the fault that names the command's flags
 
 
 def folded(name: str) -> str:

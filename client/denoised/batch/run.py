@@ -4,6 +4,7 @@ import asyncio
 import json
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -30,14 +31,15 @@ from denoised.batch.resume import (
     check_output,
     describe_model,
 )
-from denoised.batch.rows import CsvWriter, JsonlWriter, Record, Writer
+from denoised.batch.rows import CsvWriter, JsonlWriter, Writer
 from denoised.batch.source import Source
-from denoised.batch.window import InFlightWindow, Outcome, abort_quietly
+from denoised.batch.threads import in_thread
+from denoised.batch.window import InFlightWindow, Outcome, abort_quietly, add_up, rids_of
 from denoised.client import AsyncClient, InvalidRequest, JobFailed, ModelInfo, QueueStatus
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _MAX_COLUMNS = 1000
-_STALL_S = 3.0  # with no row written for this long, we look for the cause
+_SCANNED_AT_ONCE = 10_000  # rows, between which a cancellation can come
 _COMMIT_EVERY_S = 0.05  # each commit waits for the disk twice
 
 
@@ -111,78 +113,81 @@ class Batch:
         self._delimiter = _DELIMITERS.get(output.suffix.lower())
         if source.is_openai:
             self._check_openai()
-        self._settings = self._describe_settings()
+        self._options_work = False  # whether a job has shown that the model takes the options
 
     async def run(self, client: AsyncClient) -> Totals:
         """Run to the end, and return the totals of this run and those before it.
 
         If it raises or is cancelled, it aborts its open jobs, and another call resumes.
         """
-        with ResumeState(self._output) as resume:
+        with ExitStack() as stack:
+            resume = await in_thread(
+                lambda: stack.enter_context(closing(ResumeState(self._output)))
+            )
             rows, writer = await self._scan_input()
             status, model = await self._wait_for_model(client)
-            resume.start(
-                self._settings | {MODEL: describe_model(model)}, writer.header, model.fingerprint
-            )
+            settings = await in_thread(self._describe_settings) | {MODEL: describe_model(model)}
+            await in_thread(lambda: resume.start(settings, writer.header, model.fingerprint))
             if resume.state.version == 1:
-                self._upgrade(resume, writer, status)
-            state, options = resume.state, self._options
-            guard = ModelGuard(state, options.allow_mixed)
+                await self._upgrade(resume, writer, status)
+            state = resume.state
+            guard = ModelGuard(state, self._options.allow_mixed)
             if (warnings := guard.check(status)) and state.totals.rows < rows:
-                raise BatchError(f"{warnings[0]} Put that back, or give --allow-mixed.")
+                raise BatchError(warnings[0], "Put that back, or give --allow-mixed.")
+            self._options_work = state.totals.rows > state.totals.failed
+
+            async def commit(outcomes: list[Outcome]) -> None:
+                await self._check(client, guard, outcomes)
+                await self._write(resume, writer, outcomes, rows)
+
             requests = self._requests(model, skip=state.totals.rows)
-            window = InFlightWindow(client, requests, guard, options.window, options.priority)
-            await window.forget(state.unforgotten)
-            resume.append(b"", state.totals, [], options.window)
-            self._emit(Started(rows, state.totals))
+            window = InFlightWindow(client, requests, state, self._options, guard=guard)
             try:
-                await self._write_rows(client, window, guard, resume, writer)
+                await window.run(commit, _COMMIT_EVERY_S, lambda cause: self._emit(Waiting(cause)))
             finally:
-                await window.close()
-            resume.finish()
+                await window.close(abort=True)
+            await in_thread(resume.finish)
             return resume.state.totals
 
-    async def _write_rows(
-        self,
-        client: AsyncClient,
-        window: InFlightWindow,
-        guard: ModelGuard,
-        resume: ResumeState,
-        writer: Writer,
+    async def _check(self, client: AsyncClient, guard: ModelGuard, outcomes: list[Outcome]) -> None:
+        """Raise if these rows must not be written, since the input, model or options are wrong."""
+        await in_thread(self._source.check_unchanged)
+        # An error has no fingerprint, and another model's errors must not be written as final.
+        failed = any(isinstance(outcome.fault, JobFailed) for outcome in outcomes)
+        replies = [reply for outcome in outcomes for reply in outcome.replies]
+        if failed or any(guard.is_new(reply.setup_hash) for reply in replies):
+            # Only a warning: a fleet may change under a run, as in an upgrade.
+            for warning in guard.check(await client.status(), replies):
+                self._emit(Notice(warning, is_warning=True))
+        self._options_work |= bool(replies)
+        if not self._options_work and any(self._blames_option(o.fault) for o in outcomes if o.rids):
+            await self._try_options(client)
+            self._options_work = True
+
+    async def _write(
+        self, resume: ResumeState, writer: Writer, outcomes: list[Outcome], rows: int
     ) -> None:
-        options_work = resume.state.totals.rows > resume.state.totals.failed
-        while window.fill():
-            if not (outcomes := await window.collect(_STALL_S)):
-                if cause := await window.unblock():
-                    self._emit(Waiting(cause))
-                continue
-            self._source.check_unchanged()
-            # An error has no fingerprint, and another model's errors must not be written as final.
-            failed = any(isinstance(outcome.fault, JobFailed) for outcome in outcomes)
-            replies = [reply for outcome in outcomes for reply in outcome.replies]
-            if failed or any(guard.is_new(reply.setup_hash) for reply in replies):
-                # Only a warning: a fleet may change under a run, as in an upgrade.
-                for warning in guard.check(await client.status(), replies):
-                    self._emit(Notice(warning, is_warning=True))
-            options_work |= bool(replies)
-            if not options_work and any(self._blames_option(o.fault) for o in outcomes if o.rids):
-                await self._try_options(client)
-                options_work = True
-            data = b"".join(writer.encode(_record(outcome)) for outcome in outcomes)
-            totals = _add_up(resume.state.totals, outcomes)
-            rids = [rid for outcome in outcomes for rid in outcome.rids]
-            resume.append(data, totals, rids, self._options.window)
-            self._emit(Written(outcomes, totals))
-            window.fill()
-            await asyncio.gather(window.forget(rids), asyncio.sleep(_COMMIT_EVERY_S))
+        totals = add_up(resume.state.totals, outcomes)
+
+        def append() -> None:
+            data = b"".join(writer.encode(outcome.record()) for outcome in outcomes)
+            resume.append(data, totals, rids_of(outcomes), self._options.window)
+
+        try:
+            await in_thread(append)
+        finally:
+            if resume.state.totals is totals:  # a cancelled call may have committed all the same
+                self._emit(Written(outcomes, totals) if outcomes else Started(rows, totals))
 
     def _requests(self, model: ModelInfo, skip: int) -> Iterator[RowRequest]:
-        rows = self._source.rows()
-        if not self._source.is_openai:
-            return (self._prompts.request(row, model) for row in islice(rows, skip, None))
-        read, defaults = self._read_openai_line, self._prompts.options
-        assert read is not None
-        return (read(row, defaults, model) for row in islice(fail_repeated_ids(rows), skip, None))
+        rows, read = self._source.rows(), self._read_openai_line
+        if self._source.is_openai:
+            assert read is not None
+            for row in islice(fail_repeated_ids(rows), skip, None):
+                yield read(row, self._prompts.options, model)
+        else:
+            for row in islice(rows, skip, None):
+                yield self._prompts.request(row, model)
 
     def _describe_settings(self) -> dict[str, Any]:
         """All that shapes the results, as the checkpoint stores it."""
@@ -206,17 +211,23 @@ class Batch:
         """Count the rows and find the columns. A fault in the file shows before any job runs."""
         source, delimiter = self._source, self._delimiter
         names: dict[str, None] = {}
-        rows = 0
-        for rows, row in enumerate(source.rows(), 1):
-            names |= dict.fromkeys(input_columns(tuple(row.fields)) if delimiter else ())
-            if len(names) > _MAX_COLUMNS:
-                raise BatchError(f"The input has over {_MAX_COLUMNS} columns: write .jsonl.")
-            if rows % 10_000 == 0:
-                await asyncio.sleep(0)  # lets a cancellation in
+        rows, unread = 0, source.rows()
+
+        def scan_some() -> int:
+            count = 0
+            for row in islice(unread, _SCANNED_AT_ONCE):
+                names.update(dict.fromkeys(input_columns(tuple(row.fields)) if delimiter else ()))
+                if len(names) > _MAX_COLUMNS:
+                    raise BatchError(f"The input has over {_MAX_COLUMNS} columns: write .jsonl.")
+                count += 1
+            return count
+
+        while count := await in_thread(scan_some):
+            rows += count
         if not rows:
             raise BatchError(f"{source.path} has no rows.")
         if not source.is_openai:
-            self._check_some_row_runs()
+            await in_thread(self._check_some_row_runs)
         for remark in source.remarks:
             self._emit(Notice(remark))
         return rows, CsvWriter(
@@ -241,11 +252,14 @@ class Batch:
             status = await client.status()
         return status, status.model
 
-    def _upgrade(self, resume: ResumeState, writer: Writer, status: QueueStatus) -> None:
+    async def _upgrade(self, resume: ResumeState, writer: Writer, status: QueueStatus) -> None:
         if admit_upgraded(resume.state, status.workers):
             text = "Where no flag sets the sampling, later rows get the model's own."
             self._emit(Notice(text, is_warning=True))
-        resume.upgrade(check_output(self._output, writer, self._source, self._prompts))
+        cut = await in_thread(
+            lambda: check_output(self._output, writer, self._source, self._prompts)
+        )
+        await in_thread(lambda: resume.upgrade(cut))
 
     async def _try_options(self, client: AsyncClient) -> None:
         """Run a short prompt, to tell an option that fails every row from one that fails some."""
@@ -269,23 +283,3 @@ class Batch:
     def _blames_option(self, fault: Fault | None) -> bool:
         name = (fault and fault.param) or ""
         return name.removeprefix("sampling_params.").partition(".")[0] in self._prompts.options
-
-
-def _record(outcome: Outcome) -> Record:
-    request = outcome.request
-    return (
-        request.error_record(outcome.fault)
-        if outcome.fault
-        else request.reply_record(outcome.replies)
-    )
-
-
-def _add_up(before: Totals, outcomes: list[Outcome]) -> Totals:
-    replies = [reply for outcome in outcomes for reply in outcome.replies]
-    return Totals(
-        rows=before.rows + len(outcomes),
-        failed=before.failed + sum(outcome.fault is not None for outcome in outcomes),
-        tokens=before.tokens + sum(len(reply.token_ids) for reply in replies),
-        passes=before.passes + sum(reply.nfe for reply in replies),
-        cut=before.cut + sum(outcome.cut_by is not None for outcome in outcomes),
-    )
