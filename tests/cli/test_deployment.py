@@ -89,7 +89,8 @@ def test_a_service_runs_a_command_that_the_cli_accepts(settings_from, name):
 def test_compose_publishes_on_loopback_only_and_the_bare_image_is_not_open(tmp_path, started):
     ports = [port for service in COMPOSE["services"].values() for port in service.get("ports", ())]
     assert {port.split(":")[0] for port in ports} == {"127.0.0.1"}
-    done = InProcess(tmp_path).run("gateway", **variables_of("gateway"))
+    nowhere = ("--redis-url", f"unix://{tmp_path}/none")
+    done = InProcess(tmp_path).run("gateway", *nowhere, **variables_of("gateway"))
     assert (done.returncode, "--no-auth" in done.stderr) == (2, True)
 
 

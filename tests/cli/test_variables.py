@@ -80,7 +80,9 @@ def test_a_line_that_would_lose_a_setting_stops_the_command(run, line):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_stops(run, name, tmp_path):
-    arguments = {"batch": ["a.txt", "b.jsonl"]}.get(name, [])
+    arguments = {"batch": ["a.txt", "b.jsonl"], "keys": ["list"], "webhooks": ["list"]}.get(
+        name, []
+    )
     arguments += ["a"] * (name in ("generate", "submit", "result", "abort"))
     done = run('DENOISED_QUEUE="a', name, *arguments, "--redis-url", f"unix://{tmp_path}/none")
     assert "Line 1 of .env" in refusal(done)
@@ -172,8 +174,10 @@ def test_keys_that_come_to_nothing_leave_no_gateway_open(run, text):
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "example.org"])
 @pytest.mark.parametrize("command", [["gateway"], ["serve", "--model", "m"]])
-def test_off_loopback_a_gateway_needs_a_key_or_no_auth(run, command, host):
-    assert "Set DENOISED_API_KEY, or give --no-auth" in refusal(run("", *command, "--host", host))
+def test_off_loopback_a_gateway_needs_a_key_or_no_auth(run, command, host, redis_url, tmp_path):
+    for url in (redis_url, f"unix://{tmp_path}/none"):
+        done = run("", *command, "--host", host, "--redis-url", url, "--key-prefix", "keyless")
+        assert "Set DENOISED_API_KEY, or give --no-auth" in refusal(done)
 
 
 def test_a_gateways_address_is_no_fault_where_none_runs(run, redis_url):

@@ -22,9 +22,10 @@ class GatewayProcess:
     def __init__(
         self, folder: Path, *flags: str, module: str = "denoised.cli", **settings: Any
     ) -> None:
+        defaults = {"port": 0, "grpc_port": 0, "data_dir": folder / "data"}
         variables = {
             f"DENOISED_{name.upper()}": ",".join(value) if isinstance(value, list) else str(value)
-            for name, value in ({"port": 0, "grpc_port": 0} | settings).items()
+            for name, value in (defaults | settings).items()
         }
         self._log = folder / f"gateway-{uuid.uuid4().hex[:8]}.log"
         path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))

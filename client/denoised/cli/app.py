@@ -24,6 +24,8 @@ COMMANDS = {
     "status": ("status", "Show a queue's backlog, workers and speed."),
     "jobs": ("status", "List the queued and running jobs, or abort them by user or age."),
     "dead": ("status", "List the dead letters, or retry them under new job ids."),
+    "keys": ("keys", "Create, list and revoke tenants' API keys."),
+    "webhooks": ("webhooks", "Add, list and remove the URLs that are told of endings."),
     "bench": ("bench", "Load a running queue, and report its throughput and latency."),
     "doctor": ("doctor", "Check this machine's device and kernels, and Redis."),
     "demo": ("demo", "Run a demo with two small models."),

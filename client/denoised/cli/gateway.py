@@ -1,5 +1,6 @@
 """The `gateway` command. `serve` runs this module as a child process."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -8,19 +9,19 @@ from typing import Annotated
 
 from pydantic import Field
 
-from denoised.cli.errors import CommandError
+from denoised.cli.errors import CommandError, UsageError
 from denoised.cli.flags import Flags
 from denoised.gateway.settings import GatewaySettings
 from denoised.runtime.channel import ChannelClosed
 from denoised.runtime.children import connect_to_parent
 from denoised.runtime.extras import require_extra
 from denoised.runtime.logs import LogFormat, LogLevel, configure_logging, logger
-from denoised.store.settings import ConnectionSettings
+from denoised.store.errors import StoreError
 
 CANNOT_START = 3  # the exit code of the child, as when a port is taken
 
 
-class GatewayCommandSettings(ConnectionSettings, GatewaySettings):
+class GatewayCommandSettings(GatewaySettings):
     log_level: LogLevel = Field(default="info", description="The least level to log.")
     log_format: LogFormat = Field(
         default="auto", description="auto is console on a terminal, and JSON otherwise."
@@ -34,7 +35,25 @@ def gateway(settings: Annotated[GatewayCommandSettings, Flags()]) -> None:
     no model gets that of --queue.
     """
     require_extra("gateway")
-    _run(settings.located())
+    settings = settings.located()
+    require_keys_off_loopback(settings)
+    _run(settings)
+
+
+def require_keys_off_loopback(settings: GatewaySettings) -> None:
+    """Raise UsageError if others could reach the gateway, and no key has been made for it."""
+    from denoised.gateway.auth import has_had_keys
+
+    try:
+        if not settings.needs_tenant_keys or asyncio.run(has_had_keys(settings)):
+            return
+        otherwise = "Keys from `denoised keys create` will do too."
+    except StoreError as error:
+        otherwise = f"Keys in Redis would do too, but they cannot be read: {error}"
+    raise UsageError(
+        "--host is not a loopback address, so anyone who reaches it could run jobs. "
+        f"Set DENOISED_API_KEY, or give --no-auth. {otherwise}"
+    )
 
 
 def _run(settings: GatewayCommandSettings) -> None:

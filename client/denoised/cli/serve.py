@@ -9,7 +9,7 @@ import typer
 from pydantic import Field
 
 from denoised.cli.flags import Flags, flag_of
-from denoised.cli.gateway import CANNOT_START, GatewayCommandSettings
+from denoised.cli.gateway import CANNOT_START, GatewayCommandSettings, require_keys_off_loopback
 from denoised.cli.screen import note
 from denoised.runtime.channel import ChannelClosed
 from denoised.runtime.children import (
@@ -73,6 +73,7 @@ def serve(settings: Annotated[ServeSettings, Flags()]) -> None:
             stack.enter_context(_running_redis(settings.data_dir))
             note(f"Started a private Redis at {settings.redis_url}")
         if has_gateway:
+            require_keys_off_loopback(settings)
             stack.enter_context(_running_gateway(settings))
         status = _run(settings)
         unwind_on_signals()  # again: the event loop has put back the handlers that end us at once

@@ -4,15 +4,18 @@ import asyncio
 import signal
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import Annotated, TypeVar
+from typing import Annotated, Protocol, TypeVar
 
 import typer
 
+from denoised.cli.errors import UsageError
 from denoised.cli.flags import Flags
 from denoised.cli.screen import note
 from denoised.client import AsyncClient, AsyncJob, DenoisedError
-from denoised.client.connection import connection_of
+from denoised.client.connection import connection_of, reconnect_limit
+from denoised.protocol.records import NAME_RULE, is_name
 from denoised.runtime.children import STOP_SIGNALS
+from denoised.store.keys import Keys
 from denoised.store.settings import ConnectionSettings, QueueSettings
 
 _ABORT_WAIT_S = 5.0
@@ -20,6 +23,18 @@ _SILENCE_S = 3.0
 _T = TypeVar("_T")
 
 Where = Annotated[ConnectionSettings, Flags()]
+
+
+class _Closable(Protocol):
+    async def close(self) -> None: ...
+
+
+_Store = TypeVar("_Store", bound=_Closable)
+
+
+def check_tenant(name: str, argument: str) -> None:
+    if not is_name(name):
+        raise UsageError(f"{argument} should be {NAME_RULE}.")
 
 
 def connect(settings: QueueSettings) -> AsyncClient:
@@ -53,6 +68,25 @@ def run_with(settings: QueueSettings, work: Callable[[AsyncClient], Awaitable[_T
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def run_on_store(
+    connection: ConnectionSettings,
+    kind: Callable[[str, Keys], _Store],
+    work: Callable[[_Store], Awaitable[_T]],
+) -> _T:
+    """Run `work` once with a store that belongs to no queue. It raises as a client would."""
+    settings = connection.located()
+
+    async def with_store(client: AsyncClient) -> _T:
+        store = kind(settings.redis_url, settings.keys)
+        try:
+            with reconnect_limit(0):
+                return await connection_of(client).call(lambda: work(store))
+        finally:
+            await store.close()
+
+    return run_with(settings, with_store)
 
 
 @contextmanager

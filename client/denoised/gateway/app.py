@@ -56,7 +56,7 @@ def build_app(gateway: Gateway) -> ASGIApp:
         api.include_router(module.router(gateway))
     registry = CollectorRegistry()
     api.include_router(_operations_router(gateway, registry))
-    add_docs(api, needs_key=gateway.keys.required)
+    add_docs(api, needs_key=lambda: gateway.keys.required)
 
     app: ASGIApp = api
     if origins := gateway.settings.cors_origin:
@@ -101,8 +101,9 @@ def _operations_router(gateway: Gateway, registry: CollectorRegistry) -> APIRout
         return JsonResponse({"status": "ok"})
 
     @routes.get("/metrics", responses={**response_docs(None), 200: {"content": {"text/plain": {}}}})
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
         """Every queue's backlog, and this gateway's requests, for Prometheus."""
+        get_context(request).caller.check_operator()
         reachable = False
         with suppress(GatewayError):
             await gateway.registry.refresh()

@@ -1,77 +1,156 @@
-"""API keys, the caller that a key identifies, and each caller's prefix cache salt."""
+"""Checks API keys, and names the tenant that each belongs to."""
 
+import asyncio
 import hashlib
 import hmac
-from collections.abc import Iterable
+import os
 from dataclasses import dataclass
-from functools import cache
+from pathlib import Path
 
-from pydantic import SecretStr
+import structlog
 
-from denoised.gateway.errors import GatewayError
+from denoised.gateway.errors import GatewayError, redis_unavailable
+from denoised.gateway.queue import Poller, promptly
+from denoised.gateway.settings import GatewaySettings
+from denoised.protocol.commands import DEFAULT_TENANT, MAX_USER_LENGTH
+from denoised.store.api_keys import NOTICE_S, KeyStore, hash_key, is_tenant_key, key_id
+from denoised.store.errors import StoreError
+from denoised.store.url import read_url
+
+_TENANT_OWNER = "tenant:"
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
 class Caller:
-    """Who sent a request.
+    """Who sent a request. What it makes belongs to its `tenant`, whichever key it used."""
 
-    `id` is a hash of the API key, so it is the same on every gateway and safe to store and log. It
-    is empty if the gateway has no keys.
-    """
-
-    tenant: str = "default"
-    id: str = ""
-
-    def label(self, user: str | None) -> str | None:
-        """Return a job's `user`. It starts with the key's name, so no key can pose as another."""
-        if not self.id:
-            return user
-        return f"{self.name}/{user}" if user else self.name
+    tenant: str = DEFAULT_TENANT
+    key_id: str | None = None  # None on a gateway that has no keys
+    api_key_hash: str | None = None  # set for an `--api-key`
 
     @property
-    def name(self) -> str | None:
-        return f"key-{self.id[:8]}" if self.id else None
+    def is_operator(self) -> bool:
+        """Whether it may see the whole fleet."""
+        return self.api_key_hash is not None or self == Caller()
+
+    def label(self, user: str | None) -> str | None:
+        """Return a job's `user`. It starts with the tenant, so none can use up another's limit."""
+        if self == Caller():
+            return user
+        return (f"{self.tenant}/{user}" if user else self.tenant)[:MAX_USER_LENGTH]
+
+    @property
+    def owner(self) -> str:
+        """The `owner` of a stored response. The first two forms are older than tenants."""
+        if self.api_key_hash:
+            return self.api_key_hash[:32]
+        return "" if self.tenant == DEFAULT_TENANT else _TENANT_OWNER + self.tenant
+
+    def owns(self, owner: str) -> bool:
+        if owner.startswith(_TENANT_OWNER):
+            return self.tenant == owner.removeprefix(_TENANT_OWNER)
+        return self.tenant == (key_id(owner) if owner else DEFAULT_TENANT)
+
+    def check_operator(self) -> None:
+        if not self.is_operator:
+            raise GatewayError("forbidden", "Only an --api-key may see the fleet.")
 
 
 class ApiKeys:
-    """The accepted API keys. Only their digests are kept."""
+    """The keys in `--api-key`, and tenants' keys, which are looked up in Redis for each request.
 
-    def __init__(self, keys: Iterable[SecretStr]) -> None:
-        self._digests = [_digest(key.get_secret_value()) for key in keys]
+    A gateway needs no key only while it has read that Redis has never had one. Once it has seen a
+    key there, it stays closed, and leaves a file in its data folder so that a restart does too.
+    """
+
+    def __init__(self, settings: GatewaySettings) -> None:
+        self._hashes = [hash_key(key.get_secret_value()) for key in settings.api_key]
+        self._store = KeyStore(settings.redis_url, settings.keys)
+        self._poller = Poller("whether there are keys", self._read)
+        self._marker = _marker_file(settings)
+        self._has_tenant_keys = os.access(self._marker, os.F_OK) or None  # None until it is read
+        self._is_exposed = settings.needs_tenant_keys
+
+    async def close(self) -> None:
+        await self._poller.close()
+        await self._store.close()
 
     @property
     def required(self) -> bool:
-        return bool(self._digests)
+        return bool(self._hashes or self._is_exposed or self._has_tenant_keys)
 
-    def identify(self, authorization: str | None) -> Caller:
+    async def read(self) -> None:
+        """Ask Redis whether it has keys, and wait a moment for the answer."""
+        if self._has_tenant_keys:
+            log.info("keys are required, since this Redis has had some", file=str(self._marker))
+        else:
+            await self._poller.run()
+
+    async def watch(self) -> None:
+        while not self._has_tenant_keys:
+            self._poller.start()
+            await asyncio.sleep(NOTICE_S / 2)
+
+    async def identify(self, authorization: str | None) -> Caller:
         """Check the value of an `Authorization` header. Raises GatewayError."""
-        if not self.required:
-            return Caller()
         scheme, _, key = (authorization or "").strip().partition(" ")
-        if scheme.lower() != "bearer":
-            raise GatewayError("invalid_api_key", "Send an API key: `Authorization: Bearer KEY`.")
-        # Compare every digest, each in constant time, so that timing reveals nothing.
-        given = _digest(key.strip())
-        if not sum(hmac.compare_digest(given, digest) for digest in self._digests):
-            raise GatewayError("invalid_api_key", "The API key is wrong.")
-        return Caller(f"key-{given.hex()[:8]}", given.hex()[:32])
+        key = key.strip() if scheme.lower() == "bearer" else ""
+        # Compare every hash, each in constant time, so that timing reveals nothing.
+        given = hash_key(key)
+        if sum(hmac.compare_digest(given, known) for known in self._hashes):
+            return Caller(key_id(given), key_id(given), given)
+        # Even where no key is needed, or a tenant's work would run as the default tenant's.
+        if is_tenant_key(key):
+            return await self._look_up(key)
+        if not self.required and self._has_tenant_keys is None:
+            await self._poller.run()
+        if self.required:
+            missing = "Send an API key: `Authorization: Bearer KEY`."
+            raise GatewayError("invalid_api_key", "The API key is wrong." if key else missing)
+        if self._has_tenant_keys is None:
+            raise redis_unavailable()
+        return Caller()
+
+    async def _look_up(self, key: str) -> Caller:
+        try:
+            stored = await promptly(self._store.find(key))
+        except (StoreError, TimeoutError):
+            raise redis_unavailable() from None
+        if stored is None:
+            raise GatewayError("invalid_api_key", "The API key is wrong, or has been revoked.")
+        self._stay_closed()
+        return Caller(stored.tenant, stored.id)
+
+    async def _read(self) -> None:
+        if await self._store.are_required():
+            self._stay_closed()
+        elif self._has_tenant_keys is None:
+            self._has_tenant_keys = False
+
+    def _stay_closed(self) -> None:
+        if self._has_tenant_keys:
+            return
+        self._has_tenant_keys = True
+        try:
+            self._marker.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._marker.touch()
+        except OSError as error:
+            log.warning("cannot record that keys are required", cause=str(error))
 
 
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(b"denoised api key\0" + key.encode(errors="replace")).digest()
+async def has_had_keys(settings: GatewaySettings) -> bool:
+    """Whether `keys create` has ever run on this Redis. Raises StoreError."""
+    store = KeyStore(settings.redis_url, settings.keys)
+    try:
+        return os.access(_marker_file(settings), os.F_OK) or await store.are_required()
+    finally:
+        await store.close()
 
 
-def salt_for(caller: Caller, asked: str | None) -> str | None:
-    """Derive a job's prefix cache salt from the caller's key and the salt that it asked for.
-
-    The result is the same on every gateway, and no request can obtain another key's salt.
-    """
-    if not caller.id and asked is None:
-        return None
-    return hmac.digest(_secret(caller.id), (asked or "").encode(), "sha256")[:16].hex()
-
-
-@cache  # bounded, since only accepted keys get here
-def _secret(caller_id: str) -> bytes:
-    """Stretch a caller id with scrypt, so that a salt in Redis is no fast way to guess keys."""
-    return hashlib.scrypt(caller_id.encode(), salt=b"denoised cache salt", n=2**14, r=8, p=1)
+def _marker_file(settings: GatewaySettings) -> Path:
+    """One for each Redis and key prefix, since several may share a data folder."""
+    url = read_url(settings.redis_url)
+    place = f"{url.address} {url.options.get('db', 0)} {settings.key_prefix}"
+    return settings.data_dir / f"keys-required-{hashlib.sha256(place.encode()).hexdigest()[:16]}"

@@ -11,7 +11,7 @@ from typing import Any, Self
 import structlog
 
 from denoised.client import DenoisedError, Reply
-from denoised.gateway.auth import ApiKeys, Caller, salt_for
+from denoised.gateway.auth import ApiKeys, Caller
 from denoised.gateway.errors import GatewayError, TooManyRequests, no_worker, timed_out, translate
 from denoised.gateway.group import JobGroup, JobRequest
 from denoised.gateway.limits import check_bounds
@@ -19,6 +19,7 @@ from denoised.gateway.memory import MemoryBudget, charged, offload
 from denoised.gateway.queue import Queue
 from denoised.gateway.registry import Model, ModelRegistry
 from denoised.gateway.settings import GatewaySettings
+from denoised.gateway.tenants import LimitsReader, TenantLimits
 
 _SETTLE_S = 1.0
 _DEADLINE_CHECK_S = 0.25
@@ -30,19 +31,20 @@ log = structlog.get_logger()
 class Gateway:
     def __init__(self, settings: GatewaySettings) -> None:
         self.settings = settings
-        self.keys = ApiKeys(settings.api_key)
+        self.keys = ApiKeys(settings)
         self.registry = ModelRegistry(settings)
         self.memory = MemoryBudget(settings.max_buffer_bytes)
         self.stopping = asyncio.Event()  # set when the drain begins
+        self._limits = LimitsReader(settings)
         self._groups: set[JobGroup] = set()
         self._maybe_unstarted: set[JobGroup] = set()
         self._loops: list[asyncio.Task[None]] = []
         self._background: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
-        self._loops = [
-            *map(asyncio.create_task, (self.registry.watch(), self._enforce_deadlines()))
-        ]
+        await self.keys.read()
+        loops = (self.registry.watch(), self.keys.watch(), self._enforce_deadlines())
+        self._loops = [*map(asyncio.create_task, loops)]
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -53,10 +55,32 @@ class Gateway:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self.registry.close()
+        await self.keys.close()
+        await self._limits.close()
 
     @property
     def open_requests(self) -> int:
         return len(self._groups)
+
+    async def limits(self, tenant: str, queue: Queue | None = None) -> TenantLimits:
+        """A tenant's limits as they are now. Its models need no `queue`. Raises GatewayError."""
+        return await self._limits.read(tenant, queue.name if queue else None)
+
+    async def find(self, caller: Caller, name: str | None) -> Model:
+        """Route a request to a model that the caller's tenant may use. Raises GatewayError."""
+        limits = await self.limits(caller.tenant)
+        if name:
+            limits.check_model(name)
+        try:
+            model = await self.registry.find(name)
+        except GatewayError as error:
+            if error.param == "model" and limits.settings.models is not None:
+                # The registry's message lists models that are not this tenant's to see.
+                cause = f"{name} is not being served" if name else "Name a model"
+                error = GatewayError(error.code, f"{cause}. {limits.choices}", "model")
+            raise error from None
+        limits.check_model(model.name)
+        return model
 
     @asynccontextmanager
     async def run(
@@ -71,7 +95,7 @@ class Gateway:
 
         The jobs are then erased from Redis, each as it ends, unless `keep`.
         """
-        job_requests = [_with_caller(job_request, model, caller) for job_request in job_requests]
+        job_requests = await self._admit(model, caller, job_requests)
         check = partial(check_bounds, job_requests, model.info, self.settings.max_body_bytes)
         await offload(check, charged() * len(job_requests))
         async with self._open_group(model.queue, _ids(job_requests)) as group:
@@ -85,7 +109,7 @@ class Gateway:
 
     async def submit(self, model: Model, caller: Caller, job_request: JobRequest) -> None:
         """Submit a job that outlives its request. Raises GatewayError."""
-        await self._send(model.queue, [_with_caller(job_request, model, caller)])
+        await self._send(model.queue, await self._admit(model, caller, [job_request]))
 
     @asynccontextmanager
     async def follow(self, queue: Queue, rid: str) -> AsyncIterator[JobGroup]:
@@ -104,6 +128,16 @@ class Gateway:
         """Fail the requests that the drain has not finished, so that each gets a proper ending."""
         for group in self._groups:
             group.fail(GatewayError("unavailable", "The gateway is stopping. Try again."))
+
+    async def _admit(
+        self, model: Model, caller: Caller, job_requests: Sequence[JobRequest]
+    ) -> list[JobRequest]:
+        """Give the jobs their model and caller, and check them against the tenant's limits."""
+        limits = await self._limits.read(caller.tenant, model.queue.name, again=True)
+        job_requests = [_with_caller(job_request, model, caller) for job_request in job_requests]
+        for options in (job_request.options for job_request in job_requests):
+            limits.check(options.get("adapter_id") or model.name, options.get("priority", 0))
+        return job_requests
 
     @asynccontextmanager
     async def _open_group(self, queue: Queue, ids: list[str]) -> AsyncIterator[JobGroup]:
@@ -125,8 +159,11 @@ class Gateway:
         async def send() -> None:
             # In turn, so that other callers are served between them and a refusal stops the rest.
             for rid, job_request in zip(_ids(job_requests), job_requests, strict=True):
+                # The first job answers for all, so a tenant's limit refuses a request whole.
+                room, admitted = len(job_requests) - len(tried), bool(tried)
                 tried.append(rid)
-                await queue.submit(await offload(job_request.submission))
+                submission = await offload(job_request.submission)
+                await queue.submit(submission, room=room, admitted=admitted)
 
         async def undo() -> None:
             # An abort that overtook its job would miss it.
@@ -203,11 +240,14 @@ async def _refuse_unless_started(group: JobGroup) -> None:
 
 
 def _with_caller(job_request: JobRequest, model: Model, caller: Caller) -> JobRequest:
-    """A copy with its model, a rid, and the caller's label and cache salt."""
+    """A copy with its model, a rid, and the caller's tenant and label."""
     job_request = job_request.on(model.info.name, model.adapter)
     job_request.options["rid"] = job_request.options.get("rid") or uuid.uuid4().hex
     job_request.options["user"] = caller.label(job_request.options.get("user"))
-    job_request.options["cache_salt"] = salt_for(caller, job_request.options.get("cache_salt"))
+    job_request.options["tenant"] = caller.tenant
+    if caller.key_id or "cache_salt" in job_request.options:
+        salt = f"{caller.tenant} {job_request.options.get('cache_salt') or ''}"
+        job_request.options["cache_salt"] = uuid.uuid5(uuid.NAMESPACE_OID, salt).hex
     return job_request
 
 

@@ -135,7 +135,7 @@ def router(gateway: Gateway) -> APIRouter:
         ctx = get_context(request)
         body = await offload(lambda: read_request(ctx, GenerateRequest))
         job_request = await offload(lambda: body.job_request(ctx))
-        model = await gateway.registry.find(body.model)
+        model = await gateway.find(ctx.caller, body.model)
 
         async def events() -> AsyncGenerator[Output, None]:
             async with gateway.run(model, ctx.caller, [job_request]) as group:

@@ -1,5 +1,6 @@
 """`GatewayError`, which both HTTP and gRPC report, and the mapping of other exceptions to it."""
 
+import math
 from typing import Literal
 
 import structlog
@@ -10,6 +11,7 @@ from denoised.client import (
     JobFailed,
     JobLost,
     Overloaded,
+    RateLimited,
     ServerError,
     WaitTimeout,
 )
@@ -44,6 +46,14 @@ class GatewayError(Exception):
 
 class TooManyRequests(GatewayError):
     """This gateway is full, though the queue may not be."""
+
+
+class TenantAtLimit(GatewayError):
+    """The caller's tenant has too many waiting jobs, or has used its tokens for now."""
+
+    def __init__(self, cause: RateLimited) -> None:
+        super().__init__("overloaded", str(cause))
+        self.headers = {"retry-after": str(math.ceil(cause.retry_after_s))}
 
 
 class CannotStart(Exception):
@@ -90,6 +100,8 @@ def translate(error: Exception) -> GatewayError:
             return from_event(error.event)
         case JobLost():
             return GatewayError("unavailable", "The queue's server has lost the job. Try again.")
+        case RateLimited():
+            return TenantAtLimit(error)
         # The client's messages for these hold Redis's address, which callers must not see.
         case Overloaded():
             return GatewayError("overloaded", "The queue is full. Try again later.")

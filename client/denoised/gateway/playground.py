@@ -1,6 +1,6 @@
 """The playground, a page that shows a model denoising.
 
-Its files are in `static/`. The two routes under /playground are for the page alone, and may change.
+Its files are in `static/`. The routes under /playground are for the page alone, and may change.
 """
 
 from collections.abc import AsyncGenerator
@@ -41,6 +41,7 @@ _POLICY = (  # the page's Content-Security-Policy
     "require-trusted-types-for 'script'",  # the browser then refuses to parse a string as markup
 )
 _HEADERS = {"content-security-policy": "; ".join(_POLICY), "cache-control": "no-cache"}
+_NO_STORE = {"cache-control": "no-store"}
 
 
 class RunRequest(Body):
@@ -76,14 +77,23 @@ def router(gateway: Gateway) -> APIRouter:
         content, kind = assets[name]
         return Response(content, media_type=kind, headers=_HEADERS)
 
-    @routes.get("/playground/fleet")
-    async def fleet() -> Response:
-        models = [
+    async def list_models(request: Request) -> list[dict[str, Any]]:
+        limits = await gateway.limits(get_context(request).caller.tenant)
+        return [
             {"name": model.name, "masks": model.info.mask_id is not None}
             for model in await gateway.registry.live_models()
+            if limits.allows(model.name)
         ]
-        answer = {"models": models, "queues": gateway.registry.statuses()}
-        return JsonResponse(answer, headers={"cache-control": "no-store"})
+
+    @routes.get("/playground/models")
+    async def models(request: Request) -> Response:
+        return JsonResponse({"models": await list_models(request)}, headers=_NO_STORE)
+
+    @routes.get("/playground/fleet")
+    async def fleet(request: Request) -> Response:
+        get_context(request).caller.check_operator()
+        answer = {"models": await list_models(request), "queues": gateway.registry.statuses()}
+        return JsonResponse(answer, headers=_NO_STORE)
 
     @routes.post("/playground/run")
     async def run(request: Request) -> Response:
@@ -98,7 +108,7 @@ async def _frames(
     gateway: Gateway, ctx: RequestContext, run: RunRequest
 ) -> AsyncGenerator[bytes, None]:
     job_request = await offload(lambda: _job_spec(run))
-    model = await gateway.registry.find(run.model)
+    model = await gateway.find(ctx.caller, run.model)
     vocabulary = (await model.tokenizer()).vocabulary
     frames = FrameBuilder(vocabulary, model.info, run.max_tokens, run.prompt)
     async with gateway.run(model, ctx.caller, [job_request]) as group:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import resource
 import signal
 import socket
@@ -21,6 +22,7 @@ from denoised.gateway.app import build_app
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import ERROR_GRACE_S, CannotStart
 from denoised.gateway.settings import GatewaySettings
+from denoised.gateway.webhooks import WebhookSender
 from denoised.runtime.event_loop import race
 from denoised.runtime.logs import relay_logs
 from denoised.runtime.machine import is_loopback
@@ -160,6 +162,8 @@ def _allow_many_files() -> None:
 
 def run_gateway(settings: GatewaySettings) -> None:
     """Serve until SIGTERM or SIGINT. A second signal cuts the drain short. Raises CannotStart."""
+    # libuv looks up two host names at a time, so a webhook's dead name server would stall all.
+    os.environ.setdefault("UV_THREADPOOL_SIZE", "256")
     uvloop.run(_serve(settings))
 
 
@@ -168,7 +172,7 @@ async def _serve(settings: GatewaySettings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
 
-    async with Gateway(settings) as gateway:
+    async with Gateway(settings) as gateway, WebhookSender(settings, gateway.registry):
         http = HttpListener(build_app(gateway), settings)
         grpc = await tgis.start(gateway, http.address) if settings.grpc else None
         listeners: list[HttpListener | tgis.GrpcListener] = [http, grpc] if grpc else [http]

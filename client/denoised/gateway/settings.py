@@ -17,7 +17,7 @@ from pydantic_settings import NoDecode
 from denoised.protocol.limits import MAX_COMMAND_BYTES
 from denoised.runtime.environment import PREFIX, read_env_file, read_environment
 from denoised.runtime.machine import is_loopback
-from denoised.store.settings import QueueSettings
+from denoised.store.settings import ConnectionSettings
 
 _API_KEY = f"{PREFIX}API_KEY"
 _WEEK_S = 604_800
@@ -25,13 +25,13 @@ _Seconds = Annotated[float, Field(gt=0, le=_WEEK_S)]
 _Port = Annotated[int, Field(ge=0, le=65_535)]
 
 
-class GatewaySettings(QueueSettings):
+class GatewaySettings(ConnectionSettings):
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
     port: _Port = Field(default=8000, description="The HTTP port. 0 picks a free one.")
     grpc_port: _Port = Field(default=8033, description="The gRPC port. 0 picks a free one.")
     grpc: bool = Field(default=True, description="Serve TGIS over gRPC. On by default.")
     api_key: Annotated[list[SecretStr], NoDecode] = Field(
-        default=[], description="A key that callers must send. The variable takes commas."
+        default=[], description="An operator's key, and a tenant of its own. It takes commas."
     )
     no_auth: bool = Field(
         default=False,
@@ -114,18 +114,18 @@ class GatewaySettings(QueueSettings):
         return self
 
     @model_validator(mode="after")
-    def _require_key_off_loopback(self) -> Self:
+    def _refuse_empty_key(self) -> Self:
         if self.api_key or self.no_auth or not self.runs_gateway:
             return self
-        if not is_loopback(self.host):
-            raise ValueError(
-                "--host is not a loopback address, so anyone who reaches it could run jobs. "
-                "Set DENOISED_API_KEY, or give --no-auth"
-            )
         # As after `export DENOISED_API_KEY=$KEY`, when KEY is not set.
         if "" in (read_environment().get(_API_KEY), read_env_file().values.get(_API_KEY)):
             raise ValueError(f"{_API_KEY} is empty. Give it a key, remove it, or give --no-auth")
         return self
+
+    @property
+    def needs_tenant_keys(self) -> bool:
+        """Whether only keys from `keys create` can guard an address that others may reach."""
+        return not (self.api_key or self.no_auth or is_loopback(self.host))
 
     @property
     def runs_gateway(self) -> bool:

@@ -11,7 +11,10 @@ from urllib.parse import unquote, urlsplit
 _BOTH = ("tokenizers", "jinja2", "prometheus_client", "uvloop")
 _MODULES = {
     "worker": ("torch", "transformers", "safetensors", "psutil", "llguidance", "opentelemetry"),
-    "gateway": ("fastapi", "uvicorn", "httptools", "grpc", "grpc_health", "grpc_reflection"),
+    "gateway": (
+        *("fastapi", "uvicorn", "httptools", "grpc", "grpc_health", "grpc_reflection"),
+        *("httpx2", "standardwebhooks"),
+    ),
     "files": ("pyarrow", "python_calamine"),
 }
 

@@ -19,6 +19,10 @@ class Keys:
         return self._key("settings")
 
     @property
+    def api_keys(self) -> str:
+        return self._key("keys")
+
+    @property
     def endings(self) -> str:
         return self._key("endings")
 

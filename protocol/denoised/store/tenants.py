@@ -49,7 +49,10 @@ class TenantStore:
 
     async def get(self, tenant: str, queue: str | None = None) -> TenantSettings:
         """A tenant's settings in one queue, or those that hold unless a queue has its own."""
-        return _parse(await self._read(tenant)).settings(queue)
+        return (await self.record(tenant)).settings(queue)
+
+    async def record(self, tenant: str) -> TenantRecord:
+        return _parse(await self._read(tenant))
 
     async def all(self) -> dict[str, TenantRecord]:
         """The tenants that have settings, by name."""

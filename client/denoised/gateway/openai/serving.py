@@ -28,7 +28,7 @@ _ROWS_AT_ONCE = 64
 
 Events = AsyncGenerator[tuple[int, Output], None]
 
-_LENGTH_REASONS = (
+LENGTH_REASONS = (
     *("max_new_tokens_reached", "max_model_len_reached", "max_nfe_reached"),
     *("max_repetition_run_reached", "time_limit_reached"),
 )
@@ -57,7 +57,7 @@ def expand_jobs(
 
 
 def was_cut_short(reply: Reply) -> bool:
-    return reply.finish_reason in _LENGTH_REASONS
+    return reply.finish_reason in LENGTH_REASONS
 
 
 def finish_fields(reply: Reply) -> dict[str, Any]:

@@ -140,7 +140,7 @@ def router(gateway: Gateway) -> APIRouter:
         ctx = get_context(request)
         body = await offload(lambda: read_request(ctx, ChatCompletionRequest))
         view, job_requests = body.view(ctx), await offload(lambda: body.job_requests(ctx))
-        model = await gateway.registry.find(body.model)
+        model = await gateway.find(ctx.caller, body.model)
         state, keep_alive_s = (
             RequestState(ctx, body, model.name, job_requests),
             gateway.settings.keep_alive_s,

@@ -83,7 +83,7 @@ def router(gateway: Gateway) -> APIRouter:
         ctx = get_context(request)
         body = await offload(lambda: read_request(ctx, CompletionRequest))
         job_requests = await offload(lambda: body.job_requests(ctx))
-        model = await gateway.registry.find(body.model)
+        model = await gateway.find(ctx.caller, body.model)
         state = RequestState(ctx, body, model.name, job_requests)
         if body.stream:
             chunks = _CompletionStream(state, body)

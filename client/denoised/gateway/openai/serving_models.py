@@ -3,11 +3,12 @@
 import time
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 from denoised.gateway.core import Gateway
 from denoised.gateway.openai.protocol import ModelCard, ModelList
 from denoised.gateway.registry import Model
+from denoised.gateway.web.request import get_context
 from denoised.gateway.web.response import JsonResponse, response_docs
 
 
@@ -26,14 +27,16 @@ def router(gateway: Gateway) -> APIRouter:
         }
 
     @routes.get("/v1/models", responses=response_docs(ModelList))
-    async def list_models() -> Response:
-        """The models and adapters that have workers. The default model is first."""
+    async def list_models(request: Request) -> Response:
+        """The models and adapters that have workers, and that the caller may use."""
         await gateway.registry.refresh()
-        return JsonResponse({"object": "list", "data": [*map(describe, gateway.registry.models())]})
+        limits = await gateway.limits(get_context(request).caller.tenant)
+        models = (model for model in gateway.registry.models() if limits.allows(model.name))
+        return JsonResponse({"object": "list", "data": [*map(describe, models)]})
 
     @routes.get("/v1/models/{model:path}", responses=response_docs(ModelCard))
-    async def retrieve_model(model: str) -> Response:
+    async def retrieve_model(request: Request, model: str) -> Response:
         """One model or adapter."""
-        return JsonResponse(describe(await gateway.registry.find(model)))
+        return JsonResponse(describe(await gateway.find(get_context(request).caller, model)))
 
     return routes

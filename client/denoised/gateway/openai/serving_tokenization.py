@@ -116,7 +116,7 @@ def router(gateway: Gateway) -> APIRouter:
         """The token ids of a text, or of a conversation in its template."""
         ctx = get_context(request)
         body = await offload(lambda: _read(ctx))
-        model = await gateway.registry.find(body.model)
+        model = await gateway.find(ctx.caller, body.model)
         tokenizer, limit = await model.tokenizer(), model.info.context_length
         return await run_tokenizer(lambda: JsonResponse(body.response(tokenizer, limit)))
 
@@ -127,8 +127,9 @@ def router(gateway: Gateway) -> APIRouter:
     )
     async def detokenize(request: Request) -> Response:
         """The text of token ids, special tokens included."""
-        body = await offload(lambda: read_body(get_context(request), DetokenizeRequest))
-        model = await gateway.registry.find(body.model)
+        ctx = get_context(request)
+        body = await offload(lambda: read_body(ctx, DetokenizeRequest))
+        model = await gateway.find(ctx.caller, body.model)
         largest = await offload(lambda: max(body.tokens, default=0))
         if largest >= (size := model.info.vocab_size):
             raise invalid(f"{model.name} has token ids 0 to {size - 1}, not {largest}.", "tokens")
@@ -140,9 +141,9 @@ def router(gateway: Gateway) -> APIRouter:
         return response
 
     @routes.get("/tokenizer_info", responses=response_docs(TokenizerInfoResponse))
-    async def tokenizer_info(model: str = "") -> Response:
+    async def tokenizer_info(request: Request, model: str = "") -> Response:
         """A model's special tokens and chat template."""
-        found = await gateway.registry.find(model)
+        found = await gateway.find(get_context(request).caller, model)
         # lm-evaluation-harness asks this first, and then tokenizes without naming its model.
         is_chosen = model or "queue" in gateway.settings.model_fields_set
         if not is_chosen and len(gateway.registry.base_models()) > 1:

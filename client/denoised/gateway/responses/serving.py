@@ -38,6 +38,7 @@ from denoised.gateway.responses.store import ResponseRecord, StoredResponse, loa
 from denoised.gateway.web.request import RequestContext, get_context, request_docs
 from denoised.gateway.web.response import JsonResponse, json_response, response_docs
 from denoised.gateway.web.sampling import read_request
+from denoised.protocol.commands import WEBHOOKS_ONLY
 
 _ABORT_WAIT_S = 2.0  # an abort takes a worker one step, but there may be no worker
 
@@ -130,10 +131,12 @@ class NewResponse:
             raise invalid("input should not be empty.", "input")
         await offload(lambda: check_size(messages, max_bytes))
         await offload(lambda: check_call_ids(messages))
-        model = await gateway.registry.find(body.model)
+        model = await gateway.find(ctx.caller, body.model)
         settings = {"model": model.name} | await offload(body.echo)
-        record = ResponseRecord(owner=ctx.caller.id, settings=settings, messages=messages)
+        record = ResponseRecord(owner=ctx.caller.owner, settings=settings, messages=messages)
         options["rid"] = rid = f"resp_{ctx.id}"
+        if body.background:
+            options["notify"] = WEBHOOKS_ONLY
         system = [{"role": "system", "content": body.instructions}] if body.instructions else []
         prompt = system + messages
         if body.truncation == "auto":

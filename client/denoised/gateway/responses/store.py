@@ -30,7 +30,7 @@ _ID = re.compile(r"(resp_[0-9a-f]{32})_(.+)")
 @dataclass(frozen=True, kw_only=True)
 class ResponseRecord:
     version: int = VERSION
-    owner: str  # `Caller.id`
+    owner: str  # `Caller.owner`
     created_at: int = field(default_factory=lambda: int(time.time()))
     settings: dict[str, Any]  # the keys of the response that never change
     messages: list[dict[str, Any]]  # with all earlier turns, which may expire first
@@ -85,7 +85,7 @@ class StoredResponse:
 async def load(
     registry: ModelRegistry, caller: Caller, response_id: str, param: str | None = None
 ) -> StoredResponse:
-    """Find a response by its id. Raises GatewayError, as not found if another key owns it."""
+    """Find a response by its id. Raises GatewayError, as not found if another tenant owns it."""
     parts, stored = _ID.fullmatch(response_id), None
     if parts and is_name(parts[2]) and (queue := await registry.queue(parts[2])):
         stored = await read(queue, caller, parts[1], param)
@@ -103,7 +103,7 @@ async def read(queue: Queue, caller: Caller, rid: str, param: str | None) -> Sto
     charge(COPIES * len(text))
     # The hook lets other threads run between messages.
     fields = await offload(lambda: json.loads(text, object_hook=lambda found: found))
-    if fields["owner"] != caller.id:
+    if not caller.owns(fields["owner"]):
         return None
     if fields["version"] != VERSION:
         message = "The response was stored by another version of the gateway. Ask that one."

@@ -20,8 +20,17 @@ async function call(path, key, options = {}) {
   throw new Refusal(body?.error?.message ?? `The gateway answered ${response.status}.`, response.status);
 }
 
+let tenantKey = null; // the last key that was refused the fleet
+
+// A tenant's key gets the models, and no queues.
 export async function readFleet(key) {
-  return (await call("fleet", key)).json();
+  try {
+    return await (await call(key === tenantKey ? "models" : "fleet", key)).json();
+  } catch (error) {
+    if (error.status !== 403 || key === tenantKey) throw error;
+    tenantKey = key;
+    return readFleet(key);
+  }
 }
 
 // The frames of one run. Aborting the signal closes the stream, which aborts the job.

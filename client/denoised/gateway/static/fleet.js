@@ -30,8 +30,9 @@ function showProblem(error) {
 }
 
 function show({ models, queues }) {
-  byId("fleet-note").textContent = models.length ? "" : "No worker is running.";
-  byId("queues").replaceChildren(...queues.map(queueView));
+  const note = queues ? "" : "A tenant's key does not show the fleet.";
+  byId("fleet-note").textContent = models.length ? note : "No worker is running.";
+  byId("queues").replaceChildren(...(queues ?? []).map(queueView));
   const select = byId("model");
   const listed = Array.from(select.options, (option) => option.value);
   // A model stays listed while its workers restart, so that the choice does not jump.

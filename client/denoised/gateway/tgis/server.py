@@ -18,6 +18,7 @@ from denoised.gateway.errors import (
     CannotStart,
     Code,
     GatewayError,
+    TenantAtLimit,
     TooManyRequests,
     invalid,
     timed_out,
@@ -163,7 +164,7 @@ async def _handle_call(
     limit_s = gateway.settings.max_request_s
     limit = asyncio.timeout(limit_s + ERROR_GRACE_S)  # ends a call whose caller does not read
     try:
-        ctx.caller = gateway.keys.identify(metadata.get("authorization"))
+        ctx.caller = await gateway.keys.identify(metadata.get("authorization"))
         with gateway.memory.account():
             async with limit:
                 await answer(ctx, context)
@@ -174,6 +175,8 @@ async def _handle_call(
         # Not `context.abort`, whose exception forms a cycle that keeps the request alive.
         context.set_code(status)
         context.set_details(_details(fault))
+        if isinstance(fault, TenantAtLimit):
+            context.set_trailing_metadata([("x-request-id", ctx.id), *fault.headers.items()])
     finally:
         correlation_id = metadata.get("x-correlation-id", "")[:200] or None
         ctx.log(method="gRPC", route=method, status=status.name, correlation_id=correlation_id)
@@ -211,7 +214,7 @@ def _parse(kind: type[_Request], data: bytes) -> _Request:
 
 def _details(fault: GatewayError) -> str:
     """Word an error as TGIS does."""
-    if fault.code == "overloaded":
+    if fault.code == "overloaded" and not isinstance(fault, TenantAtLimit):
         return "Model is overloaded" if isinstance(fault, TooManyRequests) else "Server too busy"
     prefix = "Request failed during generation: " if fault.code == "internal" else ""
     return prefix + fault.message.encode()[:_MAX_DETAILS_BYTES].decode(errors="ignore")

@@ -84,17 +84,17 @@ class Service:
                 for data in await offload(partial(encoded, event), size_of(event)):
                     yield data
 
-    async def tokenize(self, request: pb.BatchedTokenizeRequest, _: RequestContext) -> Messages:
+    async def tokenize(self, request: pb.BatchedTokenizeRequest, ctx: RequestContext) -> Messages:
         """Yield one `BatchedTokenizeResponse`."""
         texts = await offload(lambda: _texts(request.requests))
-        tokenizer = await (await self._gateway.registry.find(request.model_id)).tokenizer()
+        tokenizer = await (await self._gateway.find(ctx.caller, request.model_id)).tokenizer()
         check_length(max(map(len, texts), default=0))
         yield await run_tokenizer(
             lambda: _serialize_batch(_tokenize_response(tokenizer, text, request) for text in texts)
         )
 
-    async def model_info(self, request: pb.ModelInfoRequest, _: RequestContext) -> Messages:
-        model = await self._gateway.registry.find(request.model_id)
+    async def model_info(self, request: pb.ModelInfoRequest, ctx: RequestContext) -> Messages:
+        model = await self._gateway.find(ctx.caller, request.model_id)
         info = pb.ModelInfoResponse(
             model_kind=pb.ModelInfoResponse.DECODER_ONLY,
             max_sequence_length=model.info.context_length,
@@ -107,7 +107,7 @@ class Service:
         self, request: GenerateRequest, texts: list[str], ctx: RequestContext, *, stream: bool
     ) -> AsyncIterator[JobGroup]:
         """Validate the request, and run one job for each text."""
-        model = await self._gateway.registry.find(request.model_id)
+        model = await self._gateway.find(ctx.caller, request.model_id)
         include = self._gateway.settings.include_stop_sequence
         options = await offload(
             lambda: job_options(request.params, _output_cap(model), include_stop_sequence=include)

@@ -7,6 +7,8 @@ fastapi-offline package, so the page works without the internet.
 import base64
 import hashlib
 import re
+from collections.abc import Callable
+from copy import deepcopy
 from functools import cache
 from typing import Any
 
@@ -21,14 +23,14 @@ from denoised.gateway.web.middleware import is_public
 _ASSETS = "static/swagger"
 
 
-def add_docs(api: FastAPI, *, needs_key: bool) -> None:
+def add_docs(api: FastAPI, *, needs_key: Callable[[], bool]) -> None:
     """Add the page and its files. The document is built when it is first requested."""
 
     @cache
-    def document() -> dict[str, Any]:
-        return _complete(FastAPI.openapi(api), needs_key=needs_key)
+    def document(with_key: bool) -> dict[str, Any]:
+        return _complete(deepcopy(FastAPI.openapi(api)), needs_key=with_key)
 
-    api.openapi = document  # type: ignore[method-assign]
+    api.openapi = lambda: document(needs_key())  # type: ignore[method-assign]
 
     # Not `FastAPIOffline`, whose page has absolute URLs and no Content-Security-Policy.
     html = get_swagger_ui_html(

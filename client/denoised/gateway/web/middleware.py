@@ -120,11 +120,13 @@ class AdmissionMiddleware:
     async def _admit(self, scope: Scope, receive: Receive, ctx: RequestContext) -> None:
         headers, path = Headers(scope=scope), scope["path"]
         only_reads = scope["method"] in ("GET", "HEAD")
+        needs_key = not (only_reads and is_public(path))
+        if needs_key:  # first, since it may learn that there are keys
+            ctx.caller = await self._gateway.keys.identify(headers.get("authorization"))
         if not (only_reads and path in _PROBES):
             self._check_host(headers)
-        if not (only_reads and is_public(path)):
+        if needs_key:
             self._check_origin(headers)
-            ctx.caller = self._gateway.keys.identify(headers.get("authorization"))
             ctx.body = await self._read_body(headers, receive)
             ctx.trace(headers.get("traceparent"))
 

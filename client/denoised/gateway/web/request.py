@@ -59,8 +59,9 @@ class RequestContext:
     def log(self, *, routine: bool = False, **facts: object) -> None:
         """Write the request's line in the access log. A `routine` one is logged at debug level."""
         ms = round(1000 * (time.monotonic() - self.began_at), 1)
+        who = {"caller": self.caller.key_id, "tenant": self.caller.key_id and self.caller.tenant}
         (log.debug if routine else log.info)(
-            "request", id=self.id, **facts, error=self.failure, caller=self.caller.name, ms=ms
+            "request", id=self.id, **facts, error=self.failure, **who, ms=ms
         )
 
     def headers(self) -> list[tuple[bytes, bytes]]:

@@ -14,7 +14,7 @@ from pydantic_core import from_json, to_json
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from denoised.gateway.errors import Code, GatewayError
+from denoised.gateway.errors import Code, GatewayError, TenantAtLimit
 from denoised.gateway.memory import is_in_thread, offload
 
 # The most that one call encodes, since it holds the GIL.
@@ -149,9 +149,9 @@ def error_response(error: GatewayError, path: str) -> Response:
     if path == "/generate":
         body["detail"] = error.message  # where Diffulex's clients look
     status = status_of(error)
-    return JsonResponse(
-        body, status, error.headers if isinstance(error, HttpError) else _HEADERS.get(status)
-    )
+    if isinstance(error, HttpError | TenantAtLimit):
+        return JsonResponse(body, status, error.headers)
+    return JsonResponse(body, status, _HEADERS.get(status))
 
 
 def frame(data: object, event: str | None = None) -> bytes:
