@@ -221,7 +221,7 @@ def test_a_file_that_would_be_misread_is_refused(here, flag, content, cause):
     ("arguments", "stdin", "cause"),
     [
         (["-"], b"word " * 400_000, "more than the 8192 tokens"),
-        (["-"], b"x" * 9 * 2**20, "max_command_bytes"),
+        (["-"], b"x" * 33 * 2**20, "max_command_bytes"),
         (["5,999", "--token-ids"], b"", "999 is outside the vocabulary"),
         (["hi", "--suffix", ".", "--max-tokens", 3], b"", "takes no suffix"),
     ],

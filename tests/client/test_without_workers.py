@@ -104,7 +104,7 @@ def test_submit_writes_the_public_record(bare, client, queue):
         ([{"role": "user"}], {}, r"messages\[0\].content is missing"),
         (None, {}, "prompt should be a valid string"),
         pytest.param("\ud800", {}, "surrogate", id="surrogate"),
-        pytest.param("x" * 2**23, {}, "max_command_bytes", id="large"),
+        pytest.param("x" * 2**25, {}, "max_command_bytes", id="large"),
     ],
 )
 def test_a_bad_submit_queues_nothing(client, prompt, options, message):

@@ -98,12 +98,14 @@ def queue_status(queue: str, state: QueueState) -> QueueStatus:
 
 
 def _served(model: ModelInfo, workers: list[WorkerInfo]) -> ModelInfo:
-    """The model with the largest context and all the adapters that any live worker has."""
+    """The model with the largest context, and all adapters and inputs that any live worker has."""
     contexts = [worker.context_length for worker in workers if worker.context_length]
     if not workers or len(contexts) < len(workers):  # the first release's workers do not say
         return model
     adapters = {name: hashed for worker in workers for name, hashed in worker.adapters.items()}
-    return model.model_copy(update={"context_length": max(contexts), "adapters": adapters})
+    images = max(workers, key=lambda worker: worker.image_tokens)
+    update = {"input_modalities": images.input_modalities, "image_tokens": images.image_tokens}
+    return model.model_copy(update=update | {"context_length": max(contexts), "adapters": adapters})
 
 
 def _differences(workers: list[WorkerInfo]) -> Iterator[str]:

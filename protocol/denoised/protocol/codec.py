@@ -47,7 +47,7 @@ def encoding_of(data: bytes) -> Encoding:
 
 
 def encode(record: ServingCommand | ServingEvent, encoding: Encoding = "msgpack") -> bytes:
-    return pack(record.model_dump(), encoding)
+    return pack(record.model_dump(context=encoding), encoding)
 
 
 def pack(record: Mapping[str, Any], encoding: Encoding = "msgpack") -> bytes:

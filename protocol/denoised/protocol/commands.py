@@ -8,10 +8,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from denoised.protocol.content import ImageUrl, Part
 from denoised.protocol.records import Count, Items, Name, Record, added, quoted
 from denoised.protocol.sampling import Positive, SamplingParams
 
 _SORTED = json.JSONEncoder(sort_keys=True, default=repr, check_circular=False)
+
+_USUAL_IMAGE_TOKENS = 280
 
 MAX_USER_LENGTH = 1024
 MAX_SALT_LENGTH = 1024
@@ -29,11 +32,18 @@ class PromptInput(Record):
 
 class Message(Record):
     role: str
-    content: str
+    content: str | Items[Part]
     name: str | None = added()
     tool_calls: Items[dict[str, Any]] | None = added()
     tool_call_id: str | None = added()
     reasoning_content: str | None = added()
+
+    @property
+    def text(self) -> str:
+        """Its content without any images."""
+        if isinstance(self.content, str):
+            return self.content
+        return "\n".join(part.text for part in self.content if part.text is not None)
 
 
 class ChatInput(Record):
@@ -45,6 +55,11 @@ class ChatInput(Record):
     chat_template_kwargs: dict[str, Any] = added({})
     add_generation_prompt: bool | None = added()
     continue_final_message: bool = added(False)
+
+    @property
+    def images(self) -> list[ImageUrl]:
+        contents = (m.content for m in self.messages if not isinstance(m.content, str))
+        return [part.image_url for parts in contents for part in parts if part.image_url]
 
 
 class Generate(Record):
@@ -85,7 +100,13 @@ class Generate(Record):
         params = self.sampling_params
         given = {name: getattr(params, name) for name in params.model_fields_set}
         given = {name: v for name, v in given.items() if v is not None or name == "max_tokens"}
-        asked = [self.input.model_dump(), given, self.model, self.user, self.cache_salt]
+        asked = [
+            self.input.model_dump(context="digest"),
+            given,
+            self.model,
+            self.user,
+            self.cache_salt,
+        ]
         if self.tenant not in (None, DEFAULT_TENANT):
             asked.append(self.tenant)
         texts = in_pieces(asked) if in_pieces else [_SORTED.encode(asked)]
@@ -98,7 +119,8 @@ class Generate(Record):
         """A guess at its prompt's tokens, which needs no tokenizer, plus its longest output."""
         given, params = self.input, self.sampling_params
         if isinstance(given, ChatInput):
-            prompt = sum(len(message.content) for message in given.messages) / _CHARACTERS_PER_TOKEN
+            prompt = sum(len(message.text) for message in given.messages) / _CHARACTERS_PER_TOKEN
+            prompt += _USUAL_IMAGE_TOKENS * len(given.images)
         else:
             prompt = len(given.prompt) / (_CHARACTERS_PER_TOKEN if type(given.prompt) is str else 1)
         output = params.max_tokens if "max_tokens" in params.model_fields_set else None

@@ -1,6 +1,6 @@
 """The default limits of a queue. A worker's settings change them."""
 
-MAX_COMMAND_BYTES = 8 * 2**20
+MAX_COMMAND_BYTES = 32 * 2**20  # room for a phone's photo of 50 megapixels, or a PNG of 12
 MAX_DEPTH = 100
 MAX_WAITING = 100_000
 
@@ -13,3 +13,7 @@ MAX_CONTAINERS = 250_000
 MAX_VALUES = 300_000
 # The engine copies a job's biases for every row of every step.
 MAX_LOGIT_BIASES = 32_768
+# A worker holds about 2 MB for each image of a job, once it has been resized.
+MAX_IMAGES = 32
+# A small file can hold any number of pixels, and each takes 4 bytes or more to decode.
+MAX_IMAGE_PIXELS = 2**26

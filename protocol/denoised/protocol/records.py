@@ -152,6 +152,8 @@ def plain(value: Any, depth: int = 0) -> Any:
     """Turn tuples, ranges and mappings into the lists and dicts that a record holds."""
     if isinstance(value, _SCALARS) or depth > DEPTH_CEILING:
         return value
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
     if isinstance(value, Mapping):
         return {key: plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, Sequence):

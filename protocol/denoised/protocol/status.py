@@ -28,6 +28,8 @@ class WorkerInfo(_Info):
     setup: dict[str, str] = {}  # what shapes its results besides the weights
     setup_hash: str | None = None  # as on its replies
     context_length: int | None = None  # None from a worker of the first release
+    input_modalities: tuple[str, ...] = ("text",)  # with "image" if its messages may have images
+    image_tokens: int = 0  # the most tokens that one image adds to a prompt
     adapters: dict[str, str] = {}  # each LoRA adapter's name, and a hash of its weights
 
 
@@ -47,6 +49,8 @@ class ModelInfo(_Info):
     has_chat_template: bool
     greedy: bool = False  # whether a job that gives no temperature takes the best token
     output_block: int = 1  # an output takes room in whole blocks of this many tokens
+    input_modalities: tuple[str, ...] = ("text",)  # with "image" if any live worker takes images
+    image_tokens: int = 0  # the most tokens that one image adds to a prompt
     adapters: dict[str, str] = {}  # each LoRA adapter's name, and a hash of its weights
 
 

@@ -25,6 +25,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import AddedToken, Encoding, Tokenizer
 
 from denoised.protocol.commands import ChatInput, Message
+from denoised.protocol.content import merged
 from denoised.protocol.records import RecordError, is_text
 from denoised.protocol.scan import check_json_counts
 from denoised.tokenizer import markers
@@ -212,6 +213,9 @@ class ChatTemplate:
         }
         final_content = messages[-1]["content"]
         if chat.continue_final_message:
+            if not isinstance(final_content, str):
+                message = "The final message has an image, so it cannot be continued."
+                raise RecordError(message, "continue_final_message")
             messages[-1]["content"] += _END_MARK
         try:
             text = _rendered(compiled.template, variables)
@@ -326,7 +330,8 @@ def _check(chat: ChatInput) -> None:
         if name in chat.chat_template_kwargs:
             message = f"{name} belongs in the input itself, not in chat_template_kwargs."
             raise RecordError(message, "chat_template_kwargs")
-    given = [[dict(message) for message in chat.messages], chat.tools, chat.chat_template_kwargs]
+    messages = [dict(message, content=message.text) for message in chat.messages]
+    given = [messages, chat.tools, chat.chat_template_kwargs]
     if not _is_unicode(given):
         raise RecordError("The text is not valid Unicode.", "messages")
     _check_past_arguments(chat)
@@ -366,12 +371,23 @@ def _wants_generation_prompt(chat: ChatInput) -> bool:
 
 def _as_dict(message: Message, compiled: _Compiled) -> dict[str, Any]:
     """Convert a message for the template. An assistant's own markers stay control tokens."""
+
+    def tagged(text: str) -> str:
+        is_own = message.role == "assistant"
+        return compiled.tags.tag(text, compiled.assistant_markers) if is_own else text
+
     fields = message.model_dump()
-    if message.role == "assistant":
-        for name in fields.keys() & {"content", "reasoning_content"}:
-            fields[name] = compiled.tags.tag(fields[name], compiled.assistant_markers)
+    parts = [] if isinstance(message.content, str) else merged(message.content)
+    if all(isinstance(part, str) for part in parts):
+        fields["content"] = tagged(message.text)
+    else:  # in transformers' format
+        fields["content"] = [
+            {"type": "text", "text": tagged(part)} if isinstance(part, str) else {"type": "image"}
+            for part in parts
+        ]
     if message.reasoning_content is not None:
-        fields["thinking"] = fields["reasoning_content"]  # the name that some templates read
+        # The second is the name that some templates read.
+        fields["reasoning_content"] = fields["thinking"] = tagged(message.reasoning_content)
     if message.tool_calls:
         fields["tool_calls"] = [_past_call(call) for call in message.tool_calls]
     return fields

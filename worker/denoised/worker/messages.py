@@ -41,6 +41,18 @@ class Reasoning:
 
 
 @dataclass(frozen=True)
+class PromptImage:
+    """An image, resized for the model, and the positions of its placeholders in the prompt."""
+
+    start: int
+    stop: int
+    width: int
+    height: int
+    pixels: bytes = field(repr=False)  # RGB, row by row
+    digest: bytes  # of the size and the pixels
+
+
+@dataclass(frozen=True)
 class Request:
     """Start a job, or resume one after the tokens that are already `final`."""
 
@@ -56,6 +68,7 @@ class Request:
     deadline_s: float | None = None  # Unix time at which `time_limit_ms` runs out
     prompt_scored: bool = False  # an earlier worker has published the prompt's scores
     cache_salt: str | None = None  # only jobs with the same one share cached prefixes
+    images: Sequence[PromptImage] = ()  # in the order of their positions
 
 
 @dataclass(frozen=True)

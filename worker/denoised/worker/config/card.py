@@ -79,6 +79,20 @@ class DecodingSpec:
 
 
 @dataclass(frozen=True)
+class VisionSpec:
+    """How a model takes images."""
+
+    image_id: int  # the chat template writes it once for an image. It is also the placeholder
+    begin_id: int  # the markers around an image's placeholders
+    end_id: int
+    tokens: int  # the most placeholders for one image
+    cell: int  # each stands for a square of this many pixels a side
+    resample: int  # Pillow's filter for resizing
+    bidirectional: bool  # each of an image's rows attends to all of them, in every layer
+    window: int  # of the sliding layers
+
+
+@dataclass(frozen=True)
 class TokenizerFiles:
     json: str  # a serialised `tokenizers.Tokenizer`
     chat_template: str | None
@@ -113,6 +127,16 @@ class ModelCard:
     quantize: str = "none"
     config_hash: str = ""
     guided_context_length: int = sys.maxsize  # a job under `cfg_scale` holds two sequences
+    vision: VisionSpec | None = None  # None: it takes no images
+
+    @property
+    def input_modalities(self) -> tuple[str, ...]:
+        return ("text", "image") if self.vision else ("text",)
+
+    @property
+    def image_tokens(self) -> int:
+        """The most tokens that one image adds to a prompt, with its two markers."""
+        return self.vision.tokens + 2 if self.vision else 0
 
     @cached_property
     def operator_params(self) -> SamplingParams:

@@ -63,6 +63,7 @@ class InputProcessor:
         request = Request(
             key=key,
             prompt=prompt.ids,
+            images=self._prompts.decode_images(prompt),
             params=params,
             suffix=prompt.suffix,
             final=final,

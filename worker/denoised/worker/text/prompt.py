@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from denoised.protocol.commands import ChatInput, PromptInput
 from denoised.protocol.records import RecordError, is_text
-from denoised.tokenizer.template import NO_TEMPLATE, ChatTemplate
+from denoised.tokenizer.template import NO_TEMPLATE, ChatTemplate, RenderedChat
 from denoised.tokenizer.vocabulary import Vocabulary
 from denoised.worker.config.card import ModelCard
 from denoised.worker.errors import JobError
+from denoised.worker.messages import PromptImage
+from denoised.worker.text.images import ImageFile, check_images, with_placeholders
 
 # Encoding takes about 300 bytes a character, however few tokens come of it.
 _MAX_CHARS, _MAX_CHARS_PER_TOKEN = 2**18, 16
@@ -22,6 +24,7 @@ class Prompt:
     suffix: list[int] = field(default_factory=list)
     text: str | None = None  # after templating; None if the job gave ids, or they were truncated
     space_moved: bool = False  # the text's last space was left for the output's first token
+    images: dict[int, ImageFile] = field(default_factory=dict)  # by their first placeholder
 
 
 class PromptOptions(NamedTuple):
@@ -59,7 +62,20 @@ class PromptBuilder:
         head = self._vocabulary.head[:keep] if self._vocabulary else []
         if prompt.ids[: len(head)] != head:
             head = []
-        return replace(prompt, ids=head + prompt.ids[-keep:][len(head) :], text=None)
+        cut = len(prompt.ids) - keep + len(head)
+        for start, file in prompt.images.items():
+            if (
+                start <= cut <= start + file.tokens
+            ):  # an image stays whole or goes, with its markers
+                cut = start + file.tokens + 1
+        kept = {at - cut + len(head): file for at, file in prompt.images.items() if at > cut}
+        _refuse_empty(ids := head + prompt.ids[cut:], "messages")
+        return replace(prompt, ids=ids, text=None, images=kept)
+
+    def decode_images(self, prompt: Prompt) -> list[PromptImage]:
+        """This is slow, so call it once nothing else can refuse the job. Raises JobError."""
+        vision = self._card.vision
+        return [file.decode(at, vision) for at, file in prompt.images.items()] if vision else []
 
     def _from_prompt(self, source: PromptInput, options: PromptOptions) -> Prompt:
         if source.suffix and not self._card.decoding.traits.fills_gaps:
@@ -70,6 +86,7 @@ class PromptBuilder:
         return Prompt(list(source.prompt), self._suffix_ids(source.suffix) if source.suffix else [])
 
     def _from_chat(self, chat: ChatInput, options: PromptOptions) -> Prompt:
+        files = check_images(chat.images, self._card)
         if (template := self.template) is None:
             self._vocabulary_for(
                 "", "messages"
@@ -88,7 +105,22 @@ class PromptBuilder:
 
         ids = self._ids(text, "messages", options.keep, encode_from)
         first = template.encode(rendered.part(0, _START_CHARS)) if skipped else []
-        return Prompt(first + ids, text=text)
+        if not (files and (vision := self._card.vision)):
+            return Prompt(first + ids, text=text)
+        self._check_places(rendered, vision.image_id, len(files))
+        ids, placed = with_placeholders(ids, files, vision)
+        return Prompt(first + ids, text=text, images={len(first) + n: f for n, f in placed.items()})
+
+    def _check_places(self, rendered: RenderedChat, image_id: int, images: int) -> None:
+        """A template that leaves an image out would move the later ones to the wrong places."""
+        ids = self._vocabulary_for("", "messages").added_ids
+        places = sum(ids[token] == image_id for token in rendered.control_tokens.values())
+        if places != images:
+            message = (
+                f"The chat has {images} images, but the chat template of {self._card.name} wrote "
+                f"places for {places}. Put images in user messages."
+            )
+            raise JobError("invalid_request", message, "messages")
 
     def _from_text(self, text: str, suffix: str | None, options: PromptOptions) -> Prompt:
         vocabulary = self._vocabulary_for(text, "prompt")

@@ -144,7 +144,7 @@ class StructureBuilder:
 def _ends_in_reasoning(reasoning: ReasoningFormat, chat: ChatInput, text: str) -> bool:
     """Whether the prompt ends inside reasoning. A marker in a user's words does not count."""
     if chat.continue_final_message:
-        begun = chat.messages[-1].content if chat.messages[-1].role == "assistant" else ""
+        begun = chat.messages[-1].text if chat.messages[-1].role == "assistant" else ""
         return begun.rfind(reasoning.opener) > begun.rfind(reasoning.closer)
     return text.rstrip().endswith(reasoning.opener + reasoning.label)
 

@@ -108,6 +108,8 @@ class Membership:
             setup=self._card.setup,
             setup_hash=self._card.setup_hash,
             context_length=self._card.context_length,
+            input_modalities=self._card.input_modalities,
+            image_tokens=self._card.image_tokens,
             adapters=self._card.adapters,
         )
         return {
@@ -131,6 +133,7 @@ def _model_record(card: ModelCard) -> ServedModel:
     facts, files = asdict(card), card.tokenizer
     tokenizer = json.dumps(facts.pop("tokenizer"), sort_keys=True)
     facts |= {"greedy": card.greedy, "output_block": card.output_block}
+    facts |= {"input_modalities": card.input_modalities, "image_tokens": card.image_tokens}
     facts["has_tokenizer"] = files is not None
     facts["has_chat_template"] = files is not None and files.chat_template is not None
     return {

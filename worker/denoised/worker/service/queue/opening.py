@@ -23,6 +23,7 @@ from denoised.worker.service.queue.routing import (
     card_for,
     first_context,
     fixed_settings,
+    has_images,
     unmet_needs,
 )
 from denoised.worker.text.details import build_event, encoded
@@ -119,7 +120,8 @@ class Opener:
             )
 
         tiny = claim.data is not None and len(claim.data) <= _TINY_BYTES and resume is None
-        return await _or_error(claim, open_job, inline=tiny and not has_grammar(command))
+        slow = has_grammar(command) or has_images(command)
+        return await _or_error(claim, open_job, inline=tiny and not slow)
 
 
 def refusal(claim: Claim) -> Error:

@@ -5,7 +5,7 @@ the first worker that starts it.
 import json
 from dataclasses import fields, replace
 
-from denoised.protocol.commands import Generate
+from denoised.protocol.commands import ChatInput, Generate
 from denoised.protocol.events import Error
 from denoised.store.types import Needs
 from denoised.worker.config.card import ModelCard, short_hash
@@ -25,11 +25,20 @@ _FROM_MODEL = tuple(
     if field.name.endswith("_defaults") and field.name not in _FROM_OPERATOR
 )
 _MODEL = ("fingerprint", "family")
+_WITH_IMAGES = "images:"  # no adapter's name has a colon
 
 
 def weights_of(card: ModelCard) -> dict[str, str]:
-    """The fingerprint of a job with each adapter, and under "" of one with none."""
-    return {name: card.fingerprint_with(name or None) for name in ("", *card.adapters)}
+    """The fingerprint of a job with each adapter, and under "" of one with none.
+
+    A worker that takes images lists each again, under a prefix that a job with images asks for.
+    """
+    weights = {name: card.fingerprint_with(name or None) for name in ("", *card.adapters)}
+    return weights | {_WITH_IMAGES + name: each for name, each in weights.items() if card.vision}
+
+
+def has_images(command: Generate) -> bool:
+    return isinstance(command.input, ChatInput) and bool(command.input.images)
 
 
 def profile_of(card: ModelCard) -> str:
@@ -67,6 +76,7 @@ def unmet_needs(
     """
     if isinstance(opened, Error):
         lacks_weights = opened.code in ("adapter_not_found", "weights_changed")
+        lacks_weights |= card.vision is None and has_images(command)
         context = 0
         if opened.code == "context_length_exceeded":
             prompt_tokens = opened.usage.prompt_tokens if opened.usage else 0
@@ -84,8 +94,9 @@ def unmet_needs(
     if not lacks_weights and (first or context) <= card.context_length:
         return None
     resume = claim.checkpoint
+    adapter = command.sampling_params.adapter_id or card.operator_params.adapter_id or ""
     return Needs(
-        adapter=command.sampling_params.adapter_id or card.operator_params.adapter_id or "",
+        adapter=_WITH_IMAGES + adapter if has_images(command) else adapter,
         fingerprint=resume.fingerprint if resume and resume.tokens else None,
         context=first or context,
     )

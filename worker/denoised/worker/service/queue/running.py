@@ -23,6 +23,7 @@ from denoised.worker.service.queue.opening import (
     refusal,
 )
 from denoised.worker.service.queue.publisher import HeldJob, Publisher
+from denoised.worker.service.queue.routing import has_images
 from denoised.worker.service.settings import WorkerSettings
 from denoised.worker.service.telemetry.jobs import JobTelemetry
 from denoised.worker.service.telemetry.metrics import Meter
@@ -136,7 +137,7 @@ class RunningJobs:
             self._engine.send(DropJob(job.claim.key))
 
     async def open_short_jobs(self) -> None:
-        """Open jobs in order. Those with a long command or a grammar go to `open_long_jobs`."""
+        """Open jobs in order. A long command, an image or a grammar goes to `open_long_jobs`."""
         while True:
             job = await self._short.get()
             until = time.monotonic() + _OPENING_S
@@ -197,6 +198,9 @@ class RunningJobs:
             opened = await self._opener.decode(claim, data)
             del data  # it may be megabytes
         if isinstance(opened, Generate):
+            if has_images(opened) and not may_take_long:  # a tiny file can be slow to decode
+                self._long.put_nowait(job)
+                return
             if has_grammar(opened) and not may_take_long:
                 self._with_grammar.put_nowait(job)
                 return
