@@ -10,7 +10,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from denoised.worker.errors import JobError
 from denoised.worker.strategies.full import FullAttention
 from tests.support import cores, golden
 
@@ -241,33 +240,6 @@ def test_the_batch_grows_again_while_busy_once_memory_is_back(monkeypatch):
         core.step()
     jobs = [core.step().jobs for _ in range(300)]
     assert max(jobs[:60]) == 2 and max(jobs[-60:]) == 4
-
-
-@pytest.mark.parametrize("method", ["__init__", "step_input", "apply"])
-@pytest.mark.parametrize(
-    ("error", "code"), [(IndexError(), "internal"), (JobError("unsupported", "No."), "unsupported")]
-)
-def test_a_strategy_that_raises_fails_only_its_own_job(method, error, code, monkeypatch):
-    core, really = core_of("llada"), getattr(FullAttention, method)
-
-    def run(seeds):
-        for seed in seeds:
-            core.add(cores.request(core, seed, STEM[:9], max_tokens=8, seed=seed))
-        return cores.finish(core, {})
-
-    def faulty(strategy, *arguments):
-        result = really(strategy, *arguments)
-        if strategy.params.seed == 2:
-            raise error
-        return result
-
-    alone = run([1, 3])
-    monkeypatch.setattr(FullAttention, method, faulty)
-    outcomes = run([1, 2, 3])
-    assert outcomes.pop("2").code == code
-    assert {key: each.tokens for key, each in outcomes.items()} == {
-        key: each.tokens for key, each in alone.items()
-    }
 
 
 @pytest.mark.parametrize("steps", [None, 4])

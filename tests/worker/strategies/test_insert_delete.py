@@ -61,7 +61,7 @@ def test_windows_hold_under_chunks_preemption_shared_prefixes_and_padding(window
     padded.scheduler.pool.uncache(pages := [reused_page(padded, jobs[2], 2 if window == 24 else 3)])
     padded.scheduler.pool.free(pages)
     (again,) = cores.run(padded, jobs[2:3])
-    assert (again.tokens, again.cached_tokens) == (wanted[2], window)
+    assert (again.tokens, again.cached_tokens) == (wanted[2], 0 if window == 24 else 32)
 
 
 def reused_page(core, job, index):

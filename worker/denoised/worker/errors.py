@@ -36,6 +36,14 @@ class JobError(Exception):
         self.prompt_tokens = prompt_tokens
 
 
+class OrderError(Exception):
+    """An unmask order has failed in a pass. The jobs that do not use it can run the pass again."""
+
+    def __init__(self, order: str) -> None:
+        super().__init__(order)
+        self.order = order
+
+
 def error_event(rid: str, error: JobError) -> Error:
     usage = None if error.prompt_tokens is None else Usage(prompt_tokens=error.prompt_tokens)
     return Error(rid=rid, message=error.message, code=error.code, param=error.param, usage=usage)

@@ -8,11 +8,12 @@ from denoised.protocol.events import FinishReason
 from denoised.runtime.logs import logger
 from denoised.worker.config.card import ModelCard
 from denoised.worker.engine.executor import NOT_A_NUMBER, Executor, Logits
-from denoised.worker.engine.forward_batch import build_batch
+from denoised.worker.engine.forward_batch import ForwardBatch, build_batch
 from denoised.worker.engine.grammar_tasks import FinishedTask, GrammarTasks
+from denoised.worker.engine.guard import job_error
 from denoised.worker.engine.scheduler import Scheduler
 from denoised.worker.engine.sequence import Sequence
-from denoised.worker.errors import JobError
+from denoised.worker.errors import JobError, OrderError
 from denoised.worker.grammar.compiler import Compiler
 from denoised.worker.messages import Failure, Progress, Request, StepReport
 from denoised.worker.sampling.step import Decision
@@ -27,6 +28,7 @@ class EngineCore:
     def __init__(self, card: ModelCard, scheduler: Scheduler, executor: Executor) -> None:
         self.card, self.scheduler, self.executor = card, scheduler, executor
         self.compiler = Compiler(card)
+        self._guard = scheduler.guard
         self._grammars = GrammarTasks(executor, card.vocab_size)
         self._with_deadline: dict[str, Sequence] = {}
         self._updates: list[Progress | Failure] = []
@@ -40,18 +42,17 @@ class EngineCore:
         started = time.perf_counter()
         # Updates that are ready, such as an abort's, do not wait behind a pass.
         seqs, rows = ([], 0) if self._updates else self.scheduler.schedule()
-        while self.scheduler.failed:
-            seq, error = self.scheduler.failed.pop()
-            self._fail(seq, _strategy_error(error))
-        if seqs:
+        if seqs and (batch := self._build_batch(seqs)):
             try:
-                batch = build_batch(seqs, self.card.vocab_size, self.executor.chunk_logits)
                 pending = self.executor.submit(batch)
                 decisions = pending.result()
             except MemoryError:
                 self._handle_out_of_memory(seqs, rows)
+            except OrderError as error:
+                self._handle_failed_order(seqs, error)
             else:
                 self._postprocess(seqs, decisions, pending.logits, time.perf_counter() - started)
+        self._end_failed()
         if self._grammars.tasks:
             self._run_grammars(time.perf_counter() - started, idle=not (seqs or self._updates))
         if self._with_deadline:
@@ -62,13 +63,16 @@ class EngineCore:
         try:
             seq = Sequence(request, self.card, self.executor.draws)
         except Exception as raised:
-            error = _strategy_error(raised)
+            error = job_error(raised)
             self._updates.append(Failure(request.key, error.code, error.message, error.param))
             return
         self.scheduler.add(seq)
         if seq.deadline_s is not None:
             self._with_deadline[seq.key] = seq
-        if work := seq.decoder.start(self.compiler):
+        work = None
+        with self._guard(seq):
+            work = seq.decoder.start(self.compiler)
+        if work:
             # Started at once, so that a job whose grammar is cached joins the next pass.
             self._report_finished(self._grammars.start(seq, work))
         else:
@@ -85,6 +89,19 @@ class EngineCore:
         if seq := self.scheduler.sequences.get(key):
             self._remove(seq)
 
+    def _build_batch(self, seqs: list[Sequence]) -> ForwardBatch | None:
+        """None if a strategy's step input is malformed. The other jobs retry in the next step."""
+        vocab_size, chunk_logits = self.card.vocab_size, self.executor.chunk_logits
+        try:
+            return build_batch(seqs, vocab_size, chunk_logits)
+        except Exception:
+            for seq in seqs:
+                with self._guard(seq):
+                    build_batch([seq], vocab_size, chunk_logits)
+            if not self._guard.failed:
+                raise
+            return None
+
     def _postprocess(
         self, seqs: list[Sequence], decisions: list[Decision | None], logits: Logits, seconds: float
     ) -> None:
@@ -97,17 +114,13 @@ class EngineCore:
             if len(own) < count:
                 self._handle_nan(seq)
                 continue
-            try:
-                work = seq.advance(own, seconds)
-            except Exception as error:
-                self._fail(seq, _strategy_error(error))
-                continue
-            if work:  # its grammar must check the tokens first
-                # Keep its rows of the logits, from which the grammar may redraw tokens.
-                first, stop = own[0].row, own[-1].row + len(own[-1].tokens)
-                self._grammars.add(seq, work, first, logits[first:stop])
-            else:
-                self._report(seq)
+            with self._guard(seq):
+                if work := seq.advance(own, seconds):  # as when a grammar checks the tokens first
+                    # Keep its rows of the logits, from which it may redraw tokens.
+                    first, stop = own[0].row, own[-1].row + len(own[-1].tokens)
+                    self._grammars.add(seq, work, first, logits[first:stop])
+                    continue
+            self._report(seq)
 
     def _step_report(self, seconds: float, jobs: int, rows: int) -> StepReport:
         updates, self._updates = self._updates, []
@@ -129,11 +142,20 @@ class EngineCore:
                 self._report(seq)
 
     def _report(self, seq: Sequence) -> None:
-        if progress := seq.report():
-            self._updates.append(progress)
-        self.scheduler.cache_prefix(seq)
-        if seq.output.reason:
+        if seq not in self._guard.failed:
+            with self._guard(seq):
+                progress = seq.report()
+                self.scheduler.cache_prefix(seq)
+                if progress:
+                    self._updates.append(progress)
+        if error := self._guard.failed.get(seq):
+            self._fail(seq, error)
+        elif seq.output.reason:
             self._remove(seq)
+
+    def _end_failed(self) -> None:
+        while self._guard.failed:
+            self._fail(*self._guard.failed.popitem())
 
     def _end_overdue(self) -> None:
         """Apply `time_limit_ms`, which ends a job only once it has a token."""
@@ -151,30 +173,38 @@ class EngineCore:
             self.scheduler.shrink(rows // 2)
             logger().warning("out of memory: shrinking the batch", rows=rows, jobs=len(seqs))
 
+    def _handle_failed_order(self, seqs: list[Sequence], error: OrderError) -> None:
+        """Fail the jobs that use the order. The others retry in the next step."""
+        if not (users := [seq for seq in seqs if seq.params.unmask_order == error.order]):
+            raise error
+        logger().error("unmask order hit a bug", order=error.order, exc_info=error.__cause__)
+        message = f"The unmask order {error.order} raised {type(error.__cause__).__name__}."
+        for seq in users:
+            self._fail(seq, JobError("internal", message, "unmask_order"))
+
     def _handle_nan(self, seq: Sequence) -> None:
         """Fail the job. If the NaN may have come from another job's pages, recompute first."""
         own_fault = not seq.reused_pages
-        self.scheduler.discard_cache(seq)
+        with self._guard(seq):
+            self.scheduler.discard_cache(seq)
         if own_fault:
             self._fail(seq, JobError("internal", NOT_A_NUMBER))
 
     def _end(self, seq: Sequence, reason: FinishReason) -> None:
-        self._updates.append(seq.end(reason))
-        self._remove(seq)
+        with self._guard(seq):
+            self._updates.append(seq.end(reason))
+        if error := self._guard.failed.get(seq):
+            self._fail(seq, error)
+        else:
+            self._remove(seq)
 
     def _fail(self, seq: Sequence, error: JobError) -> None:
         self._updates.append(Failure(seq.key, error.code, error.message, error.param))
         self._remove(seq)
 
     def _remove(self, seq: Sequence) -> None:
-        self._grammars.cancel(seq)
+        with self._guard(seq):
+            self._grammars.cancel(seq)
+        self._guard.failed.pop(seq, None)  # it has ended already
         self._with_deadline.pop(seq.key, None)
         self.scheduler.remove(seq)
-
-
-def _strategy_error(error: Exception) -> JobError:
-    """A strategy holds only its own job's state, so whatever it raises fails that job alone."""
-    if isinstance(error, JobError):
-        return error
-    logger().error("job hit a bug", exc_info=error)
-    return JobError("internal", f"The job's strategy raised {type(error).__name__}.")

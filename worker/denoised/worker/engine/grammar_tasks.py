@@ -3,10 +3,11 @@
 import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from denoised.worker.engine.executor import NOT_A_NUMBER, Executor, Logits
+from denoised.worker.engine.guard import job_error
 from denoised.worker.engine.sequence import Sequence
 from denoised.worker.errors import JobError
 from denoised.worker.grammar.work import Need, Pause, Redraw, Work
@@ -76,8 +77,8 @@ class GrammarTasks:
             task.need = task.work.send(decision)
         except StopIteration:
             yield self._finish(task, None)
-        except JobError as error:
-            yield self._finish(task, error)
+        except Exception as error:
+            yield self._finish(task, job_error(error))
 
     def _redraw(self, tasks: list[_Task]) -> Iterator[FinishedTask]:
         """Serve the tasks' redraws in one batch, which is halved if memory runs out."""
@@ -98,7 +99,9 @@ class GrammarTasks:
         requests, rows = [], []
         for task in tasks:
             assert isinstance(task.need, Redraw) and task.logits is not None
-            requests.append(SamplingRequest(task.need.candidates, task.need.params))
+            # One position has no order, so a plugin's need not run.
+            params = replace(task.need.params, unmask_order="confidence")
+            requests.append(SamplingRequest(task.need.candidates, params))
             rows.append(task.logits[task.need.candidates.rows[0] - task.first_row])
         try:
             chunk_logits = self._executor.chunk_logits

@@ -3,6 +3,7 @@
 from itertools import islice, takewhile
 from operator import attrgetter
 
+from denoised.worker.engine.guard import Guard
 from denoised.worker.engine.kv_cache import PagePool, WindowPool
 from denoised.worker.engine.sequence import Sequence
 from denoised.worker.kernels.batch import PAGE
@@ -25,7 +26,7 @@ class Scheduler:
         self.max_rows = self.row_budget = max_rows  # the budget shrinks when memory runs out
         self.max_logit_rows = max_logit_rows or max_rows  # those that go through the head
         self.waiting = 0  # sequences left out of the last pass for lack of a slot, pages or rows
-        self.failed: list[tuple[Sequence, Exception]] = []  # their strategies raised; remove them
+        self.guard = Guard()  # the caller removes the sequences that have failed under it
         self._max_batch = max_batch
         self._free_slots = list(reversed(range(max_batch)))
         self._step = 0
@@ -111,26 +112,25 @@ class Scheduler:
             if seq.batch_slot is None:
                 # Behind those that missed a pass, or a stream of new jobs would starve them.
                 seq.batch_slot, seq.last_step = self._free_slots.pop(), self._step - 1
-            if seq.waits_for_grammar:
+            if seq.waits_for_grammar or seq in self.guard.failed:
                 deferred += 1
                 continue
             starting = not seq.page_tables[0]
             if starting and out_of_pages:
                 continue  # or small jobs would starve a large one
-            if starting and self._reuse_prefix(seq) in upcoming:
-                deferred += 1  # an older sequence is about to compute its next page
-                self._free_pages(seq)
-            elif not (seq.step_input or self._ask_for_input(seq)):
-                deferred += 1
-            elif self._allocate(seq, running[index + 1 :]):
-                ready.append(seq)
-                upcoming.update(seq.block_hashes()[seq.hashed_pages :])
-                if seq.cached_tokens is None:
-                    seq.cached_tokens = min(seq.strategy.cached, seq.strategy.origin)
-            else:
-                out_of_pages = True
-                if starting:
+            with self.guard(seq):
+                if starting and self._reuse_prefix(seq) in upcoming:
+                    deferred += 1  # an older sequence is about to compute its next page
                     self._free_pages(seq)
+                elif self._allocate(seq, running[index + 1 :]):
+                    upcoming.update(seq.block_hashes()[seq.hashed_pages :])
+                    if seq.cached_tokens is None:
+                        seq.cached_tokens = min(seq.strategy.cached, seq.strategy.origin)
+                    ready.append(seq)
+                else:
+                    out_of_pages = True
+                    if starting:
+                        self._free_pages(seq)
         return ready, deferred
 
     def _reuse_prefix(self, seq: Sequence) -> bytes | None:
@@ -138,6 +138,8 @@ class Scheduler:
         # A prompt that is being scored needs a row for every position.
         hashes = [] if seq.scorer else seq.block_hashes()
         count = len(list(takewhile(self.pool.has, hashes)))
+        while count * PAGE % seq.strategy.decoding.routing_window:  # a pass starts at its edge
+            count -= 1
         if window := self.window_pool:
             while count and not window.can_resume(hashes, count):
                 count -= 1
@@ -147,16 +149,10 @@ class Scheduler:
         seq.strategy.cached += count * PAGE
         return hashes[count] if count < len(hashes) else None
 
-    def _ask_for_input(self, seq: Sequence) -> bool:
-        try:
-            seq.step_input = seq.next_step_input(prefill_chunk(self.max_rows), self.max_logit_rows)
-        except Exception as error:  # a plugin's strategy can raise anything
-            self.failed.append((seq, error))
-        return seq.step_input is not None
-
     def _allocate(self, seq: Sequence, younger: list[Sequence]) -> bool:
         """Give a sequence the pages for its next pass, preempting the youngest if need be."""
-        assert seq.step_input is not None
+        if seq.step_input is None:
+            seq.step_input = seq.next_step_input(prefill_chunk(self.max_rows), self.max_logit_rows)
         missing = -(-seq.step_input.reach // PAGE) - len(seq.page_tables[0])
         window = self.window_pool
         missing_window = window.slide(seq.window_table, seq.step_input.spans) if window else 0
@@ -167,8 +163,9 @@ class Scheduler:
         ):
             if not younger:
                 return False
-            if (victim := younger.pop()).strategy.can_recompute():
-                self._free_pages(victim)
+            with self.guard(victim := younger.pop()):
+                if victim.strategy.can_recompute():
+                    self._free_pages(victim)
         for table in seq.page_tables:
             table += [self.pool.allocate() for _ in range(missing)]
         if window:

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from denoised.worker.errors import OrderError
 from denoised.worker.kernels.interface import Kernels
 from denoised.worker.kernels.reference.scores import Scores
 from denoised.worker.sampling.distribution import Distribution
@@ -196,9 +197,9 @@ class Sampler:
             _UNREAD if stats.entropy is None else stats.entropy[cells],
             inputs["positions"][cells] if "position" in metadata.confidence_fields else _UNREAD,
         )
-        priority = self._orders[metadata.orders[0]](confidence)
+        priority = self._priority(metadata.orders[0], confidence)
         for index, name in enumerate(metadata.orders[1:], 1):
-            priority = torch.where(rules.order == index, self._orders[name](confidence), priority)
+            priority = torch.where(rules.order == index, self._priority(name, confidence), priority)
         if priority.dtype != torch.float32:
             priority = priority.float()
         if stats.deferred is not None:
@@ -215,6 +216,16 @@ class Sampler:
         if metadata.any_entropy_bound:  # the priority is then minus the entropy
             quota = entropy_quota(-ordered, rules.entropy_bound)
         return (ranks < quota) | (confidence.probability > rules.threshold)
+
+    def _priority(self, order: str, confidence: Confidence) -> Tensor:
+        try:
+            priority = self._orders[order](confidence)
+            assert priority.shape == confidence.probability.shape, "its result has the wrong shape"
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # a plugin's order can raise anything
+            raise OrderError(order) from error
+        return priority
 
 
 def _apply_guidance(logits: Tensor, guided: Tensor, cfg_scale: Tensor) -> Tensor:

@@ -71,11 +71,6 @@ class InsertDelete(BlockCausal):
         self._drafts: set[tuple[int, ...]] = set()  # the open block's earlier ones
         self._edit_steps = 0  # steps that began with no original mask, the next one included
 
-    def step_input(self, chunk: int) -> StepInput:
-        # A shared prefix ends with a page, which may be inside a window. That window is fed again.
-        self.cached -= self.cached % self.decoding.routing_window
-        return super().step_input(chunk)
-
     def open_block(self) -> None:
         first = self.opened
         super().open_block()

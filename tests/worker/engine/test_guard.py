@@ -1,0 +1,93 @@
+"""Whatever a job's strategy, guide or unmask order raises, and wherever, fails that job alone."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from denoised.worker.errors import JobError
+from denoised.worker.strategies.block import BlockCausal
+from denoised.worker.strategies.masked import MaskedGuide
+from tests.support import cores, kinds
+
+FAULTY = 2  # its seed
+PROMPT = list(range(20, 57))
+METHODS = [
+    *((BlockCausal, name) for name in ("__init__", "step_input", "apply", "reusable", "sees")),
+    *((BlockCausal, name) for name in ("canvas", "written", "provisional", "can_recompute")),
+    (BlockCausal, "make_guide"),
+    *((MaskedGuide, name) for name in ("__init__", "prepare", "constrain", "apply", "_advance")),
+]
+
+
+def core():
+    return kinds.core_of("sdar", kv_tokens=144)  # so few pages that jobs are preempted
+
+
+def add(seeds, guided=False, **faulty):
+    for seed in seeds:
+        params = {"max_tokens": 24, "min_tokens": 24, "seed": seed, "presence_penalty": 1.0}
+        params |= {"grammar": "start: /[a-z]+/"} if guided else {}
+        params |= faulty if seed == FAULTY else {}
+        core().add(cores.request(core(), seed, [seed, *PROMPT], **params))
+
+
+@cache
+def undisturbed(guided):
+    add([1, 3], guided)
+    return {key: outcome.tokens for key, outcome in cores.finish(core(), {}).items()}
+
+
+def check(code, guided=False, **faulty):
+    add([1, 3, FAULTY], guided, **faulty)
+    outcomes = cores.finish(core(), {})
+    assert outcomes.pop(str(FAULTY)).code == code
+    assert {key: outcome.tokens for key, outcome in outcomes.items()} == undisturbed(guided)
+
+
+def break_method(monkeypatch, owner, method, error):
+    really = getattr(owner, method)
+
+    def faulty(self, *arguments, **keywords):
+        result = really(self, *arguments, **keywords)
+        if self.params.seed == FAULTY:
+            raise error
+        return result
+
+    monkeypatch.setattr(owner, method, faulty)
+
+
+@pytest.mark.parametrize(("owner", "method"), METHODS)
+def test_an_exception_fails_only_its_own_job(owner, method, monkeypatch):
+    break_method(monkeypatch, owner, method, IndexError())
+    check("internal", guided=owner is MaskedGuide or method == "make_guide")
+
+
+def test_a_job_error_reaches_the_caller_as_it_is(monkeypatch):
+    break_method(monkeypatch, BlockCausal, "reusable", JobError("unsupported", "No."))
+    check("unsupported")
+
+
+def test_an_exception_while_a_job_is_aborted_ends_it_with_an_error(monkeypatch):
+    add([FAULTY])
+    break_method(monkeypatch, BlockCausal, "written", KeyError())
+    core().abort(str(FAULTY))
+    assert cores.finish(core(), {})[str(FAULTY)].code == "internal"
+
+
+def test_a_step_input_that_is_no_batch_fails_only_its_own_job(monkeypatch):
+    really = BlockCausal.step_input
+
+    def step_input(strategy, chunk):
+        made = really(strategy, chunk)
+        short = [replace(span, ends=span.ends[1:]) for span in made.spans]
+        return replace(made, spans=short) if strategy.params.seed == FAULTY else made
+
+    monkeypatch.setattr(BlockCausal, "step_input", step_input)
+    check("internal")
+
+
+@pytest.mark.parametrize("order", [lambda c: 1 / 0, lambda c: c.probability.sum()])
+def test_an_unmask_order_that_fails_in_a_pass_fails_only_the_jobs_that_use_it(order, monkeypatch):
+    monkeypatch.setitem(core().executor.runner.sampler._orders, "margin", order)
+    check("internal", unmask_order="margin")
