@@ -5,8 +5,10 @@ import os
 import sys
 from collections.abc import Collection
 from importlib import import_module
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from denoised.cli.errors import CommandError, UsageError
 
@@ -32,6 +34,24 @@ COMMANDS = {
 }
 
 
+class _Command(TyperCommand):
+    """Answers a paper's name for a flag, such as --gen-length, with ours."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # newer versions of typer keep their NoSuchOption private
+            from denoised.protocol.paper_names import PAPER_NAMES
+
+            flag = getattr(error, "option_name", "")
+            paper = PAPER_NAMES.get(flag.lstrip("-").replace("-", "_"))
+            for option in self.params:
+                if paper and option.name == paper.ours:
+                    advice = paper.advice(option.opts[0])
+                    raise UsageError(f"There is no flag {flag}. {advice}.") from None
+            raise
+
+
 def build_app(wanted: Collection[str] = COMMANDS) -> typer.Typer:
     """Import and add the `wanted` commands. The others get only their line in the help."""
     app = typer.Typer(
@@ -45,7 +65,7 @@ def build_app(wanted: Collection[str] = COMMANDS) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     for name, (module, summary) in COMMANDS.items():
-        add = app.command(name, short_help=summary)
+        add = app.command(name, cls=_Command, short_help=summary)
         if name not in wanted:
             add(lambda: None)
             continue

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeGuard, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from denoised.protocol.limits import DEPTH_CEILING, MAX_CONTAINERS, MAX_VALUES
+from denoised.protocol.paper_names import PAPER_NAMES
 
 NAME_PATTERN = r"^[A-Za-z0-9_.:-]{1,200}$"
 NAME_RULE = "1 to 200 characters of A-Z a-z 0-9 _ . : -"
@@ -68,7 +69,10 @@ def fault_at(path: Path, problem: str) -> RecordError:
 def unknown_name(path: Path, known: Iterable[str]) -> RecordError:
     from difflib import get_close_matches
 
-    close = get_close_matches(str(path[-1])[:60], list(known), n=1)
+    known = list(known)
+    if (paper := PAPER_NAMES.get(str(path[-1]))) and paper.ours in known:
+        return fault_at(path, f"is not a known parameter. {paper.advice()}")
+    close = get_close_matches(str(path[-1])[:60], known, n=1)
     return fault_at(path, "is not a known parameter" + (f" (is it {close[0]}?)" if close else ""))
 
 

@@ -11,7 +11,7 @@ from tests.support import cores, golden, tiny_models
 @pytest.mark.parametrize(
     ("defaults", "message"),
     [
-        ({"blocksize": 4}, "blocksize is not a known parameter."),
+        ({"blocksize": 4}, "blocksize is not a known parameter (is it block_size?)."),
         ({"block_size": "4"}, "block_size should be a valid integer."),
         ({"temperature": None}, "temperature should be a valid number."),
         ({"top_p": 2}, "top_p should be less than or equal to 1."),

@@ -79,8 +79,8 @@ def test_the_strategy_decodes_with_the_jobs_option_or_else_the_operators(client)
 def test_the_order_decides_positions_from_the_right(client):
     reply = client.submit(PROMPT, unmask_order="right_to_left", **JOB).result(timeout=120)
     assert reply.token_ids == expected(2, priority=lambda _, at: at)[0] != expected(2)[0]
-    with pytest.raises(JobFailed, match=r"no unmask_order 'random'.*right_to_left"):
-        client.submit(PROMPT, unmask_order="random").result(timeout=120)
+    with pytest.raises(JobFailed, match=r"no unmask_order 'sideways'.*right_to_left"):
+        client.submit(PROMPT, unmask_order="sideways").result(timeout=120)
 
 
 def test_a_parameter_that_the_strategy_does_not_declare_gets_a_warning(client):

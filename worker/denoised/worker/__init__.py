@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 from denoised.worker.errors import JobError, LoadError
 
 if TYPE_CHECKING:
-    from denoised.worker.local import Engine
+    from denoised.worker.local import Engine, Step
 
-__all__ = ["Engine", "JobError", "LoadError"]
+__all__ = ["Engine", "JobError", "LoadError", "Step"]
 
 
 def __getattr__(name: str) -> object:
     # On first use: the queue side and the command line import this package, and want no torch.
-    if name == "Engine":
-        from denoised.worker.local import Engine
+    if name in ("Engine", "Step"):
+        from denoised.worker import local
 
-        return Engine
+        return getattr(local, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -63,6 +63,7 @@ class Request:
     final: list[int] = field(default_factory=list)
     nfe: int = 0  # "number of function evaluations": the forward passes that `final` took
     snapshots: bool = False  # report the canvas after each step for which `is_snapshot_due`
+    traced: bool = False  # snapshots come at every step, with confidences
     grammar: str | None = None  # as llguidance's LLMatcher takes it; it covers all the output
     reasoning: Reasoning | None = None  # None if the model will not reason
     deadline_s: float | None = None  # Unix time at which `time_limit_ms` runs out
@@ -121,6 +122,7 @@ class Progress:
     # All of them arrive no later than the first output token.
     prompt_scores: list[Score | None] | None = None
     captures: Sequence[Capture] = ()  # those that are new
+    confidences: list[float | None] | None = None  # of the canvas, if the job is `traced`
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from denoised.protocol.sampling import SamplingParams
 _SYNONYMS = {
     "max_tokens": (
         *("max_new_tokens", "max_completion_tokens", "max_output_tokens", "max_length"),
-        *("n_predict", "num_predict"),
+        *("n_predict", "num_predict", "gen_length"),
     ),
     "min_tokens": ("min_new_tokens", "min_length"),
     "temperature": ("do_sample", "greed_sampling"),
@@ -27,7 +27,8 @@ _SYNONYMS = {
     "cache_salt": ("extra_key",),
     "accept_threshold": ("threshold", "confidence_threshold"),
     "unmask_order": ("remasking", "remasking_strategy", "alg"),
-    "max_denoising_steps": ("denoising_steps",),
+    "max_denoising_steps": ("denoising_steps", "diffusion_steps", "steps"),
+    "block_size": ("block_length",),
 }
 _OUR_NAME = {theirs: ours for ours, names in _SYNONYMS.items() for theirs in names}
 

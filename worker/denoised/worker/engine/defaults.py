@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from denoised.protocol.records import explain
+from denoised.protocol.records import explain, unknown_name
 from denoised.protocol.sampling import SamplingParams
 from denoised.worker.config.card import ModelCard
 from denoised.worker.config.resolve import resolve
@@ -18,6 +18,9 @@ from denoised.worker.text.tool_parsers import reasoning_format
 
 def validate_defaults(defaults: dict[str, Any]) -> None:
     """Check names, types and bounds, which needs no model. Raises LoadError."""
+    known = SamplingParams.model_fields
+    if unknown := [name for name in defaults if name not in known]:
+        raise LoadError(f"--defaults: {unknown_name(unknown[:1], known).message}")
     try:
         SamplingParams.model_validate(defaults)
     except ValidationError as error:

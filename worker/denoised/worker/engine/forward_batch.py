@@ -152,7 +152,10 @@ def _append_rows(
     tokens, positions, slots, ends, anchors, roles, memories, adapters = fields
     own, size = range(span.start, span.stop), len(span.tokens)
     tokens += span.tokens
-    positions += own
+    if skipped := span.skipped:
+        positions += [at + len(skipped) * (at >= skipped.start) for at in own]
+    else:
+        positions += own
     slots += _kv_slots(span, table)
     ends += span.ends
     anchors += [span.start] * size if span.canvas else own

@@ -71,7 +71,8 @@ class Sequence:
         self.scorer: PromptScorer | None = None  # until the prompt's scores are reported
         if self.params.prompt_logprobs is not None and not request.prompt_scored:
             self.scorer = PromptScorer(self.params.prompt_logprobs, self.strategy)
-        self._snapshots = request.snapshots
+        self._snapshots, self._traced = request.snapshots, request.traced
+        self._mask_id = card.mask_id
         self._reported = len(request.final)
         self._must_report = request.grammar is not None  # the service waits until it has compiled
         self._decoded = False  # its last pass was not a prefill
@@ -126,7 +127,9 @@ class Sequence:
         tokens, self._reported = output.tokens[self._reported :], len(output.tokens)
         self._decode_tokens += len(tokens) if self._decoded else 0
         snapshot = self._snapshots and (self._decoded or bool(tokens))
-        if snapshot and not output.reason:
+        if self._traced:  # the last update has a canvas too
+            snapshot = snapshot or output.reason is not None
+        elif snapshot and not output.reason:
             snapshot = is_snapshot_due(self.decoder.score_tracker.step, len(output.tokens))
         if tokens or snapshot or output.reason or prompt_scores or must_report:
             return self._progress(tokens, snapshot, prompt_scores)
@@ -161,11 +164,15 @@ class Sequence:
         stop, scores = strategy.origin + len(output.tokens), None
         if score_tracker.alternatives is not None:
             scores = [score_tracker.take(at) for at in range(stop - len(tokens), stop)]
+        canvas, confidences = strategy.canvas() if snapshot else None, None
+        if self._traced and canvas is not None:
+            confidences = score_tracker.confidences(canvas, strategy.origin, self._mask_id)
         return Progress(
             key=self.key,
             tokens=tokens,
             nfe=score_tracker.step,
-            canvas=strategy.canvas() if snapshot else None,
+            canvas=canvas,
+            confidences=confidences,
             final_count=strategy.settled - strategy.origin,
             cached_tokens=self.cached_tokens or 0,
             decode_time_s=self._decode_time_s,

@@ -1,5 +1,6 @@
 """Masked LMs such as ModernBERT, which transformers runs for us."""
 
+import inspect
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -44,7 +45,8 @@ class Encoder:
             _tune_linears(model, kernels)
         self._adapters = AdapterSwitch(model, adapters, device, dtype)
         self.vocab_size: int = model.config.vocab_size
-        self.context_length = _context_length(model)
+        self.context_length = int(model.config.max_position_embeddings - _first_position(model))
+        self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
         self._rows: Tensor | None = None
         model.base_model.register_forward_hook(self._keep_rows)
 
@@ -66,8 +68,15 @@ class Encoder:
             members = torch.stack(group).to(rows.device)
             wanted = torch.isin(rows, members)
             self._rows = torch.searchsorted(members.flatten(), rows[wanted])
-            logits[wanted] = self._model(input_ids=batch.tokens[members]).logits[0].float()
+            inputs = self._inputs(batch.tokens[members], batch.positions[members])
+            logits[wanted] = self._model(**inputs).logits[0].float()
         return logits
+
+    def _inputs(self, tokens: Tensor, positions: Tensor) -> dict[str, Tensor]:
+        """The model numbers positions itself, unless `suffix_window` has left some out."""
+        if not self._takes_positions or bool((positions[:, -1] < positions.shape[1]).all()):
+            return {"input_ids": tokens}
+        return {"input_ids": tokens, "position_ids": positions + _first_position(self._model)}
 
     def _keep_rows(self, module: nn.Module, inputs: Any, output: Any) -> Any:
         """A forward hook that passes only the wanted rows on to the head."""
@@ -146,8 +155,8 @@ def _placeholder(weight: Tensor) -> nn.Parameter:
     return nn.Parameter(weight.new_full((), torch.nan).expand_as(weight), requires_grad=False)
 
 
-def _context_length(model: Any) -> int:
+def _first_position(model: Any) -> int:
     # RoBERTa and its kin number positions from just after the padding id.
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
-    return int(model.config.max_position_embeddings - (0 if padding is None else padding + 1))
+    return 0 if padding is None else int(padding) + 1

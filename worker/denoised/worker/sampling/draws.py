@@ -26,6 +26,7 @@ class Purpose(IntEnum):
     TOKEN = 1
     NOISE = 2
     REDRAW = 3
+    ORDER = 4
 
 
 def draw_keys(
@@ -39,6 +40,11 @@ def draw_keys(
             keys = (keys ^ (keys >> shift)) * np.uint64(factor % 2**64)
         keys ^= keys >> 31
     return keys.view(np.int64)
+
+
+def uniform(keys: NDArray[np.int64]) -> NDArray[np.float32]:
+    """A number from 0 up to 1 for each key."""
+    return ((keys & (2**_BITS - 1)) / 2**_BITS).astype(np.float32)
 
 
 class Draws:
@@ -66,5 +72,5 @@ def _gumbel(keys: Tensor, count: int) -> Tensor:
     bits = keys[:, None] + torch.arange(1, count + 1, device=keys.device) * _STRIDE
     for shift, factor in _ROUNDS:
         bits = (bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))) * factor
-    uniform = (((bits >> (64 - _BITS)) & (2**_BITS - 1)) + 0.5) / 2**_BITS
-    return -torch.log(-uniform.log())
+    numbers = (((bits >> (64 - _BITS)) & (2**_BITS - 1)) + 0.5) / 2**_BITS
+    return -torch.log(-numbers.log())

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from denoised.worker.config.params import ResolvedParams
-from denoised.worker.sampling.draws import Purpose, draw_keys
+from denoised.worker.sampling.draws import Purpose, draw_keys, uniform
 from denoised.worker.sampling.logits_processor import ProcessedRows, processor_arrays
 from denoised.worker.sampling.step import Candidates, Controls, has_min_p_or_typical_p, has_penalty
 from denoised.worker.sampling.unmask import ENTROPY_ORDER, fields_read_by
@@ -77,6 +77,7 @@ class SamplingMetadata:
         guided        [guided]     rows with `cfg_scale`, whose unconditional copies end `rows`
         keys          [rows]       of the random draws
         positions     [rows]       for the unmask order
+        random        [rows]       for the unmask order
         pinned        [2, pinned]  row, and the token that it must keep
         scored        [3, scored]  row, ScoredToken, and the token if it is GIVEN
 
@@ -113,9 +114,9 @@ class SamplingMetadata:
             self.arrays["guided"] = guided
             self.arrays["rows"] = np.concatenate([rows, (rows + offsets)[guided]])
         if self.any_sampled:
-            pairs = [(request.params.seed, request.candidates.step) for request in requests]
-            seeds, steps = np.array(pairs, np.uint64).T.repeat(sizes, 1)
-            self.arrays["keys"] = draw_keys(seeds, purpose, _positions(requests), steps)
+            self.arrays["keys"] = _keys(requests, sizes, purpose)
+        if "random" in self.confidence_fields:
+            self.arrays["random"] = uniform(_keys(requests, sizes, Purpose.ORDER))
         if "position" in self.confidence_fields:
             self.arrays["positions"] = np.array(_positions(requests), np.int64)
 
@@ -239,6 +240,12 @@ def _needs_processing(params: ResolvedParams, controls: Controls, position: int)
         or index < params.min_tokens
         or (decay and index > decay.start_index)
     )
+
+
+def _keys(requests: list[SamplingRequest], sizes: list[int], purpose: Purpose) -> NDArray[np.int64]:
+    pairs = [(request.params.seed, request.candidates.step) for request in requests]
+    seeds, steps = np.array(pairs, np.uint64).T.repeat(sizes, 1)
+    return draw_keys(seeds, purpose, _positions(requests), steps)
 
 
 def _positions(requests: list[SamplingRequest]) -> list[int]:

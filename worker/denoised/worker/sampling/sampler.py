@@ -196,6 +196,7 @@ class Sampler:
             _UNREAD if stats.margin is None else stats.margin[cells],
             _UNREAD if stats.entropy is None else stats.entropy[cells],
             inputs["positions"][cells] if "position" in metadata.confidence_fields else _UNREAD,
+            inputs["random"][cells] if "random" in metadata.confidence_fields else _UNREAD,
         )
         priority = self._priority(metadata.orders[0], confidence)
         for index, name in enumerate(metadata.orders[1:], 1):

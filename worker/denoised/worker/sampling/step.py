@@ -25,6 +25,9 @@ class Span:
     keep: bool = True  # a later pass will read these keys and values
     canvas: bool = False  # the rows run as DiffusionGemma's decoder, not its encoder
     conditioned: bool = False  # self-conditioning: they also read the last pass's probabilities
+    # Positions that the pass leaves out. They have no row and no KV slot, so `stop` and `ends` do
+    # not count them, but the rows after them keep their own positions in RoPE.
+    skipped: range = range(0)
     stop: int = field(init=False)
 
     def __post_init__(self) -> None:

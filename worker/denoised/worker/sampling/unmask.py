@@ -27,6 +27,7 @@ class Confidence:
     margin: Tensor  # the highest probability minus the second highest
     entropy: Tensor  # in nats
     position: Tensor  # int64, counted from the start of the prompt
+    random: Tensor  # uniform from 0 to 1, and a function of the seed, the position and the step
 
 
 # An order gives each position a priority. The highest is unmasked first, and ties go left. It runs
@@ -40,6 +41,7 @@ ORDERS.register("confidence", lambda confidence: confidence.probability)
 ORDERS.register("margin", lambda confidence: confidence.margin)
 ORDERS.register(ENTROPY_ORDER, lambda confidence: -confidence.entropy)
 ORDERS.register("left_to_right", lambda confidence: -confidence.position)
+ORDERS.register("random", lambda confidence: confidence.random)
 
 
 class _FieldRecorder:
@@ -48,7 +50,7 @@ class _FieldRecorder:
     def __init__(self) -> None:
         self.fields: set[str] = set()
         ones = torch.ones(2, 3)
-        self._example = Confidence(ones, ones, ones, torch.arange(3).repeat(2, 1))
+        self._example = Confidence(ones, ones, ones, torch.arange(3).repeat(2, 1), ones)
 
     def __getattr__(self, name: str) -> object:
         self.fields.add(name)

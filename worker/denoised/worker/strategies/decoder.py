@@ -65,7 +65,7 @@ class Decoder:
         params = request.params
         self._request, self._card, self._draws = request, card, draws
         self.strategy = self._start_strategy(request)
-        self.score_tracker = ScoreTracker(params.logprobs, request.nfe)
+        self.score_tracker = ScoreTracker(params.logprobs, request.nfe, traced=request.traced)
         self.guide: Guide[Any] | None = None
         self.captures: Captures | None = None
         self._controls = ControlState(request, card) if needs_controls(params) else None
@@ -88,7 +88,7 @@ class Decoder:
     def apply(self, step_input: StepInput, decisions: list[Decision]) -> Work[None] | None:
         cached = self.strategy.cached
         self.score_tracker.step += 1
-        if self.score_tracker.alternatives is not None:
+        if self.score_tracker.alternatives is not None or self.score_tracker.traced:
             self.score_tracker.note_pass(step_input, decisions, self.strategy)
         if self.guide and step_input.candidates:
             return self._apply_guided(self.guide, step_input, decisions, cached)

@@ -9,17 +9,21 @@ from denoised.worker.strategies.base import Strategy
 class ScoreTracker:
     """For each position of a job, the score from the step that last wrote it."""
 
-    def __init__(self, alternatives: int | None, step: int) -> None:
+    def __init__(self, alternatives: int | None, step: int, *, traced: bool = False) -> None:
         self.alternatives = alternatives  # None: the job wants no scores
         self.step = step  # the job's `nfe`: its passes so far, counted even without scores
         self._rows: dict[int, tuple[list[float], int]] = {}
+        self.traced = traced  # it also keeps confidences
+        self._written: dict[int, tuple[int, float]] = {}  # a token, and its confidence
+        self._guessed: dict[int, float] = {}  # at the last pass, accepted or not
 
     def note_pass(
         self, step_input: StepInput, decisions: list[Decision], strategy: Strategy
     ) -> None:
         """Record the scores of the tokens that a pass writes. Call it before `Strategy.apply`."""
-        provisional = strategy.provisional()
+        provisional, self._guessed = strategy.provisional(), {}
         for candidates, decision in zip(step_input.candidates, decisions, strict=True):
+            self._guessed.update(zip(candidates.positions, decision.confidences, strict=True))
             for index, at in enumerate(candidates.positions):
                 # A canvas of random tokens is rewritten as a whole at every step.
                 writes = decision.accepted[index] or candidates.entropy_bound
@@ -34,12 +38,30 @@ class ScoreTracker:
         """Record a token's score. Give `step` if an earlier pass wrote the token."""
         if decision.scores:
             self._rows[position] = decision.scores[index], step or self.step
+        if self.traced:
+            self._written[position] = decision.tokens[index], decision.confidences[index]
 
     def note_forced(self, position: int, tokens: list[int]) -> None:
         """Record tokens that were written without a pass as certain."""
         if self.alternatives is not None:
             for at, token in enumerate(tokens, position):
                 self._rows[at] = [0.0, 1, token, 0.0], self.step
+        if self.traced:
+            self._written |= {at: (token, 1.0) for at, token in enumerate(tokens, position)}
+
+    def confidences(self, canvas: list[int], first: int, mask: int | None) -> list[float | None]:
+        """Each token's confidence when it was written, and at a mask that of the last guess.
+
+        None where no pass drew what the canvas holds, as for a causal model's draft.
+        """
+        found: list[float | None] = []
+        for at, token in enumerate(canvas, first):
+            written, confidence = self._written.get(at, (None, None))
+            if token == mask:
+                found.append(self._guessed.get(at))
+            else:
+                found.append(confidence if written == token else None)
+        return found
 
     def take(self, position: int) -> Score:
         assert self.alternatives is not None

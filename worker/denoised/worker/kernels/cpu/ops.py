@@ -177,9 +177,10 @@ def _batch_struct(heads: Heads, batch: Batch) -> Tensor:
     if "segments" not in shared:
         shared["segments"] = torch.tensor([(r.start, r.stop - r.start, p) for r, p in spans])
         shared["slots"], shared["pages"] = batch.slots, batch.pages
-        if not batch.store:
-            starts = shared["segments"][:, 2].repeat_interleave(shared["segments"][:, 1]) * PAGE
-            shared["slots"] = starts + batch.positions
+        if not batch.store:  # each segment is then a whole sequence
+            first_row, size, first_page = shared["segments"].T
+            offsets = (first_page * PAGE - first_row).repeat_interleave(size)
+            shared["slots"] = offsets + torch.arange(len(offsets))
             shared["pages"] = torch.arange(len(batch.pages))
     arrays = (
         *(shared["segments"], *rotation(heads, batch, torch.float32)),
