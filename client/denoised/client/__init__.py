@@ -23,7 +23,7 @@ from denoised.client._errors import (
 )
 from denoised.client._sync import Client, Job, TypedJob
 from denoised.client.options import SubmitOptions
-from denoised.client.status import DeadLetter, Ended, JobInfo, OpenJob, QueueStatus
+from denoised.client.status import DeadLetter, Ended, JobInfo, OpenJob, QueueStatus, UsageTotal
 from denoised.protocol.events import Delta, Error, Reply, ServingEvent, Snapshot
 from denoised.protocol.status import ModelInfo, WorkerInfo
 
@@ -58,6 +58,7 @@ __all__ = [
     "SubmitOptions",
     "TypedJob",
     "UnparsedOutput",
+    "UsageTotal",
     "WaitTimeout",
     "WorkerInfo",
 ]

@@ -4,6 +4,7 @@
 
 import re
 from collections.abc import AsyncGenerator
+from datetime import date
 from functools import partial
 from typing import Self, Unpack, overload
 
@@ -24,6 +25,7 @@ from denoised.client.status import (
     Ended,
     OpenJob,
     QueueStatus,
+    UsageTotal,
     cause_of_timeout,
     queue_status,
 )
@@ -45,6 +47,8 @@ from denoised.store.types import (
 DEFAULT_RECONNECT_S = 30.0
 _LETTER_ID = re.compile(r"[0-9]{1,19}-[0-9]{1,19}")
 _RETRY_MARK = ".retry-"
+_EPOCH = date(1970, 1, 1).toordinal()
+_USAGE_COLUMNS = tuple(UsageTotal.model_fields)[-6:]  # in the order of `lua/usage.lua`
 
 
 class AsyncClient:
@@ -170,7 +174,12 @@ class AsyncClient:
                 return queue_status(self.queue, state)
 
     async def jobs(
-        self, *, user: str | None = None, older_than_s: float = 0.0, state: OpenState | None = None
+        self,
+        *,
+        user: str | None = None,
+        older_than_s: float = 0.0,
+        state: OpenState | None = None,
+        tenant: str | None = None,
     ) -> AsyncGenerator[OpenJob, None]:
         """The queued and running jobs, each once and in no set order. It needs no live worker."""
         older_than_s = checked_seconds(older_than_s or 0, "older_than_s")
@@ -178,14 +187,38 @@ class AsyncClient:
             raise InvalidRequest("user should be text or None.", "user")
         if state not in (None, "queued", "running"):
             raise InvalidRequest("state should be 'queued', 'running' or None.", "state")
+        if tenant is not None:
+            checked_name(tenant, "tenant")
         seen: set[str] = set()
         async for page in self._job_pages(user, only_running=state == "running"):
             for listed in page.jobs:
                 job = _open_job(listed, page.now_ms)
                 if job.age_s >= older_than_s and job.id not in seen:
                     seen.add(job.id)
-                    if state in (None, job.state):
+                    if state in (None, job.state) and tenant in (None, job.tenant):
                         yield job
+
+    async def usage(
+        self, *, tenant: str | None = None, since: date | None = None, until: date | None = None
+    ) -> list[UsageTotal]:
+        """This queue's totals by day (UTC), tenant and model. Both bounds are included."""
+        if tenant is not None:
+            checked_name(tenant, "tenant")
+        day, last_day = _day(since or date.min, "since"), _day(until or date.max, "until")
+        read, cursor = self._connection.store.read_usage, None
+        totals: dict[tuple[int, str, str], UsageTotal] = {}  # a scan may give a row twice
+        while page := await self._connection.call(partial(read, day, last_day, cursor)):
+            for (name, model), row in page.rows.items():
+                if tenant in (None, name):
+                    totals[page.day, name, model] = UsageTotal(
+                        day=date.fromordinal(_EPOCH + page.day),
+                        tenant=name,
+                        model=model,
+                        queue=self.queue,
+                        **dict(zip(_USAGE_COLUMNS, row, strict=True)),
+                    )
+            day, cursor = page.day + (page.cursor is None), page.cursor
+        return [totals[key] for key in sorted(totals)]
 
     async def dead_letters(self) -> AsyncGenerator[DeadLetter, None]:
         """The dead letters, oldest first."""
@@ -266,6 +299,12 @@ def _parse_ending(entry: Entry) -> tuple[Ended, str]:
         raise ServerError(f"Entry {entry.id} of the feed is no ending.") from None
 
 
+def _day(day: date, param: str) -> int:
+    if type(day) is not date:  # a datetime's day would depend on its zone
+        raise InvalidRequest(f"{param} should be a datetime.date, or None.", param)
+    return day.toordinal() - _EPOCH
+
+
 def _open_job(job: ListedJob, now_ms: int) -> OpenJob:
     return OpenJob(
         id=job.rid,
@@ -274,6 +313,7 @@ def _open_job(job: ListedJob, now_ms: int) -> OpenJob:
         age_s=max(0, now_ms - id_order(job.entry_id)[0]) / 1000,
         attempt=job.attempt,
         worker=job.worker,
+        tenant=job.tenant,
     )
 
 

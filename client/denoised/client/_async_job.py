@@ -199,6 +199,10 @@ class AsyncJob:
             final_tokens=record.final_tokens,
             attempt=record.attempt,
             worker=record.worker,
+            tenant=record.tenant,
+            lane=record.lane,
+            waits_for=record.waits_for,
+            last_progress_s=None if record.progress_ms is None else record.progress_ms / 1000,
         )
 
     async def _decode(self, entry: Entry) -> ServingEvent:

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from concurrent.futures import CancelledError
 from contextlib import aclosing
+from datetime import date
 from functools import partial
 from typing import Generic, Self, TypeVar, Unpack, overload
 
@@ -23,7 +24,7 @@ from denoised.client._async_job import (
 from denoised.client._errors import InvalidRequest, checked_name, checked_seconds
 from denoised.client.connection import queue_settings
 from denoised.client.options import Prompt, SubmitOptions
-from denoised.client.status import DeadLetter, Ended, JobInfo, OpenJob, QueueStatus
+from denoised.client.status import DeadLetter, Ended, JobInfo, OpenJob, QueueStatus, UsageTotal
 from denoised.protocol.events import Reply, ServingEvent
 from denoised.store.types import OpenState
 
@@ -208,11 +209,26 @@ class Client:
         return self._runner.call(AsyncClient.status)
 
     def jobs(
-        self, *, user: str | None = None, older_than_s: float = 0.0, state: OpenState | None = None
+        self,
+        *,
+        user: str | None = None,
+        older_than_s: float = 0.0,
+        state: OpenState | None = None,
+        tenant: str | None = None,
     ) -> Generator[OpenJob, None, None]:
         """The queued and running jobs, each once and in no set order. It needs no live worker."""
         return self._runner.iterate(
-            lambda client: client.jobs(user=user, older_than_s=older_than_s, state=state)
+            lambda client: client.jobs(
+                user=user, older_than_s=older_than_s, state=state, tenant=tenant
+            )
+        )
+
+    def usage(
+        self, *, tenant: str | None = None, since: date | None = None, until: date | None = None
+    ) -> list[UsageTotal]:
+        """This queue's totals by day (UTC), tenant and model. Both bounds are included."""
+        return self._runner.call(
+            lambda client: client.usage(tenant=tenant, since=since, until=until)
         )
 
     def dead_letters(self) -> Generator[DeadLetter, None, None]:

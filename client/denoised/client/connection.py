@@ -175,13 +175,14 @@ class Connection:
         So that a tenant's limits refuse all of n jobs or none, send the first with `room=n` and
         the others as `admitted`.
         """
-        rid, data, digest, tenant, tokens = submission
+        rid, data, digest, tenant, lane, tokens = submission
         item: SubmitItem = {
             "rid": rid,
             "data": data,
             "digest": digest,
             "call": secrets.token_hex(8),
             "tenant": tenant,
+            "lane": lane,
             "tokens": tokens,
             "room": room,
             "admitted": admitted,

@@ -7,7 +7,7 @@ from denoised.client._errors import InvalidRequest
 from denoised.protocol.builder import Prompt as Prompt
 from denoised.protocol.builder import build_generate
 from denoised.protocol.codec import pack
-from denoised.protocol.commands import Generate
+from denoised.protocol.commands import Generate, Lane
 from denoised.protocol.limits import DEPTH_CEILING
 from denoised.protocol.records import RecordError
 
@@ -99,11 +99,14 @@ class Submission(NamedTuple):
     data: bytes
     digest: str | None  # None for a rid that was drawn at random, which no other job can have
     tenant: str | None
+    lane: Lane
     tokens: int  # an estimate
 
     @classmethod
     def of(cls, command: Generate, data: bytes, digest: str | None) -> "Submission":
-        return cls(command.rid, data, digest, command.tenant, command.estimated_tokens())
+        return cls(
+            command.rid, data, digest, command.tenant, command.lane, command.estimated_tokens()
+        )
 
 
 def generate_command(prompt: Prompt, options: SubmitOptions) -> tuple[Generate, bytes]:

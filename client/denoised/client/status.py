@@ -2,19 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import date
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from denoised.client._errors import NoAnswer
 from denoised.client.connection import NEAR_EVICTION, Connection, Deadline
+from denoised.protocol.commands import DEFAULT_TENANT, Lane
 from denoised.protocol.status import NO_PERSISTENCE, ModelInfo, WorkerInfo
-from denoised.store.types import JobState, OpenState, QueueState
+from denoised.store.types import Awaited, JobState, OpenState, QueueState
 
 _WAITING_FOR_MEMORY = (
     "The next job waits until others end, since the events of all could reach Redis's "
     "maxmemory, where it would evict replies. Give it more memory, or use noeviction."
 )
+
+_AWAITED: dict[Awaited | None, str] = {
+    "max_running": "its tenant has as many running jobs as it may, the limit (max_running).",
+    "suitable_worker": "it waits for a worker that has its adapter, context or weights.",
+    "takeover": "it has lost its worker, and waits for another to take it over.",
+    "ending": "it will not run, and waits for a worker to write its ending.",
+}
 
 
 class _View(BaseModel):
@@ -30,6 +39,10 @@ class JobInfo(_View):
     final_tokens: int  # published so far; without deltas they all come at the end
     attempt: int  # 0 until it starts, then 1 plus the workers it has lost
     worker: str | None
+    tenant: str | None  # None while the job is unknown
+    lane: Lane | None
+    waits_for: Awaited | None  # why no worker is running it
+    last_progress_s: float | None  # since its last event, if it has had one
 
 
 class OpenJob(_View):
@@ -41,6 +54,7 @@ class OpenJob(_View):
     age_s: float  # since its command was added
     attempt: int
     worker: str | None
+    tenant: str
 
 
 class DeadLetter(_View):
@@ -60,6 +74,27 @@ class Ended(_View):
     status: Literal["finished", "failed", "aborted"]
     user: str | None
     cursor: str
+    tenant: str = DEFAULT_TENANT
+    # These are None only in an entry that the first release wrote.
+    reason: str | None = None  # the finish reason, or the error's code
+    model: str | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class UsageTotal(_View):
+    """One tenant's jobs on one model that ended on one day (UTC), and their tokens."""
+
+    day: date
+    tenant: str
+    model: str
+    queue: str
+    finished: int
+    failed: int
+    aborted: int
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int  # of the prompt tokens
 
 
 class QueueStatus(_View):
@@ -133,6 +168,8 @@ def likely_cause(status: QueueStatus, job: JobInfo | None = None) -> str:
         return f"no worker {absence}. Start one with `denoised worker`, or check the queue's name."
     if job is None:
         return f"{queue} has {status.waiting} jobs waiting and {status.running} running."
+    if cause := _AWAITED.get(job.waits_for):
+        return cause
     if job.state == "running":
         return f"it is running on {job.worker}, with {job.final_tokens} tokens published."
     for warning in (NEAR_EVICTION, _WAITING_FOR_MEMORY):

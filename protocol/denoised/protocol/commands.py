@@ -23,6 +23,8 @@ DEFAULT_TENANT = "default"  # of commands that name none
 WEBHOOKS_ONLY = "denoised.webhooks"  # as `notify`: tell the tenant's webhooks, and write no feed
 _CHARACTERS_PER_TOKEN, _USUAL_OUTPUT_TOKENS = 4, 256
 
+Lane = Literal["high", "normal", "low"]
+
 
 class PromptInput(Record):
     type: Literal["prompt"] = "prompt"
@@ -89,6 +91,10 @@ class Generate(Record):
         if info.data.get("stream") and mode not in ("block_append", "denoise"):
             raise ValueError(f"should be 'block_append' or 'denoise', not {quoted(mode)}")
         return mode
+
+    @property
+    def lane(self) -> Lane:
+        return "high" if self.priority > 0 else "low" if self.priority < 0 else "normal"
 
     def digest(self, in_pieces: Callable[[Any], Iterable[str]] | None = None) -> str:
         """A hash of what the job asks for. Two commands with one rid must agree in it.

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ValidationInfo
 
+from denoised.protocol.commands import DEFAULT_TENANT
 from denoised.protocol.records import Count, Record, added
 
 ErrorCode = Literal[
@@ -108,6 +109,7 @@ class Reply(Record):
     chat: ChatOutput | None = added()
     captures: dict[str, str] | None = added()
     warnings: list[str] = added([])
+    tenant: str = added(DEFAULT_TENANT)
 
 
 class Delta(Record):
@@ -165,6 +167,7 @@ class Error(Record):
     code: ErrorCode = added("internal")
     param: str | None = added()
     usage: Usage | None = added()
+    tenant: str = added(DEFAULT_TENANT)
 
 
 ServingEvent = Reply | Delta | Snapshot | Error

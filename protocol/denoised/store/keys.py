@@ -54,13 +54,12 @@ class Keys:
     def unblock(self, reader: str) -> str:
         return self._key(f"nudge:{reader}")
 
-    @property
-    def any_commands(self) -> str:
-        """A SCAN pattern for the one key that every queue under this prefix has."""
-        return Keys(self.prefix, "*").commands
+    def in_any_queue(self, name: str) -> str:
+        """A SCAN pattern for the key of this name in each queue under this prefix."""
+        return Keys(self.prefix, "*")._key(name)
 
-    def queue_of(self, commands_key: str) -> str | None:
-        match = re.fullmatch(re.escape(self.prefix) + r":\{([^{}]+)\}:commands", commands_key)
+    def queue_of(self, key: str, name: str) -> str | None:
+        match = re.fullmatch(re.escape(self.prefix) + r":\{([^{}]+)\}:" + name, key)
         return match[1] if match else None
 
     def _key(self, name: str) -> str:

@@ -2,14 +2,16 @@
 
 import asyncio
 import hashlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, cast
 
 import msgpack
 from redis import exceptions
 
+from denoised.protocol.commands import DEFAULT_TENANT
 from denoised.protocol.limits import MAX_COMMAND_BYTES, MAX_WAITING
 from denoised.protocol.scan import sender_of
 from denoised.store.connection import Command, NodePool, translate
@@ -24,6 +26,7 @@ from denoised.store.types import (
     EntryPage,
     ForgetItem,
     HeartbeatResult,
+    Indexing,
     IntakeBatch,
     JobPage,
     JobRecord,
@@ -37,6 +40,7 @@ from denoised.store.types import (
     Presence,
     QueueLimits,
     QueueState,
+    Removal,
     ResponseAction,
     ResponseState,
     Retention,
@@ -45,8 +49,10 @@ from denoised.store.types import (
     SubmitItem,
     SubmitResult,
     UnreadCount,
+    UsagePage,
     Write,
     parse_entries,
+    parse_map,
 )
 from denoised.store.url import read_url
 
@@ -151,14 +157,32 @@ class QueueStore:
         """Store this queue's copies of tenants' settings. `tenants.py` has the records."""
         await self.run("copy_settings", items=items)
 
-    async def find_queues(self, on_name: Callable[[str], None]) -> None:
-        """Report each queue under the key prefix as it is found, perhaps twice.
+    async def read_usage(self, day: int, last_day: int, cursor: bytes | None) -> UsagePage | None:
+        """One page of the totals of the first of these days that has any."""
+        reply = await self.run("read_usage", day=day, last_day=last_day, cursor=cursor)
+        if reply is None:
+            return None
+        day, cursor, flat = reply
+        rows = {}
+        for field, row in parse_map(flat).items():
+            tenant, _, model = field.decode().partition(" ")
+            rows[tenant, model] = msgpack.unpackb(row)
+        return UsagePage(day, None if cursor == b"0" else cursor, rows)
+
+    async def remove_queue(self) -> Removal:
+        """Delete an empty queue, except for what expires by itself."""
+        while (outcome := (await self.run("remove_queue")).decode()) == "more":
+            pass
+        return cast(Removal, outcome)
+
+    async def find_queues(self, on_name: Callable[[str], None], having: str = "commands") -> None:
+        """Report each queue that has a key of this name as it is found, perhaps twice.
 
         All shards are scanned at once, so one that is down hides no other's. It raises afterwards.
         """
 
         async def scan(node: NodePool) -> None:
-            cursor, pattern = None, self.keys.any_commands
+            cursor, pattern = None, self.keys.in_any_queue(having)
             while cursor != b"0":
                 command: Command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 2000)
                 try:
@@ -167,7 +191,7 @@ class QueueStore:
                     raise self._failure(error, node) from None
                 self.reached = True
                 for key in keys:
-                    if name := self.keys.queue_of(key.decode(errors="replace")):
+                    if name := self.keys.queue_of(key.decode(errors="replace"), having):
                         on_name(name)
 
         scans = map(scan, await self._router.primaries())
@@ -250,6 +274,13 @@ class QueueStore:
     async def sweep(self) -> bool:
         """Remove a few expired snapshots and dead letters. Returns whether more are due."""
         return bool(await self.run("sweep"))
+
+    async def index_lanes(self, worker: str, lease_ms: int, *, was_blocked: bool) -> Indexing:
+        """Do one more page of the migration from layout 1, or of the check after a restart."""
+        reply = await self.run(
+            "index_lanes", worker=worker, lease_ms=lease_ms, was_blocked=was_blocked
+        )
+        return cast(Indexing, reply.decode())
 
     # Workers: reading commands
 
@@ -405,11 +436,19 @@ class QueueStore:
 @cache
 def _load(script: str) -> tuple[str, str]:
     """A script's source and SHA-1: its flags line, `layout.lua`, what it requires, and its body."""
-    folder = files("denoised.store") / "lua"
-    flags, *lines = (folder / f"{script}.lua").read_text("utf-8").splitlines()
-    parts = ["layout", *(line.split()[-1] for line in lines if line.startswith("-- requires "))]
-    shared = [(folder / f"{part}.lua").read_text("utf-8") for part in parts]
-    source = "\n".join([flags, *shared, *lines])
+    texts: dict[str, str] = {}  # each after what it requires
+
+    def include(part: str) -> None:
+        if part not in texts:
+            text = (files("denoised.store") / "lua" / f"{part}.lua").read_text("utf-8")
+            for required in re.findall(r"^-- requires (\w+)$", text, re.MULTILINE):
+                include(required)
+            texts[part] = text
+
+    include("layout")
+    include(script)
+    flags, _, body = texts.pop(script).partition("\n")
+    source = "\n".join([flags, *texts.values(), body])
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
 
 
@@ -428,7 +467,8 @@ def _entry_page(reply: list[Any]) -> EntryPage:
 
 
 def _job_record(*row: Any) -> JobRecord:
-    state, ahead, final_tokens, attempt, worker, ending_id, unread, digest = row
+    state, ahead, final_tokens, attempt, worker, ending_id, unread, digest, *details = row
+    tenant, lane, waits_for, progress_ms = details
     digest = None if digest == b"malformed" else _text(digest)
     return JobRecord(
         state.decode(),
@@ -439,13 +479,23 @@ def _job_record(*row: Any) -> JobRecord:
         _text(ending_id),
         unread,
         digest,
+        _text(tenant),
+        lane and lane.decode(),
+        waits_for and waits_for.decode(),
+        progress_ms,
     )
 
 
 def _listed_job(*row: Any) -> ListedJob:
-    entry_id, rid, state, user, attempt, worker = row
+    entry_id, rid, state, user, attempt, worker, tenant = row
     return ListedJob(
-        entry_id.decode(), rid.decode(), state.decode(), _text(user), attempt, _text(worker)
+        entry_id.decode(),
+        rid.decode(),
+        state.decode(),
+        _text(user),
+        attempt,
+        _text(worker),
+        tenant.decode(),
     )
 
 
@@ -453,4 +503,5 @@ def _unread_job(entry_id: bytes, data: bytes) -> ListedJob | None:
     sender = sender_of(data)
     if sender.rid is None:
         return None
-    return ListedJob(entry_id.decode(), sender.rid, "queued", sender.user, 0, None)
+    tenant = sender.tenant or DEFAULT_TENANT
+    return ListedJob(entry_id.decode(), sender.rid, "queued", sender.user, 0, None, tenant)

@@ -7,6 +7,7 @@ number are stored unchanged, because Redis is slow to turn a Lua number into tex
 from typing import Any, Literal, NamedTuple, NotRequired, Required, TypedDict
 
 from denoised.protocol.codec import Encoding
+from denoised.protocol.commands import Lane
 
 # Streams
 
@@ -54,6 +55,7 @@ class SubmitItem(TypedDict):
     digest: str | None  # None if the rid was drawn at random
     call: str  # random, and the same in every retry of one submit
     tenant: str | None
+    lane: Lane
     tokens: int  # an estimate, for the tenant's `tokens_per_minute`
     room: int  # how many more jobs the tenant's `max_waiting` must allow
     admitted: bool  # its tokens are counted, but it is not refused for them
@@ -82,6 +84,7 @@ class ForgetItem(TypedDict):
 
 JobState = Literal["queued", "running", "finished", "failed", "aborted", "unknown"]
 OpenState = Literal["queued", "running"]
+Awaited = Literal["intake", "turn", "max_running", "suitable_worker", "takeover", "ending"]
 
 
 class JobRecord(NamedTuple):
@@ -93,6 +96,10 @@ class JobRecord(NamedTuple):
     ending_id: str | None  # the entry id of its last event, once it has ended
     unread: int  # the queue's commands that no worker has taken in
     digest: str | None  # None if it is unknown, or if the command was malformed
+    tenant: str | None
+    lane: Lane | None  # None if it was refused
+    waits_for: Awaited | None
+    progress_ms: int | None  # since its last event
 
 
 class ListedJob(NamedTuple):
@@ -102,6 +109,7 @@ class ListedJob(NamedTuple):
     user: str | None
     attempt: int
     worker: str | None
+    tenant: str
 
 
 class JobPage(NamedTuple):
@@ -147,6 +155,15 @@ class QueueState(NamedTuple):
     append_only: bool | None  # None if Redis does not say
     near_eviction: bool  # new jobs are refused
     waits_for_memory: bool  # the next job cannot start until others end
+
+
+class UsagePage(NamedTuple):
+    day: int  # since 1970
+    cursor: bytes | None  # None after the day's last page
+    rows: dict[tuple[str, str], list[int]]  # by tenant and model; see `lua/usage.lua`
+
+
+Removal = Literal["removed", "unknown", "workers", "jobs"]
 
 
 class SettingsCopy(TypedDict):
@@ -206,6 +223,9 @@ class HeartbeatResult(NamedTuple):
     states: list[LeaseState]  # one for each lease
 
 
+Indexing = Literal["done", "more", "blocked"]
+
+
 class IntakeItem(TypedDict, total=False):
     """What to do with one entry of the command stream."""
 
@@ -217,10 +237,12 @@ class IntakeItem(TypedDict, total=False):
     user: str | None
     notify: str | None
     traceparent: str | None
+    tenant: str | None
     # generate
     digest: str
     created: str | None
-    lane: Literal["high", "normal", "low"]
+    lane: Lane
+    estimate: str
     event_bytes: str
     expires_ms: int
     expiry_message: str
@@ -279,6 +301,8 @@ class ClaimedJob(TypedDict, total=False):
     traceparent: str
     settings: str
     event_bytes: str
+    tenant: str
+    estimate: str
 
 
 class ClaimResult(NamedTuple):
@@ -312,6 +336,8 @@ class Write(TypedDict):
     checkpoint: NotRequired[str]
     # When it ends
     status: NotRequired[str]
+    reason: NotRequired[str]  # its finish reason, or its error's code
+    usage: NotRequired[tuple[int, int, int]]  # prompt, completion and cached tokens
     letter: NotRequired[str]  # also make it a dead letter, with this reason
 
 
@@ -319,6 +345,7 @@ class Retention(TypedDict):
     reply_ttl_ms: int
     snapshot_ttl_ms: int
     max_snapshots: int
+    usage_ttl_ms: int
 
 
 class Needs(TypedDict):

@@ -12,6 +12,8 @@ local MAX_JOBS, MAX_BYTES = 512, 2 ^ 20  -- so that the script is short and its 
 local MAX_SHORT_BYTES = 32768
 local SILENT_MS = 2000  -- a worker beats at least once a second
 
+local LEASES = key('leases')
+
 local claims, commands, bytes, held_back = {}, {}, 0, false
 local leased, expiry = {}, string.format('%d', NOW + args.lease_ms)
 local run_field  -- the HSET arguments that store Redis's run id, if it has one
@@ -19,7 +21,7 @@ local run_field  -- the HSET arguments that store Redis's run id, if it has one
 local function read_claim(rid)
   local job = read_job(rid, 'place', 'user', 'entry', 'encoding', 'data', 'created', 'attempt',
     'losses', 'company', 'abort', 'checkpoint', 'verdict', 'message', 'param', 'traceparent',
-    'state', 'route', 'settings', 'event_bytes')
+    'state', 'route', 'settings', 'event_bytes', 'tenant', 'estimate')
   if job.losses then
     job.is_last_attempt = job.losses + 1 >= args.max_attempts
     job.company = tonumber(job.company) or MAX_JOBS
@@ -36,11 +38,13 @@ local function add_to_reply(job)
   claims[#claims + 1] = job
 end
 
--- Lease a job to this worker. The caller removes it from its lane.
+-- Lease a job to this worker, and return whether it could. The caller removes it from its lane.
 local function lease(job, lane)
   -- Its hash was evicted or deleted, or it has moved on and left this entry behind.
-  if job.state ~= 'waiting' or not job.place or lane_of(job) ~= lane then return end
+  if job.state ~= 'waiting' or not job.place or lane_of(job) ~= lane then return false end
   local record = key('job', job.rid)
+  -- First, so that a job is taken back if a torn write has replayed only part of this. See `recover`.
+  redis.call('ZADD', LEASES, expiry, job.rid)
   run_field = run_field or (server_run() and {'run', server_run()} or {})
   if lane == 'closing' then
     redis.call('HSET', record, 'state', 'running', 'claim', args.claim, 'sequence', '0',
@@ -55,14 +59,7 @@ local function lease(job, lane)
   count_user(job, lane, -1)
   leased[#leased + 1] = job.rid
   add_to_reply(job)
-end
-
-local function record_leases()
-  if #leased == 0 then return end
-  local scored = {}
-  for i, rid in ipairs(leased) do scored[2 * i - 1], scored[2 * i] = expiry, rid end
-  redis.call('ZADD', key('leases'), unpack(scored))
-  redis.call('ZREM', key('deadlines'), unpack(leased))
+  return true
 end
 
 -- Returns whether no overdue job is left in the lanes.
@@ -93,7 +90,7 @@ end
 
 local function drop_routed_lane(lane)
   routed = string.gsub(routed, lane .. ' ', '')
-  redis.call('HDEL', key('meta'), 'passed:' .. lane, 'routed')
+  redis.call('HDEL', key('meta'), 'passed:' .. lane, 'level:' .. lane, 'routed')
   if routed ~= '' then redis.call('HSET', key('meta'), 'routed', routed) end
 end
 
@@ -116,20 +113,31 @@ local function own_lanes()
   return lanes, own, all
 end
 
--- A "front" for each lane with jobs: its first `count` members that are older than any shutdown
--- command, and how many of them this claim has taken.
-local function fronts(lanes, count, shutdown)
-  local found, limit = {}, shutdown and '(' .. shutdown or '+'
+local shutdown  -- the order of the oldest shutdown command. No later job starts before it
+
+-- A lane's "front" has the `member` that is next to start, if any, and with turns its `tenant`.
+local function advance(front)
+  front.job = nil
+  if has_turns(front.lane) then
+    front.member, front.tenant = next_turn(front, shutdown)
+  else
+    local head = head_of(front.lane)
+    front.member = head and (not shutdown or head < shutdown) and head or nil
+  end
+end
+
+local function fronts(lanes)
+  local found = {}
   for _, lane in ipairs(lanes) do
-    local members = redis.call('ZRANGE', key('lane', lane), '-', limit, 'BYLEX', 'LIMIT', 0, count)
-    if #members > 0 then found[#found + 1] = {lane = lane, members = members, taken = 0} end
+    local front = {lane = lane, skipped = 0}
+    advance(front)
+    found[#found + 1] = front.member and front
   end
   return found
 end
 
 local function next_in(front)
-  local member = front.members[front.taken + 1]
-  front.job = front.job or member and read_claim(string.sub(member, ORDER_WIDTH + 1))
+  front.job = front.job or read_claim(string.sub(front.member, ORDER_WIDTH + 1))
   return front.job
 end
 
@@ -150,7 +158,7 @@ end
 -- A retried job shares its worker with few other retried ones. A last attempt shares it with no
 -- job at all, so that no job is ended by another's crash.
 local function may_start(front)
-  if alone or front.taken == #front.members then return false end
+  if alone or not front.member then return false end
   if string.sub(front.lane, 1, #'retry') ~= 'retry' then return true end
   local job = next_in(front)
   if not job.is_last_attempt then
@@ -174,9 +182,9 @@ local function choose(open)
   return chosen
 end
 
-local function start(front)
-  local job = next_in(front)
-  front.job, front.taken = nil, front.taken + 1
+-- `all` are the fronts of all lanes, in any of which the job's tenant may be next too.
+local function start(front, all)
+  local job, tenant = next_in(front), front.tenant
   load, reserved = load + 1, reserved + (job.event_bytes or 0)
   if job.losses then
     retried, max_retried = retried + 1, math.min(max_retried, job.company)
@@ -185,12 +193,18 @@ local function start(front)
     alone = true
     wake('work')  -- another worker may have been making room for it
   end
-  lease(job, front.lane)
+  if lease(job, front.lane) and tenant then charge_turn(tenant, front.lane, job) end
+  -- By name, not by rank, so that a replayed write removes no other job. See `recover`.
+  redis.call('ZREM', key('lane', front.lane), front.member)
+  if tenant then remove_waiting(tenant, front.lane, front.member) end
+  for _, other in ipairs(all) do
+    if other == front or tenant and tenant.max_running and other.tenant == tenant then advance(other) end
+  end
 end
 
 local took_shutdown = redis.call('HEXISTS', SELF, 'shutdown')
 
-local function take_shutdown(shutdown)
+local function take_shutdown()
   took_shutdown = 1
   redis.call('ZREM', key('lane', 'shutdown'), shutdown)
   redis.call('HSET', SELF, 'shutdown', 1)
@@ -212,14 +226,15 @@ end
 
 -- Returns how many jobs still wait.
 local function claim_jobs()
-  local shutdown, waiting = head_of('shutdown'), count_waiting()
+  shutdown = head_of('shutdown')
+  local waiting = count_waiting()
   local most = math.min(args.room, args.max_new)
   local names, own_routed, all_routed = own_lanes()
   if not shutdown and (waiting == 0 or most == 0) then return waiting end
 
   local fair = most > 0 and waiting > 0 and math.max(0, share(waiting - all_routed)) or 0
   local allowed = math.min(most, fair + own_routed)
-  local lanes, taken = fronts(names, math.min(allowed, MAX_JOBS) + 1, shutdown), 0
+  local lanes, taken = fronts(names), 0
   local fits_memory = memory_check()
   while true do
     local open = {}
@@ -235,19 +250,13 @@ local function claim_jobs()
     local front = choose(open)
     wants_memory = not fits_memory(next_in(front))
     if wants_memory then break end
-    start(front)
+    start(front, lanes)
     taken = taken + 1
   end
 
   local emptied = true
-  for _, front in ipairs(lanes) do
-    if front.taken > 0 then
-      -- By name, not by rank, so that a replayed write removes no other job. See `recover`.
-      redis.call('ZREM', key('lane', front.lane), unpack(front.members, 1, front.taken))
-    end
-    emptied = emptied and front.taken == #front.members
-  end
-  if shutdown and emptied then take_shutdown(shutdown) end
+  for _, front in ipairs(lanes) do emptied = emptied and not front.member end
+  if shutdown and emptied then take_shutdown() end
   return waiting - taken
 end
 
@@ -280,7 +289,7 @@ if #claims == 0 and is_present() then
   redis.call('HSET', SELF, 'load', load, 'room', alone and 0 or args.room + args.load - load,
     'reserved', reserved, 'wants_memory', wants_memory and 1 or 0)
   if args.takes_endings then claim_endings() end
-  record_leases()
+  if #leased > 0 then redis.call('ZREM', key('deadlines'), unpack(leased)) end
 end
 left = left or count_waiting()
 if intake and left > 0 then wake('work') end

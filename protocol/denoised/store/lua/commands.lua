@@ -36,7 +36,7 @@ local function record_job(item, ...)
   local existing = not item.digest and read_existing(item)
   local digest = item.digest or existing.entry == item.entry and existing.digest or 'malformed'
   redis.call('HSET', job, 'entry', item.entry, 'first', item.order, 'encoding', item.encoding,
-    'digest', digest, ...)
+    'digest', digest, 'tenant', item.tenant or DEFAULT_TENANT, ...)
   if item.user then redis.call('HSET', job, 'user', item.user) end
   if item.created then redis.call('HSET', job, 'created', item.created) end
   if item.traceparent then redis.call('HSET', job, 'traceparent', item.traceparent) end
@@ -56,10 +56,20 @@ local function over_limit(item)
   end
 end
 
--- Put a job in its lane, or refuse it. `was_checked`: its submit has already checked Redis's memory.
-local function admit(item, data, was_checked)
+local function over_tenant_limit(item)
+  local limit, value = reached_limit(tenant_of(item.tenant), 1, tonumber(item.estimate))
+  if not limit then return end
+  local amount = limit == 'max_waiting' and ' waiting jobs' or ' tokens a minute'
+  return 'This tenant may have ' .. value .. amount .. ', the limit (' .. limit .. ').', 'tenant'
+end
+
+-- Put a job in its lane, or refuse it. A client's submit has already checked its tenant's limits,
+-- and Redis's memory if it could.
+local function admit(item, data, existing)
+  local was_submitted = existing.entry == item.entry
   local refusal, param = over_limit(item)
-  if not refusal and not was_checked and reserve(data) == false then
+  if not refusal and not was_submitted then refusal, param = over_tenant_limit(item) end
+  if not refusal and (existing.unchecked or not was_submitted) and reserve(data) == false then
     refusal = 'Redis is close to its maxmemory, where it would evict replies.'
   end
   if refusal then
@@ -67,7 +77,8 @@ local function admit(item, data, was_checked)
     return queue_ending(item.rid, 'overloaded', refusal, param)
   end
   record_job(item, 'data', data, 'lane', item.lane, 'state', 'waiting', 'place', item.lane,
-    'event_bytes', item.event_bytes)
+    'event_bytes', item.event_bytes, 'estimate', item.estimate)
+  if not was_submitted then prepay(tenant_of(item.tenant), item.rid, tonumber(item.estimate)) end
   add_to_lane(item, item.lane, item.order)
   waiting = waiting + 1
   if item.expires_ms then
@@ -88,7 +99,7 @@ end
 function apply.generate(item, data)
   local existing = read_existing(item)
   if not is_taken(item, existing) then
-    admit(item, data, existing.entry == item.entry and not existing.unchecked)
+    admit(item, data, existing)
   elseif existing.digest and existing.digest ~= item.digest then
     return add_dead_letter('Job ' .. item.rid .. ' has another input, parameters, model or user. '
       .. 'Give each job its own rid.', data, item.rid)
@@ -151,6 +162,7 @@ local function take_in()
     end
     if fields then
       item.order = order_of(item.entry)
+      if item.encoding then redis.call('ZREM', tenant_of(item.tenant).waiting, 'unread ' .. item.entry) end
       apply[item.action](item, data_of(fields))
       applied[#applied + 1] = item.entry
     end

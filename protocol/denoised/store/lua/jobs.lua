@@ -4,6 +4,11 @@
 --   entry       the id of its command; `first` is the lowest order of any generate with its rid
 --   data        the command as it came; `encoding`, `user`, `notify`, `created` and `traceparent`
 --               are copied out
+--   tenant      its tenant's name; in layout 1 it may have none, and is then the default tenant's
+--   estimate    its tokens, as guessed from its command; `prepaid` of them count against its tenant's
+--               `tokens_per_minute` so far
+--   charge      its part of its tenant's pending service in the lane `turn`, while it counts as
+--               running; see `turns.lua`
 --   digest      a hash of what the command asks for; another under the same rid is a conflict
 --   calls       the tokens of the latest submit calls that named it, each followed by a space
 --   overtaken   the order of an abort that was taken in before its submit
@@ -24,6 +29,8 @@
 --   abort       set when its owner has been told to abort it
 --   forget      set if it is to be erased as it ends
 --   verdict     aborted, or an error code with `message` and `param`: it ends without running
+-- requires turns
+-- requires usage
 
 -- Recovery after a restart of Redis
 --
@@ -31,7 +38,7 @@
 -- Redis 7 and Valkey skip that part when they start, but replay it at the restart after that,
 -- beside the writes that replaced it. Writing a job's keys again, whole, overrules that part.
 local WRITTEN_BY_PUBLISH = {'state', 'data', 'checkpoint', 'final', 'sequence', 'message',
-  'traceparent', 'settings', 'last', 'event_bytes'}
+  'traceparent', 'settings', 'last', 'event_bytes', 'estimate', 'prepaid', 'charge', 'turn'}
 local REWRITTEN_TTL_MS = 600000
 
 local this_run
@@ -66,11 +73,13 @@ local function last_published(job)
 end
 
 local function rewrite_job(rid)
-  local job = read_job(rid, 'notify', unpack(WRITTEN_BY_PUBLISH))
+  local job = read_job(rid, 'notify', 'tenant', unpack(WRITTEN_BY_PUBLISH))
   for _, field in ipairs(WRITTEN_BY_PUBLISH) do
     redis.call('HSET', key('job', rid), field, job[field] or '')
     if not job[field] then redis.call('HDEL', key('job', rid), field) end
   end
+  rewrite_usage(job.tenant)
+  if job.charge then redis.call('ZADD', tenant_of(job.tenant).running, NOW, rid) end
   -- If no worker was there between two restarts, the torn part has been replayed already.
   local tokens = {}
   for token in string.gmatch(redis.call('GET', key('tokens', rid)) or '', '%d+ ') do
@@ -97,20 +106,7 @@ local function recover(rid, run)
 end
 
 -- State changes
-local MAX_WAKES = 1000
 local MAX_SPARED = 10  -- a job that brings down the whole machine must still end
-
-local wakes = {}
-
-local function add_wake(...)
-  redis.call('XADD', key('wake'), 'MAXLEN', '~', MAX_WAKES, '*', ...)
-end
-
--- One entry of a kind is enough, however many jobs a script moves.
-local function wake(kind)
-  if not wakes[kind] then add_wake('kind', kind) end
-  wakes[kind] = true
-end
 
 -- Counts are set, not incremented, so that a replayed write does no harm. See `recover`.
 local function count_user(job, lane, change)
@@ -122,12 +118,17 @@ end
 
 local function add_to_lane(job, lane, order)
   redis.call('ZADD', key('lane', lane), '0', order .. job.rid)
+  if has_turns(lane) then add_waiting(tenant_of(job.tenant), lane, order .. job.rid) end
   count_user(job, lane, 1)
   wake(lane == 'closing' and 'closing' or 'work')
 end
 
 local function enqueue(job, base_lane, route)
   local lane = lane_of({place = base_lane, route = route})
+  if has_turns(lane) then
+    settle_turn(job, 0)
+    redis.call('HDEL', key('job', job.rid), 'charge', 'turn')
+  end
   redis.call('HSET', key('job', job.rid), 'state', 'waiting', 'place', base_lane)
   if route then
     redis.call('HSET', key('job', job.rid), 'route', route)
@@ -140,10 +141,12 @@ local function enqueue(job, base_lane, route)
 end
 
 local function dequeue(rid)
-  local job = read_job(rid, 'entry', 'place', 'route', 'user')
+  local job = read_job(rid, 'entry', 'place', 'route', 'user', 'tenant')
   redis.call('ZREM', key('deadlines'), rid)
   if job.place then
-    redis.call('ZREM', key('lane', lane_of(job)), order_of(job.entry) .. rid)
+    local lane, member = lane_of(job), order_of(job.entry) .. rid
+    redis.call('ZREM', key('lane', lane), member)
+    if has_turns(lane) then remove_waiting(tenant_of(job.tenant), lane, member) end
     redis.call('HDEL', key('job', rid), 'place', 'route')
     count_user(job, job.place, -1)
   end
@@ -163,7 +166,7 @@ end
 -- was `how.silent` and has not been heard from since Redis restarted.
 local function requeue(rid, how)
   local job = read_job(rid, 'state', 'entry', 'lane', 'user', 'losses', 'abort', 'verdict', 'run',
-    'spared')
+    'spared', 'tenant', 'charge', 'turn')
   redis.call('ZREM', key('leases'), rid)
   if job.state ~= 'running' then return end
   local restarted = recover(rid, job.run)

@@ -3,10 +3,12 @@
 --   commands         stream  public: commands that no worker has taken in yet
 --   reply:<rid>      stream  public: a job's events
 --   done:<name>      stream  public: endings of the jobs with that `notify`
+--   endings          stream  the same for all such jobs, which gateways post to webhooks; capped
 --   read:<name>      string  how far `Client.endings` has got in that feed
 --   rewritten:<name> string  the run of Redis in which that feed was last rewritten; expires
 --   meta             hash    `layout`, `routed` (see LANES), `letters_since` (see `letters.lua`),
---                            the workers' settings, and how often each lane was passed over
+--                            the workers' settings, how often each lane was passed over, its
+--                            `level` (see `turns.lua`), and the progress of `index_lanes.lua`
 --   model            hash    the served model: `name`, `card`, `tokenizer`, `tokenizer_hash`
 --   job:<rid>        hash    see `jobs.lua`
 --   tokens:<rid>     string  a streamed job's published tokens, each followed by a space
@@ -16,6 +18,13 @@
 --   abort:<rid>      string  the order of an abort that overtook its job in intake; expires
 --   forgotten:<n>    hash    the submit calls of the jobs forgotten in one period; expires
 --   lane:<name>      zset    waiting jobs, all with score 0, as order .. rid
+--   turns:<lane>     zset    tenant -> its weighted service, for those whose next job may start
+--   waiting:<tenant> zset    its jobs in the lanes and in `commands`; see `tenants.lua`
+--   running:<tenant> zset    rid -> when it started, for the jobs that count against `max_running`
+--   tenant:<tenant>  string  its account, as msgpack; see `tenants.lua`; expires
+--   settings         hash    tenant -> a copy of its settings, as JSON; see `tenants.py`
+--   usage:<day>      hash    a day's totals; see `usage.lua`; expires
+--   usage_days       zset    the days that have totals, each with itself as its score; expires
 --   deadlines        zset    rid -> when it expires unless it has started
 --   leases           zset    rid -> when its worker counts as lost
 --   sweeps           zset    rid -> when its snapshots go
@@ -25,7 +34,7 @@
 --   wake             stream  tells workers that there is something to claim or to abort
 --   workers          zset    worker id -> when it counts as gone
 --   worker:<id>      hash    `info`, `load`, `room`, `beat`, `since`, `shutdown`, `profile`,
---                            `weights`, `reserved`, `wants_memory`; expires
+--                            `weights`, `reserved`, `wants_memory`, `layout`; expires
 --   nudge:<id>       stream  ends one client's blocked read (see `unblock.lua`); expires
 --
 -- To "take in" a command is to move it from `commands` to a job's hash and lane (`commands.lua`).
@@ -33,8 +42,9 @@
 -- a hash that is equal for workers which can serve the same jobs.
 --
 -- Times are milliseconds on Redis's clock. Raise LAYOUT with any change that an older
--- script would misread.
-local LAYOUT = '1'
+-- script would misread. Layout 1 has no tenants. These scripts work in it too, without turns or
+-- limits, until `index_lanes.lua` migrates it.
+local LAYOUT, FIRST_LAYOUT = '2', '1'
 
 local COMMANDS = KEYS[1]
 local PREFIX = string.sub(COMMANDS, 1, -#'commands' - 1)
@@ -45,14 +55,14 @@ local function key(kind, name)
 end
 
 local stored_layout, routed = unpack(redis.call('HMGET', key('meta'), 'layout', 'routed'))
-if stored_layout and stored_layout ~= LAYOUT then
+if stored_layout and stored_layout ~= LAYOUT and stored_layout ~= FIRST_LAYOUT then
   return redis.error_reply('LAYOUT is stored in layout ' .. stored_layout .. ', and this version of '
     .. 'Denoised reads layout ' .. LAYOUT .. '. Use the version that wrote it, or another queue.')
 end
 
 local function stamp_layout()
   if not stored_layout then redis.call('HSET', key('meta'), 'layout', LAYOUT) end
-  stored_layout = LAYOUT
+  stored_layout = stored_layout or LAYOUT
 end
 
 local clock = redis.call('TIME')
@@ -68,6 +78,7 @@ for _, base in ipairs({'retry', 'high', 'normal', 'low'}) do
   LANES[#LANES + 1] = base
 end
 local ENDED = {finished = true, failed = true, aborted = true}
+local DEFAULT_TENANT = 'default'
 local ORDER_WIDTH, ZEROS = 40, '00000000000000000000'
 
 local function each(items, answer)

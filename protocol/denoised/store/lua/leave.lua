@@ -17,9 +17,14 @@ for _, lane in ipairs(LANES) do
   local base_lane = string.match(lane, '(.+)@')
   local head = base_lane and head_of(lane)
   if head then
+    local job = read_job(string.sub(head, ORDER_WIDTH + 1), 'tenant')
     redis.call('ZREM', key('lane', lane), head)
     redis.call('ZADD', key('lane', base_lane), 0, head)
-    redis.call('HDEL', key('job', string.sub(head, ORDER_WIDTH + 1)), 'route')
+    redis.call('HDEL', key('job', job.rid), 'route')
+    if has_turns(base_lane) then
+      remove_waiting(tenant_of(job.tenant), lane, head)
+      add_waiting(tenant_of(job.tenant), base_lane, head)
+    end
   end
 end
 return #rids

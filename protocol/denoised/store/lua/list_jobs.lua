@@ -1,7 +1,7 @@
 #!lua flags=no-writes
 -- One page of the open jobs in `args.source`: {the next cursor or false, now, rows, all lanes}.
 -- A row is {entry id, data} for an unread command, and else {entry id, rid, state, user, attempt,
--- worker}.
+-- worker, tenant}.
 -- requires unread
 local PAGE = 500
 local rows = {}
@@ -14,10 +14,11 @@ local function unread()
 end
 
 local function add(rid, state)
-  local job = read_job(rid, 'entry', 'user', 'attempt', 'worker', 'verdict')
+  local job = read_job(rid, 'entry', 'user', 'attempt', 'worker', 'verdict', 'tenant')
   if job.entry and not job.verdict and (not args.user or job.user == args.user) then
     local attempt = tonumber(job.attempt) or 0
-    rows[#rows + 1] = {job.entry, rid, state, job.user or false, attempt, job.worker or false}
+    rows[#rows + 1] = {job.entry, rid, state, job.user or false, attempt, job.worker or false,
+      job.tenant or DEFAULT_TENANT}
   end
 end
 

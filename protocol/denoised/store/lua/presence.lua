@@ -8,7 +8,7 @@ end
 local function write_presence(since)
   redis.call('ZADD', key('workers'), NOW + args.lease_ms, args.worker)
   redis.call('HSET', SELF, 'info', args.info, 'beat', NOW, 'since', since,
-    'profile', args.profile, 'weights', args.weights)
+    'profile', args.profile, 'weights', args.weights, 'layout', LAYOUT)
   redis.call('PEXPIRE', SELF, 2 * args.lease_ms)
 end
 

@@ -5,6 +5,7 @@
 -- requires letters
 -- requires jobs
 -- requires feeds
+local WEBHOOKS_ONLY, WEBHOOKS_TTL_MS = 'denoised.webhooks', 7 * DAY_MS
 local EXPIRY = string.format('%d', NOW + args.reply_ttl_ms)
 
 -- A stray key of another type must not fail the whole batch.
@@ -31,21 +32,40 @@ local function add_staged_event(rid, staged)
 end
 
 -- Each entry names the one before it, so that any reader can tell if it has missed some.
-local function notify(name, rid, status, user)
+local function add_to_feed(name, fields)
   local previous, rule, bound = last_ending(name), 'MAXLEN', MAX_FEED
   if previous then rule, bound = feed_trim(name, args.reply_ttl_ms) end
-  append(key('done', name), rule, bound, '*',
-    'rid', rid, 'status', status, 'user', user or '', 'previous', previous or '')
+  append(key('done', name), rule, bound, '*', 'previous', previous or '', unpack(fields))
   keep_feed(name, UNREAD_TTL_MS)
 end
 
--- Store the job's ending state, drop what only a takeover needs, and start its keys' expiry.
-local function finish(record, write, has_streamed)
+-- `rid` and `entry` name the ending, even if a replayed write has added it twice.
+local function add_for_webhooks(job, fields)
+  local rule, bound = 'MINID', math.max(0, NOW - WEBHOOKS_TTL_MS)
+  local length = redis.pcall('XLEN', key('endings'))
+  if type(length) == 'number' and length >= MAX_FEED then rule, bound = 'MAXLEN', MAX_FEED end
+  local cancelled = job.notify == WEBHOOKS_ONLY and redis.call('HGET', key('response', job.rid), 'cancelled')
+  append(key('endings'), rule, bound, '*', 'notify', job.notify, 'entry', job.entry,
+    'cancelled', cancelled or '', unpack(fields))
+end
+
+local function notify(job, write)
+  local fields = {'rid', job.rid, 'status', write.status, 'reason', write.reason,
+    'user', job.user or '', 'tenant', job.tenant or DEFAULT_TENANT, 'model', served_model(),
+    'prompt_tokens', write.usage[1], 'completion_tokens', write.usage[2]}
+  if job.notify ~= WEBHOOKS_ONLY then add_to_feed(job.notify, fields) end
+  add_for_webhooks(job, fields)
+end
+
+-- Store the job's ending state, count it, drop what only a takeover needs, and start its expiry.
+local function finish(record, job, write, has_streamed)
   local rid = write.rid
   if write.letter then add_dead_letter(write.letter, read_job(rid, 'data').data or '', rid, true) end
   redis.call('HSET', record, 'sequence', write.sequence, 'final', write.final, 'state', write.status)
+  add_usage(job.tenant, write.status, write.usage, args.usage_ttl_ms)
   redis.call('HDEL', record, 'data', 'checkpoint', 'message', 'traceparent', 'settings',
-    'starter', 'run', 'last', 'event_bytes')
+    'starter', 'run', 'last', 'event_bytes', 'estimate', 'prepaid', 'charge', 'turn')
+  settle_ending(job, write.status, write.usage[1] + write.usage[2])
   redis.call('ZREM', key('leases'), rid)
   redis.call('PEXPIREAT', record, EXPIRY)
   redis.call('PEXPIREAT', key('reply', rid), EXPIRY)
@@ -68,8 +88,8 @@ end
 -- `sequence` and `final` come as strings: Redis is slow to spell a Lua number.
 local function publish(write)
   local rid, record = write.rid, key('job', write.rid)
-  local claim, sequence, abort, final, feed, user, run, forget = unpack(redis.call('HMGET', record,
-    'claim', 'sequence', 'abort', 'final', 'notify', 'user', 'run', 'forget'))
+  local claim, sequence, abort, run =
+    unpack(redis.call('HMGET', record, 'claim', 'sequence', 'abort', 'run'))
   if claim ~= write.claim then return 'lost' end
   recover(rid, run)
   local ahead = write.sequence - sequence  -- 1 for the next write, and 0 for a repeat
@@ -85,9 +105,11 @@ local function publish(write)
     if not write.status then
       advance(record, write, last)
     else
-      finish(record, write, final or #write.events > (write.staged and 0 or 1))
-      if feed then notify(feed, rid, write.status, user) end
-      if forget then
+      local job = read_job(rid, 'final', 'notify', 'user', 'forget', 'entry', 'tenant', 'estimate',
+        'prepaid', 'charge', 'turn')
+      finish(record, job, write, job.final or #write.events > (write.staged and 0 or 1))
+      if job.notify then notify(job, write) end
+      if job.forget then
         erase_letters(rid)
         erase_job(rid)
       end

@@ -1,8 +1,9 @@
 #!lua
 -- Add `generate` commands and record their jobs in one write, so that a client can tell a lost job
 -- from a waiting one. For each SubmitItem it returns a SubmitResult (`types.py`), which is
--- {outcome, unread, limit, stored_command} without the unused fields at its end.
+-- {outcome, unread, limit, stored_command, retry_after_ms} without the unused fields at its end.
 -- requires memory
+-- requires tenants
 local MAX_CALLS_BYTES = 1024
 local limits = redis.call('HMGET', key('meta'), 'max_command_bytes', 'max_waiting')
 local max_bytes = tonumber(limits[1]) or args.max_command_bytes
@@ -48,13 +49,21 @@ local function submit(item)
 
   if #item.data > max_bytes then return {'too_large', 0, max_bytes} end
   if unread + waiting >= max_waiting then return {'overloaded', 0, max_waiting} end
+  local tenant = tenant_of(item.tenant)
+  local limit, value, retry_ms = reached_limit(tenant, item.room, not item.admitted and item.tokens)
+  if limit then return {limit, 0, value, '', retry_ms} end
   local fits = reserve(item.data)  -- nil if Redis hides its memory use
   if fits == false then return {'memory'} end
 
   stamp_layout()
   local record, entry = key('job', item.rid), redis.call('XADD', COMMANDS, '*', 'data', item.data)
   redis.call('HSET', record, 'state', 'submitted', 'entry', entry, 'unread', unread,
-    'calls', item.call .. ' ')
+    'calls', item.call .. ' ', 'tenant', tenant.name, 'lane', item.lane)
+  -- A queue that does not use tenants is spared this index.
+  if has_turns(item.lane) and (item.tenant or tenant.max_waiting) then
+    redis.call('ZADD', tenant.waiting, '0', 'unread ' .. entry)
+  end
+  prepay(tenant, item.rid, item.tokens)
   if item.digest then redis.call('HSET', record, 'digest', item.digest) end
   if not fits then redis.call('HSET', record, 'unchecked', 1) end
   unread = unread + 1

@@ -55,6 +55,9 @@ class WorkerSettings(QueueSettings, EngineOptions):
     dead_letter_ttl_s: _Seconds = Field(
         default=604_800.0, description="How long a dead letter is kept."
     )
+    usage_ttl_s: _Seconds = Field(
+        default=34_560_000.0, description="How long a day's usage totals are kept after that day."
+    )
     max_snapshots: _Limit = Field(default=128, description="How many snapshots a job keeps.")
     snapshot_ttl_s: _Seconds = Field(
         default=60.0, description="How long a job's snapshots are kept after its ending."

@@ -87,6 +87,7 @@ class Worker:
         """Run until the claimer is done. The other loops end only by raising."""
         try:
             await race(
+                self._member.keep_tenants(),
                 self._intake.run(),
                 self._claim(),
                 self._claimer.listen(),

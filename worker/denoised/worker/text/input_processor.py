@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from denoised.protocol.codec import Encoding
-from denoised.protocol.commands import ChatInput, Generate
+from denoised.protocol.commands import DEFAULT_TENANT, ChatInput, Generate
 from denoised.protocol.events import Delta
 from denoised.tokenizer.vocabulary import Vocabulary
 from denoised.worker.config.card import ModelCard
@@ -73,7 +73,7 @@ class InputProcessor:
             reasoning=structure.reasoning,
             deadline_s=limit_ms and created_s(command, arrived_s) + limit_ms / 1000,
             prompt_scored=resume is not None and command.stream,
-            cache_salt=command.cache_salt,
+            cache_salt=_cache_salt(command),
         )
         metadata = JobMetadata(self._shared, command, request, prompt, structure.warnings, encoding)
         logprobs = (
@@ -158,3 +158,8 @@ class InputProcessor:
             )
             raise JobError("context_length_exceeded", message)
         return list(resume.tokens), resume.nfe
+
+
+def _cache_salt(command: Generate) -> str:
+    """Tenants share no cached prefixes. A name has no space, so no salt can pose as a tenant."""
+    return f"{command.tenant or DEFAULT_TENANT} {command.cache_salt or ''}"

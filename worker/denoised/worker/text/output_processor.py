@@ -236,6 +236,12 @@ class OutputProcessor:
             scored=self._logprobs is not None,
         )
 
+    def usage_so_far(self) -> Usage:
+        """Return the usage of a job that fails now. Its prompt counts once it has any output."""
+        written = len(self._output.ids)
+        prompt_tokens = self._metadata.prompt_tokens if written else 0
+        return Usage(prompt_tokens=prompt_tokens, completion_tokens=written)
+
     def _opening_delta(self) -> list[ServingEvent]:
         owes, self._owes_opening_delta = self._owes_opening_delta, False
         return [self._metadata.opening()] if owes else []

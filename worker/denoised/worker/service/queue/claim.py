@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from denoised.protocol.codec import Encoding
+from denoised.protocol.commands import DEFAULT_TENANT
 from denoised.store.types import ClaimedJob, ClaimResult, id_order
 from denoised.worker.text.output_processor import Checkpoint
 
@@ -11,6 +12,7 @@ from denoised.worker.text.output_processor import Checkpoint
 @dataclass(slots=True)
 class Claim:
     rid: str
+    tenant: str
     token: str  # `<worker id>/<count>`. Redis accepts writes to the job only with this
     key: str  # see `job_key`
     data: bytes | None  # its command, or None if that is long and was left in Redis
@@ -37,6 +39,7 @@ def parse_claims(token: str, result: ClaimResult) -> list[Claim]:
     return [
         Claim(
             rid=job["rid"],
+            tenant=job.get("tenant", DEFAULT_TENANT),
             token=token,
             key=job_key(job["rid"], token),
             data=data,

@@ -206,6 +206,7 @@ def _item(entry: Entry, settings: WorkerSettings, context_length: int) -> Intake
         case Generate():
             item = _job_item(entry.id, command, data, settings.max_wait_s)
             item["event_bytes"] = str(event_bytes(command, len(data), settings, context_length))
+            item["estimate"] = str(min(command.estimated_tokens(), context_length))
             return item
         case Abort():
             return {"entry": entry.id, "action": "abort", "rid": command.rid}
@@ -225,7 +226,7 @@ def _job_item(
     item = _item_with_sender(entry_id, "generate", command, data)
     item["digest"] = command.digest()
     item["created"] = None if command.created_time is None else repr(command.created_time)
-    item["lane"] = "high" if command.priority > 0 else "low" if command.priority < 0 else "normal"
+    item["lane"] = command.lane
     limits = [] if command.expires_ms is None else [(command.expires_ms, "expires_ms")]
     if max_wait_s is not None:
         limits.append((to_ms(max_wait_s), "max_wait_s"))
@@ -258,6 +259,7 @@ def _item_with_sender(
         "encoding": encoding_of(data),
         "user": sender.user,
         "notify": sender.notify,
+        "tenant": sender.tenant,
         # One that is too long is cut, but stays too long to be valid.
         "traceparent": traceparent[: _MAX_TRACEPARENT + 1] if traceparent else None,
     }

@@ -9,6 +9,8 @@ from functools import partial
 import structlog
 
 from denoised.protocol.status import WorkerInfo
+from denoised.store.errors import StoreError, StoreUnavailable
+from denoised.store.tenants import TenantStore
 from denoised.store.types import Lease, Presence, QueueLimits, ServedModel
 from denoised.worker.config.card import ModelCard
 from denoised.worker.errors import ModelConflict
@@ -37,6 +39,7 @@ class Membership:
         self._connection = connection
         self._running = running
         self._claimer = claimer
+        self._has_settings = False  # of tenants, copied to the queue since it last joined
 
     async def join(self) -> None:
         """Raises ModelConflict if the queue's live workers serve another model."""
@@ -54,6 +57,7 @@ class Membership:
         )
         if other is not None:
             raise ModelConflict(self._conflict(other))
+        await self._copy_settings()
         self._running.changed.set()
 
     async def send_heartbeats(self) -> None:
@@ -66,6 +70,38 @@ class Membership:
         while True:
             if not await self._connection.retry(self._connection.store.sweep):
                 await asyncio.sleep(1)
+
+    async def keep_tenants(self) -> None:
+        """Keep the tenants' indexes whole, which also migrates a queue of the first release."""
+        connection, was_blocked = self._connection, False
+        index = partial(
+            connection.store.index_lanes, connection.worker_id, to_ms(self._settings.lease_s)
+        )
+        while True:
+            state = await connection.retry(partial(index, was_blocked=was_blocked))
+            if state == "blocked" and not was_blocked:
+                log.warning("tenants get no turns or limits until the older workers have stopped")
+            elif was_blocked and state != "blocked":
+                log.info("the older workers have stopped")
+            was_blocked = state == "blocked"
+            if state != "more":
+                await asyncio.sleep(self._settings.beat_s)
+                if not self._has_settings:
+                    await self._copy_settings()
+
+    async def _copy_settings(self) -> None:
+        """In a Cluster they may be on a shard that is down, and this queue does not wait for it."""
+        tenants = TenantStore(self._settings.redis_url, self._settings.keys)
+        self._has_settings = False
+        try:
+            await tenants.copy_all(self._connection.store)
+        except StoreUnavailable:
+            return
+        except StoreError as error:
+            log.warning("cannot read the tenants' settings", reason=str(error))
+        finally:
+            await tenants.close()
+        self._has_settings = True
 
     async def leave(self, *, blame: bool) -> int:
         """Hand back the remaining jobs, and count them. With `blame`, each loses an attempt."""

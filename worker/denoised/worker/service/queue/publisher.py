@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-from denoised.protocol.events import Error, Reply, ServingEvent, Snapshot
+from denoised.protocol.events import Error, Reply, ServingEvent, Snapshot, Usage
 from denoised.store.errors import StoreUnavailable
 from denoised.store.types import LeaseState, Retention, Write
 from denoised.worker.service.queue.claim import Claim
@@ -34,15 +34,29 @@ class HeldJob:
         self._stored_tokens = len(claim.checkpoint.tokens) if claim.checkpoint else 0
 
     def add(self, events: Sequence[ServingEvent], *, replace_snapshots: bool) -> None:
-        encoding = self.claim.encoding
+        encoding, ending = self.claim.encoding, None
+        if isinstance(last := events[-1], Reply | Error):
+            ending = self._with_tenant_and_usage(last)
+            events = [*events[:-1], ending]
         new = [(encode_event(event, encoding), type(event) is Snapshot) for event in events]
         if replace_snapshots and any(is_snapshot for _, is_snapshot in new):
             self._unsent = [(data, False) for data, is_snapshot in self._unsent if not is_snapshot]
             self.unsent_bytes = sum(len(data) for data, _ in self._unsent)
         self._unsent += new
         self.unsent_bytes += sum(len(data) for data, _ in new)
-        if isinstance(events[-1], Reply | Error):
-            self.ending = events[-1]
+        self.ending = ending or self.ending
+
+    def _with_tenant_and_usage(self, ending: Reply | Error) -> Reply | Error:
+        if ending.tenant != self.claim.tenant:
+            ending = ending.model_copy(update={"tenant": self.claim.tenant})
+        if ending.usage is not None:
+            return ending
+        usage = Usage(prompt_tokens=0, completion_tokens=0)
+        if self.processor is not None:
+            usage = self.processor.usage_so_far()
+        elif (sent := self.claim.checkpoint) and sent.tokens:
+            usage = Usage(prompt_tokens=sent.prompt_tokens, completion_tokens=len(sent.tokens))
+        return ending.model_copy(update={"usage": usage})
 
     def next_write(self) -> Write:
         """Take the unsent events as one write, with the state that they lead to."""
@@ -57,11 +71,14 @@ class HeldJob:
         }
         if (ending := self.ending) is None:
             self._add_progress(write)
-        elif isinstance(ending, Reply):
+            return write
+        write["usage"] = _counted(ending.usage)
+        if isinstance(ending, Reply):
+            write["reason"] = ending.finish_reason or ""
             write["status"] = "aborted" if ending.finish_reason == "aborted" else "finished"
             write["final"] = str(len(ending.token_ids))
         else:
-            write["status"] = "failed"
+            write["status"], write["reason"] = "failed", ending.code
             if ending.code == "weights_changed":
                 write["letter"] = ending.message
         return write
@@ -74,6 +91,13 @@ class HeldJob:
         write["checkpoint"] = checkpoint.model_copy(update={"tokens": []}).model_dump_json()
         write["tokens"] = "".join(f"{token} " for token in checkpoint.tokens)
         write["final"] = str(self._stored_tokens)
+
+
+def _counted(usage: Usage | None) -> tuple[int, int, int]:
+    """What its tenant is charged. A length error only reports the prompt that it refused."""
+    if usage is None or usage.completion_tokens is None:
+        return 0, 0, 0
+    return usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens or 0
 
 
 class _PendingWrite(NamedTuple):
@@ -102,6 +126,7 @@ class Publisher:
             "reply_ttl_ms": to_ms(settings.reply_ttl_s),
             "snapshot_ttl_ms": to_ms(settings.snapshot_ttl_s),
             "max_snapshots": settings.max_snapshots,
+            "usage_ttl_ms": to_ms(settings.usage_ttl_s),
         }
         self._unsent: dict[str, HeldJob] = {}  # the one that has waited longest comes first
         self._unsent_bytes = 0
