@@ -3,18 +3,21 @@
 import asyncio
 import json
 import random
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import redis
 
-from denoised.client import AsyncClient, Delta, DenoisedError, Overloaded
+from denoised.client import AsyncClient, Client, Delta, DenoisedError, Overloaded
 from tests.soak.rig import QUEUE
 from tests.support.bare import add, generate
 from tests.support.scripted import STALL_AFTER, letters
 
 FEED = "soak"
+TENANTS = ("default", "heavy", "limited")
+SETTINGS = {"heavy": {"weight": 3}, "limited": {"max_running": 6}}
 _MODES = [{}, {}, {"stream_mode": "denoise"}, {"stream": False}]
 _ERRORS = {"fail": "The script says so", "crash": "max_attempts", "too many values": "values"}
 
@@ -26,6 +29,7 @@ class ResolvedParams:
     tokens: int
     delay_s: float = 0.0
     options: dict[str, Any] = field(default_factory=dict)
+    tenant: str = "default"
     bare: str | None = None  # the encoding, if it is added by XADD
     padded: Any = None  # what a bare command has in place of `prompt`
     sampling: dict[str, Any] = field(default_factory=dict)  # of a bare command
@@ -43,6 +47,7 @@ class ResolvedParams:
             plan.options = dice.choice(_MODES) | sender
         if prompt == "wait" or dice.random() < 0.12:
             plan.abort_after_s = dice.uniform(0, 0.6)
+        plan.tenant = TENANTS[plan.tokens % len(TENANTS)]
         return plan
 
 
@@ -72,8 +77,9 @@ async def _submit(plan: ResolvedParams, client: AsyncClient, bare: redis.Redis):
     command = generate(
         plan.rid, plan.padded or plan.prompt, max_tokens=plan.tokens, **plan.sampling
     )
-    command["notify"] = FEED
-    options = {"rid": plan.rid, "max_tokens": plan.tokens, "notify": FEED} | plan.options
+    sender = {"notify": FEED} | ({} if plan.tenant == "default" else {"tenant": plan.tenant})
+    command |= sender
+    options = {"rid": plan.rid, "max_tokens": plan.tokens} | sender | plan.options
     while True:
         try:
             if not plan.bare:
@@ -91,6 +97,8 @@ def audit(plan: ResolvedParams, events: list[dict[str, Any]], notices: int) -> I
         yield f"endings at {endings} of {len(events)} events, and {notices} notices in its feed"
         return
     ending, deltas = events[-1], [event for event in events if event["type"] == "delta"]
+    if ending.get("tenant", "default") != plan.tenant:
+        yield f"its ending has the tenant {ending.get('tenant')}"
     tokens: list[int] = []
     for delta in deltas:
         if delta["token_offset"] != len(tokens):
@@ -115,3 +123,20 @@ def audit(plan: ResolvedParams, events: list[dict[str, Any]], notices: int) -> I
         yield "it finished, though it could not"
     if ending["text"] != letters(len(ending["token_ids"]) if is_aborted else plan.tokens):
         yield f"its reply is {ending['text']!r}"
+
+
+def usage_of(tenant: str, ending: dict[str, Any]) -> Counter:
+    """What a job's ending should have added to its tenant's totals."""
+    status = "aborted" if ending.get("finish_reason") == "aborted" else "finished"
+    counts = {"failed" if ending["type"] == "error" else status: 1}
+    if "completion_tokens" in ending.get("usage", {}):  # a length error has none, and costs nothing
+        counts |= {name: ending["usage"][name] for name in ("prompt_tokens", "completion_tokens")}
+    return Counter({(tenant, name): count for name, count in counts.items()})
+
+
+def stored_usage(client: Client) -> Counter:
+    totals = Counter()
+    for row in client.usage():
+        for name in ("finished", "failed", "aborted", "prompt_tokens", "completion_tokens"):
+            totals[row.tenant, name] += getattr(row, name)
+    return totals

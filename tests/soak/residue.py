@@ -12,8 +12,8 @@ from tests.support.bare import key
 from tests.support.waiting import wait_for
 
 _SIZES = {b"hash": "HLEN", b"zset": "ZCARD", b"list": "LLEN", b"stream": "XLEN", b"set": "SCARD"}
-_CAPPED = ("wake", "dead")  # streams that keep their newest thousand entries
-_CAP, _SPARE_FIELDS = 1100, 4  # the fields of `meta` come and go
+_CAPPED = {"wake": 1100, "dead": 1100, "endings": 100_000}  # streams that keep their newest entries
+_SPARE_FIELDS = 4  # the fields of `meta` come and go
 _SPARE_SERVER_BYTES, _SPARE_WORKER_BYTES = 2**19, 6 * 2**20
 
 
@@ -25,9 +25,7 @@ class Residue:
 
     def growth(self, base: "Residue") -> Iterator[str]:
         for name, size in self.keys.items():
-            if size > (
-                _CAP if name in _CAPPED else base.keys.get(name, -_SPARE_FIELDS) + _SPARE_FIELDS
-            ):
+            if size > _CAPPED.get(name, base.keys.get(name, -_SPARE_FIELDS) + _SPARE_FIELDS):
                 yield f"key {name} is left with size {size}"
         if self.server_bytes > base.server_bytes + _SPARE_SERVER_BYTES:
             yield f"server memory grew from {base.server_bytes} to {self.server_bytes} bytes"

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from denoised.client import AsyncClient
+from denoised.client import AsyncClient, Client
+from denoised.store.keys import Keys
+from denoised.store.tenants import TenantStore
 from tests.soak.costly import MODEL_QUEUE, make_costly, run_on_a_model
-from tests.soak.jobs import FEED, ResolvedParams, audit, live
-from tests.soak.residue import measure
+from tests.soak.jobs import FEED, SETTINGS, ResolvedParams, audit, live, stored_usage, usage_of
+from tests.soak.residue import Residue, measure
 from tests.soak.rig import FATAL, FAULTS, QUEUE, Rig, kill_engine
 from tests.support.bare import key, stored_events
 
@@ -44,13 +46,14 @@ async def soak(
         if costly:
             await asyncio.to_thread(rig.start_model, MODEL_QUEUE)
         run = _Run(rig)
+        await run.set_tenants()
         base = await run.warm_up("first")
         await run.stage(early, spared=0)
         if early:
             base.worker_bytes = (await run.warm_up("second")).worker_bytes
         spared = rig.slots[0].worker
         await run.stage(late, spared=1)
-        left = await asyncio.to_thread(measure, rig)
+        left = await run.measure()
         logs = {worker.name: worker.output for worker in rig.workers}
         starts = [start for worker in rig.workers for start in worker.logged("job started")]
         version = rig.server.call("HELLO", 2)[1:4:2]
@@ -64,6 +67,7 @@ async def soak(
             "seed": seed,
             "seconds": round(time.monotonic() - started),
             "endings": dict(run.endings),
+            "tokens": run.tokens,
             "faults": dict(Counter(fault.__name__ for fault in deck)),
             "workers_started": len(logs),
             "connections_cut": sum(slot.proxy.losses for slot in rig.slots),
@@ -96,7 +100,26 @@ class _Run:
         self.violations: list[str] = []
         self.endings: Counter[str] = Counter()
         self.model_rounds = 0
+        self.tokens = 0
+        self._usage = Counter()  # the sum over the jobs' endings, since the totals last expired
         self._rig = rig
+
+    async def set_tenants(self) -> None:
+        tenants = TenantStore(self._rig.server.url, Keys("denoised", QUEUE))
+        for name, settings in SETTINGS.items():
+            await tenants.update(name, settings)
+        await tenants.close()
+
+    async def measure(self) -> Residue:
+        """Check the usage totals first, since measuring makes them expire."""
+        with Client(self._rig.server.url, QUEUE, key_prefix="denoised") as client:
+            stored = await asyncio.to_thread(stored_usage, client)
+        if stored != self._usage:
+            more, less = dict(stored - self._usage), dict(self._usage - stored)
+            self.violations.append(f"usage totals have {more} more and {less} less than the jobs")
+        self.tokens += sum(count for (_, name), count in stored.items() if "tokens" in name)
+        self._usage.clear()
+        return await asyncio.to_thread(measure, self._rig)
 
     async def warm_up(self, name: str):
         await asyncio.to_thread(self._rig.wait_until_whole)
@@ -104,7 +127,7 @@ class _Run:
         await self.stage(
             [(None, [ResolvedParams.draw(f"{name}-{n}", dice) for n in range(_WARM_UP)], 0)], 0
         )
-        return await asyncio.to_thread(measure, self._rig)
+        return await self.measure()
 
     async def stage(self, rounds: list[Any], spared: int) -> None:
         """Each round's fault strikes while its jobs, and those of earlier rounds, are open."""
@@ -135,6 +158,8 @@ class _Run:
                     events = stored_events(bare, QUEUE, plan.rid)
                     found = audit(plan, events, notices[plan.rid.encode()])
                     self.violations += [f"{plan.rid}: {violation}" for violation in found]
+                    if events:
+                        self._usage += usage_of(plan.tenant, events[-1])
                     if fault is not None and events:
                         self.endings[events[-1].get("finish_reason", events[-1]["type"])] += 1
 

@@ -110,9 +110,9 @@ def test_a_wrong_password_gets_one_message(start_worker):
 
 
 def test_another_layout_is_left_alone(bare, client, queue, start_worker):
-    bare.hset(key(queue, "meta"), "layout", "2")
-    assert "layout 2" in only_message(start_worker(wait=False))
-    with pytest.raises(ServerError, match="layout 2"):
+    bare.hset(key(queue, "meta"), "layout", "99")
+    assert "layout 99" in only_message(start_worker(wait=False))
+    with pytest.raises(ServerError, match="layout 99"):
         client.submit("go")
     assert bare.keys(key(queue, "*")) == [key(queue, "meta").encode()]
 

@@ -238,7 +238,13 @@ def test_what_remains_does_not_grow_with_jobs_or_workers(bare, client, queue, st
         worker.signal(signal.SIGTERM)
         assert worker.wait() == 0
 
-    fixed = {key(queue, name).encode() for name in ("commands", "meta", "model", "wake")}
+    days = [f"usage:{day.decode()}" for day in bare.zrange(key(queue, "usage_days"), 0, -1)]
+    expiring = ["tenant:default", "usage_days", *days]
+    assert all(bare.ttl(key(queue, name)) > 0 for name in expiring)
+    capped = ["wake", "endings"]
+    fixed = {
+        key(queue, name).encode() for name in ["commands", "meta", "model", *capped, *expiring]
+    }
     wait_for(lambda: set(bare.keys(key(queue, "*"))) == fixed, 10)
     assert len(bare.xinfo_consumers(key(queue, "commands"), "workers")) == 1
     with pytest.raises(JobLost, match="expired"):
