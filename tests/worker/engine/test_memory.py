@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from denoised.worker.engine import profile_run
+from denoised.worker.engine import model_runner
 from denoised.worker.engine.memory import free_host_bytes, pool_bytes
 from denoised.worker.errors import JobError, LoadError
 from denoised.worker.kernels.cpu import backends
@@ -19,7 +19,7 @@ PAGE_BYTES = 16 * 2 * 2 * 2 * 16 * 4
 
 
 def sdar_with(free_for_pool, monkeypatch, **options):
-    monkeypatch.setattr(profile_run, "pool_bytes", lambda *_: free_for_pool)
+    monkeypatch.setattr(model_runner, "pool_bytes", lambda *_: free_for_pool)
     return cores.load(**golden.options("sdar"), **options)
 
 

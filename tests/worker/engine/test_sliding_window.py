@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from denoised.worker.engine import profile_run
+from denoised.worker.engine import model_runner
 from denoised.worker.kernels.batch import PAGE
 from tests.support import cores, oracles
 from tests.worker.engine.test_static_path import with_replays
@@ -40,7 +40,7 @@ def expected(pair):
 
 def cramped(folder, monkeypatch, pages, **options):
     """An engine with room for `pages` pages of one layer, whose unwritten slots hold NaN."""
-    monkeypatch.setattr(profile_run, "pool_bytes", lambda *_: pages * LAYER_PAGE_BYTES)
+    monkeypatch.setattr(model_runner, "pool_bytes", lambda *_: pages * LAYER_PAGE_BYTES)
     core = cores.load(folder, max_step_tokens=32, **options)
     for cache in core.executor.runner.model._caches:
         cache.fill_(torch.nan)

@@ -32,7 +32,15 @@ class EngineOptions(BaseModel):
     chat_template: str | None = Field(
         None, description="The path of a Jinja file to use as the model's chat template."
     )
-    device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
+    device: str = Field(
+        "auto", description="auto, cpu, cuda or cuda:N. Or a GPU for each rank: cuda:0,cuda:2."
+    )
+    tensor_parallel: int = Field(
+        1, ge=1, le=64, description="Divide the model between this many devices, or ranks."
+    )
+    rank_timeout_s: float = Field(
+        30.0, ge=1, le=86_400, description="The worker exits if a rank is frozen this long."
+    )
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="auto is the fastest type that the hardware runs natively."
     )
@@ -42,7 +50,9 @@ class EngineOptions(BaseModel):
     reference_kernels: bool = Field(
         False, description="Compute with plain PyTorch alone, which is several times slower."
     )
-    threads: PositiveInt | None = Field(None, description="CPU threads for the model.")
+    threads: PositiveInt | None = Field(
+        None, description="CPU threads for the model, over all ranks."
+    )
     max_batch: PositiveInt = Field(64, description="The most jobs to run at once.")
     max_step_tokens: PositiveInt | None = Field(
         None, description="Rows in one forward pass. Fewer make steps short and aborts quick."
@@ -92,6 +102,22 @@ class EngineOptions(BaseModel):
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"should name each adapter once, but has {twice[0]} twice")
         return entries
+
+    @model_validator(mode="after")
+    def _a_device_for_each_rank(self) -> Self:
+        listed, ranks = [name.strip() for name in self.device.split(",")], self.tensor_parallel
+        if len(listed) not in (1, ranks):
+            raise ValueError(
+                f"--device lists {len(listed)} devices, but --tensor-parallel is {ranks}"
+            )
+        if len(listed) > 1 and not all(name.startswith("cuda:") for name in listed):
+            raise ValueError("--device can list only GPUs, as in cuda:0,cuda:2")
+        if (
+            ranks == 1
+            and self.rank_timeout_s != EngineOptions.model_fields["rank_timeout_s"].default
+        ):
+            raise ValueError("--rank-timeout-s applies only with --tensor-parallel")
+        return self
 
     @model_validator(mode="after")
     def _one_pool_size(self) -> Self:

@@ -1,5 +1,8 @@
 """Builds an engine from the operator's options."""
 
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -17,6 +20,8 @@ from denoised.worker.engine.load_model import Model, load_model
 from denoised.worker.engine.memory import keep_freed_memory, return_freed_memory
 from denoised.worker.engine.model_runner import ModelRunner
 from denoised.worker.engine.profile_run import Sizes, capture_checked, choose_sizes
+from denoised.worker.engine.ranks.leader import Leader
+from denoised.worker.engine.ranks.runner import GroupRunner
 from denoised.worker.engine.scheduler import Scheduler
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.batch import PAGE
@@ -28,29 +33,61 @@ from denoised.worker.sampling.sampler import Sampler
 from denoised.worker.sampling.unmask import check_orders
 
 
-def load_core(options: EngineOptions, source: Source | None = None) -> EngineCore:
-    """Choose the kernels, load the model and size the KV pool. Raises LoadError."""
+def load_core(
+    options: EngineOptions, source: Source | None = None, leader: Leader | None = None
+) -> EngineCore:
+    """Choose the kernels, load the model and size the KV pool. Raises LoadError.
+
+    Under `tensor_parallel`, the other ranks are the `leader`'s. With none, they end with the core.
+    """
     validate_defaults(options.defaults)
     check_orders()
+    if leader or options.tensor_parallel == 1:
+        return _load_core(options, source, leader)
+    leader = Leader(options)
+    try:
+        core = _load_core(options, source, leader)
+    except BaseException:
+        leader.stop()
+        raise
+    weakref.finalize(core.executor, leader.stop)
+    return core
+
+
+def prepare_platform(options: EngineOptions, device: str) -> Platform:
+    """Set this rank's threads, and choose its kernels. Raises LoadError."""
     if options.reference_kernels and options.quantize != "none":
         raise LoadError("--quantize needs the tuned kernels, so leave out --reference-kernels.")
     # torch's own choice is the host's physical cores, or OMP_NUM_THREADS.
-    torch.set_num_threads(options.threads or min(torch.get_num_threads(), usable_cpus()))
-    platform = choose_platform(options.device, options.dtype, options.reference_kernels)
+    threads = options.threads or min(torch.get_num_threads(), usable_cpus())
+    torch.set_num_threads(max(1, threads // options.tensor_parallel))
+    platform = choose_platform(device, options.dtype, options.reference_kernels)
     if options.quantize == "int8":
         use_int8(platform)
     if platform.device.type == "cpu":
         return_freed_memory()
+    return platform
+
+
+@contextmanager
+def refusing_too_large(options: EngineOptions, platform: Platform) -> Iterator[None]:
+    """Turn running out of memory during the block into a LoadError."""
     try:
-        model, card = load_model(options, platform, source)
-        runner = _make_runner(model, card, platform)
-        sizes = _allocate(runner, card, options)
+        yield
     except torch.OutOfMemoryError as error:
         raise LoadError(
             f"{options.model} does not fit on {platform.device}. Free memory there, quantize it, "
-            "or lower any --max-step-tokens or --kv-tokens that you gave. "
+            "raise --tensor-parallel, or lower any --max-step-tokens or --kv-tokens that you gave. "
             f"({str(error).partition('. If')[0]})"
         ) from error
+
+
+def _load_core(options: EngineOptions, source: Source | None, leader: Leader | None) -> EngineCore:
+    platform = prepare_platform(options, leader.devices[0] if leader else options.device)
+    with refusing_too_large(options, platform):
+        model, card = load_model(options, platform, source, leader)
+        runner = _make_runner(model, card, platform, leader)
+        sizes = _allocate(runner, card, options)
     if isinstance(runner, CudaGraphRunner):
         platform.checks["step"] = capture_checked(runner, card, sizes.rows)
     if platform.device.type == "cpu":
@@ -83,9 +120,13 @@ def load_core(options: EngineOptions, source: Source | None = None) -> EngineCor
     return EngineCore(card, scheduler, InProcessExecutor(runner, sizes.chunk_logits))
 
 
-def _make_runner(model: Model, card: ModelCard, platform: Platform) -> ModelRunner:
+def _make_runner(
+    model: Model, card: ModelCard, platform: Platform, leader: Leader | None
+) -> ModelRunner:
     end_ids = torch.tensor(card.end_ids, dtype=torch.long, device=platform.device)
     sampler = Sampler(platform.kernels, Draws(), card.mask_id, end_ids, model.logit_cap)
+    if isinstance(model, Transformer) and leader:
+        return GroupRunner(model, sampler, platform.device, leader)
     if isinstance(model, Transformer) and platform.kernels.graph_safe:
         return CudaGraphRunner(model, sampler, platform.device)
     return ModelRunner(model, sampler, platform.device)
@@ -97,7 +138,7 @@ def _allocate(runner: ModelRunner, card: ModelCard, options: EngineOptions) -> S
     if model.conditioning is not None:
         model.conditioning.allocate(options.max_batch * card.family_defaults["block_size"])
     sizes = choose_sizes(runner, card, options)
-    model.allocate((sizes.pages + 1) * PAGE, ((sizes.window_pages or sizes.pages) + 1) * PAGE)
+    runner.allocate((sizes.pages + 1) * PAGE, ((sizes.window_pages or sizes.pages) + 1) * PAGE)
     if sizes.context_length < card.context_length:
         logger().warning(
             "the context is shortened to fit in memory",

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from pydantic import BaseModel
 
 from denoised.runtime.logs import logger
 from denoised.worker.config.card import DecodingSpec, ModelCard, short_hash
 from denoised.worker.config.options import EngineOptions
 from denoised.worker.engine.defaults import check_defaults
+from denoised.worker.engine.ranks.leader import Leader
+from denoised.worker.engine.ranks.messages import LoadLayers
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.platform import Platform
 from denoised.worker.models.architecture import Architecture
@@ -25,6 +28,7 @@ from denoised.worker.models.encoder import Encoder
 from denoised.worker.models.families import FAMILIES, Family
 from denoised.worker.models.generation import model_defaults
 from denoised.worker.models.lora import read_adapters
+from denoised.worker.models.partition import WHOLE, check_divides
 from denoised.worker.models.quantization import Quantization, read_quantization
 from denoised.worker.models.recognition import recognise
 from denoised.worker.models.self_test import retest_kernels
@@ -38,9 +42,15 @@ Model = Transformer | Encoder
 
 
 def load_model(
-    options: EngineOptions, platform: Platform, source: Source | None = None
+    options: EngineOptions,
+    platform: Platform,
+    source: Source | None = None,
+    leader: Leader | None = None,
 ) -> tuple[Model, ModelCard]:
-    """Raises LoadError. A `source` replaces the folder's weights, as in a benchmark."""
+    """Raises LoadError. A `source` replaces the folder's weights, as in a benchmark.
+
+    With a `leader`, its followers load their parts too, and the model is rank 0's part.
+    """
     folder = Folder(options.model, options.revision)
     folder.fetch_texts()
     config, generation = read_configs(folder, options.ignore_config_key)
@@ -51,6 +61,8 @@ def load_model(
     if traits.causal:
         config.require(is_causal=True)
     network, quantization = _describe(family, config, options)
+    partition = leader.group.partition if leader else WHOLE
+    check_divides(network, partition.size)
     size = network.vocab_size if network else config.size("vocab_size")
     decoding = replace(
         decoding,
@@ -91,17 +103,28 @@ def load_model(
     check_defaults(card)  # before the weights download or load
     logger().info("model defaults", **defaults)
     if network is not None:
-        retest_kernels(platform, network, quantization)
+        retest_kernels(platform, network, quantization, partition)
     quantization = quantization.for_platform(platform)
 
     def build(source: Source) -> Model:
         kernels, device, dtype = platform.kernels, platform.device, platform.dtype
         if network is not None:
-            weights = Weights(source, network, kernels, device, dtype, quantization, adapters)
+            weights = Weights(
+                source, network, kernels, device, dtype, quantization, adapters, partition
+            )
             return Transformer(weights)
         return Encoder(folder.path, source, kernels, device, dtype, adapters)
 
-    model, fingerprint = (build(source), "unsaved") if source else _from_files(folder, build)
+    stored = source or folder.shards()
+    if leader and network:
+        chosen = {"dtype": card.dtype, "threads": torch.get_num_threads() * partition.size}
+        own = options.model_copy(update=chosen)  # so that no rank chooses otherwise
+        leader.start_loading(LoadLayers(own, network, quantization, stored))
+    model, shards = (
+        _from_files(stored, build) if isinstance(stored, list) else (build(stored), None)
+    )
+    digests = leader.finish_loading() if leader else {}
+    fingerprint = shards.fingerprint(also=digests) if shards else "unsaved"
     context = _context_length(family, model.context_length, options.max_model_len)
     return model, replace(card, fingerprint=fingerprint, context_length=context)
 
@@ -173,8 +196,7 @@ def _check_keys(family: Family, config: Config, folder: Folder, ignored: list[st
     refuse_unknown_keys(config, folder)
 
 
-def _from_files(folder: Folder, build: Callable[[Source], Model]) -> tuple[Model, str]:
-    paths = folder.shards()
+def _from_files(paths: list[Path], build: Callable[[Source], Model]) -> tuple[Model, Shards]:
     with showing_progress(sum(path.stat().st_size for path in paths)) as advance:
         shards = Shards(paths, advance)
-        return build(shards), shards.fingerprint()
+        return build(shards), shards

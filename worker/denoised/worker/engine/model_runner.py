@@ -10,6 +10,7 @@ from torch import Tensor
 
 from denoised.worker.engine.forward_batch import ROW_FIELDS, ForwardBatch
 from denoised.worker.engine.load_model import Model
+from denoised.worker.engine.memory import pool_bytes
 from denoised.worker.kernels.batch import Batch
 from denoised.worker.sampling.metadata import SamplingMetadata
 from denoised.worker.sampling.sampler import Sampler, SamplerOutput, read_decisions
@@ -61,21 +62,32 @@ class ModelRunner:
     def resample(self, sampling: SamplingMetadata, rows: list[Tensor]) -> PendingOutput:
         """Sample again from rows of earlier passes' logits, each [vocabulary]."""
         with torch.inference_mode(), self._on_device:
-            output = self.sampler.sample(torch.stack(rows), sampling, self._upload(sampling.arrays))
+            output = self.sampler.sample(
+                torch.stack(rows), sampling, upload(sampling.arrays, self.device)
+            )
             return PendingOutput(output.packed, output.logits, sampling)
 
     def forward(
         self, batch: ForwardBatch, arrays: dict[str, NDArray[Any]]
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits of `arrays["rows"]`, as [rows, vocabulary], and `arrays` on the device."""
-        inputs = self._upload(batch.model_arrays() | arrays)
+        inputs = upload(batch.model_arrays() | arrays, self.device)
         return self.model.logits(device_batch(batch, inputs), inputs["rows"]), inputs
 
-    def _upload(self, arrays: dict[str, NDArray[Any]]) -> dict[str, Tensor]:
-        return {
-            name: torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
-            for name, array in arrays.items()
-        }
+    def allocate(self, *sizes: int) -> None:
+        """Allocate the KV cache. `sizes` are the arguments of the model's `allocate`."""
+        self.model.allocate(*sizes)
+
+    def pool_bytes(self, share: float | None, step_bytes: int) -> int:
+        """What the KV pool may take, beside a step of this many bytes."""
+        return pool_bytes(self.device, share, step_bytes)
+
+
+def upload(arrays: dict[str, NDArray[Any]], device: torch.device) -> dict[str, Tensor]:
+    return {
+        name: torch.from_numpy(np.ascontiguousarray(array)).to(device)
+        for name, array in arrays.items()
+    }
 
 
 def device_batch(batch: ForwardBatch, inputs: dict[str, Tensor]) -> Batch:

@@ -7,11 +7,11 @@ from typing import Protocol
 import structlog
 
 from denoised.runtime.channel import BlockingChannel, ChannelClosed
-from denoised.runtime.children import connect_to_parent, ignore_signals
+from denoised.runtime.children import connect_to_parent, die_with_parent, ignore_signals
 from denoised.runtime.logs import configure_logging
 from denoised.worker.config.card import ModelCard
 from denoised.worker.config.options import EngineOptions
-from denoised.worker.errors import LoadError
+from denoised.worker.errors import EngineFailure, LoadError
 from denoised.worker.messages import AbortJob, Ack, DropJob, Load, LoadFailed, Request, StepReport
 
 log = structlog.get_logger()
@@ -38,14 +38,22 @@ def serve(load: Callable[[EngineOptions], Stepper]) -> None:
     """Run an engine for the parent at the other end of the socket in `sys.argv[1]`."""
     # A terminal and service managers signal the whole group, and a drain needs the engine alive.
     ignore_signals()
+    die_with_parent()
     parent = connect_to_parent()
     try:
         _load_and_run(load, parent)
     except ChannelClosed:
         os._exit(0)
+    except EngineFailure as error:
+        _give_up(str(error))
     except Exception:
         log.exception("engine failed")
     os._exit(1)  # a broken device can hang the interpreter's own exit
+
+
+def _give_up(cause: str) -> None:
+    log.error(cause)
+    os._exit(1)
 
 
 def _load_and_run(load: Callable[[EngineOptions], Stepper], parent: BlockingChannel) -> None:
@@ -85,10 +93,12 @@ def _load_core(options: EngineOptions) -> Stepper:
     # Not at the top: torch takes seconds to import, and the parent must be watched meanwhile.
     try:
         from denoised.worker.engine.load import load_core
+        from denoised.worker.engine.ranks.leader import Leader
     except ModuleNotFoundError as error:
         advice = 'In a clone of Denoised, install it with: pip install ".[worker]"'
         raise LoadError(f"A worker needs {error.name}. {advice}") from None
-    core = load_core(options)
+    leader = Leader(options, on_lost=_give_up) if options.tensor_parallel > 1 else None
+    core = load_core(options, leader=leader)
     core.compiler.prepare()  # or the first job with a grammar would hold up the others
     return core
 

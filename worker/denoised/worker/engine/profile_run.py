@@ -13,7 +13,7 @@ from denoised.worker.config.params import ResolvedParams
 from denoised.worker.engine.cuda_graphs import CudaGraphRunner
 from denoised.worker.engine.forward_batch import build_batch
 from denoised.worker.engine.kv_cache import WindowPool
-from denoised.worker.engine.memory import free_gpu_bytes, pool_bytes, unless_out_of_memory
+from denoised.worker.engine.memory import free_gpu_bytes, unless_out_of_memory
 from denoised.worker.engine.model_runner import ModelRunner
 from denoised.worker.engine.scheduler import prefill_chunk
 from denoised.worker.errors import LoadError
@@ -59,7 +59,7 @@ def choose_sizes(runner: ModelRunner, card: ModelCard, options: EngineOptions) -
         pages = -(-options.kv_tokens // PAGE)
         window_pages = min(pages, options.max_batch * one_window)
     else:
-        room = pool_bytes(runner.device, options.kv_share, sizes.step_bytes)
+        room = runner.pool_bytes(options.kv_share, sizes.step_bytes)
         sequences = (
             2 if "cfg_scale" in card.decoding.traits.parameters else 1
         )  # a guided job holds two
@@ -90,7 +90,7 @@ def _pages_for_a_window(window: int | None, card: ModelCard, rows: int) -> int:
 
 def _fit_step(runner: ModelRunner, card: ModelCard, options: EngineOptions) -> Sizes:
     """Start from a full batch, and halve the step until its profile run fits its share."""
-    runner.model.allocate(_PROFILE_SLOTS)
+    runner.allocate(_PROFILE_SLOTS)
     rows = options.max_step_tokens or _GPU_ROWS
     block = card.operator_params.block_size or card.family_defaults.get("block_size", 1)
     logit_rows = min(rows, max(options.max_batch * block, 2 * _MIN_ROWS))
@@ -116,7 +116,7 @@ def _fit_longest(runner: ModelRunner, card: ModelCard) -> tuple[int, int]:
     while True:
         taken = _measure(runner, partial(profile_longest, runner, card, length))
         cache_bytes = length * runner.model.slot_bytes
-        if taken is not None and cache_bytes <= pool_bytes(runner.device, 1, taken):
+        if taken is not None and cache_bytes <= runner.pool_bytes(1, taken):
             return length, taken
         if length <= _MIN_ROWS:
             raise torch.OutOfMemoryError(f"A sequence of {length} tokens ran out of memory")

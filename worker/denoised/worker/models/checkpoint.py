@@ -8,7 +8,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -155,7 +155,7 @@ class Shards:
         self.size = sum(path.stat().st_size for path in paths)
         self._files: dict[str, Path] = {}
         self._on_read = on_read
-        self._digests: dict[str, bytes] = {}
+        self.digests: dict[str, bytes] = {}  # of each tensor that has been read
         self._open: tuple[Path, Any] | None = None
         self._mapped = 0
         self._ranges: dict[str, range] = {}
@@ -176,17 +176,20 @@ class Shards:
             self._open, self._mapped = (path, _open(path)), 0
         tensor: Tensor = self._open[1].get_tensor(name)
         self._mapped += tensor.nbytes
-        if name not in self._digests:
+        if name not in self.digests:
             self._read_ahead(name)
-            self._digests[name] = _digest(tensor)
+            self.digests[name] = _digest(tensor)
             self._on_read(tensor.nbytes)
         return tensor
 
-    def fingerprint(self, settings: str = "") -> str:
-        """A short hash of the tensors read so far, which does not depend on the sharding."""
+    def fingerprint(self, settings: str = "", also: Mapping[str, bytes] = {}) -> str:
+        """A short hash of the tensors read so far, and `also` of those that other ranks have read.
+
+        It depends neither on how the files are sharded nor on the number of ranks.
+        """
         whole = hashlib.sha256(settings.encode())
-        for name in sorted(self._digests):
-            whole.update(name.encode() + self._digests[name])
+        for name, digest in sorted({**also, **self.digests}.items()):
+            whole.update(name.encode() + digest)
         return whole.hexdigest()[:12]
 
     def _read_ahead(self, name: str) -> None:

@@ -19,7 +19,7 @@ class GemmaLayer:
         self._attended_norm = Norm(weights, f"{name}.post_attention_layernorm")
         self._mlp_norm = Norm(weights, f"{name}.pre_feedforward_layernorm")
         self._mlp = Mlp(weights, f"{name}.mlp", shape.width, "gelu")
-        self._experts = _Experts(weights, index)
+        self._experts, self._partition = _Experts(weights, index), weights.partition
         self._blend, self._eps = weights.kernels.blend, weights.network.eps
         norms = [f"{name}.post_feedforward_layernorm{end}.weight" for end in ("_1", "_2", "")]
         self._norms = weights.join(dict.fromkeys(norms, weights.network.hidden_size)).view(3, -1)
@@ -33,8 +33,13 @@ class GemmaLayer:
         attended = self._attended_norm(self.attention(normed, cache, batch, rows))
         x, normed = self._mlp_norm.add_and_norm(x[rows], attended)
         dense, routed = self._mlp(normed, batch.adapters_at(rows)), self._experts(x)
+        if self._partition.size > 1:  # each has a norm of its own, so they cannot be added first
+            dense, routed = self._partition.all_reduce(torch.stack([dense, routed]))
         roles = batch.roles[rows]
         return self._blend(x, dense, routed, self._norms, self._scalars, roles, self._eps), None
+
+    def reduced_rows(self, rows: int, wanted: int) -> tuple[int, int]:
+        return wanted, 2 * wanted
 
 
 class _Experts:
@@ -66,7 +71,7 @@ class SelfConditioning:
         self._embedding, self._eps, self._norm = embedding, network.eps, weights.kernels.norm
         self._scale = float(torch.tensor(network.hidden_size**0.5, dtype=weights.dtype))
         self._memory_norm = Norm(weights, f"{name}.pre_norm")
-        self._mlp = Mlp(weights, name, network.layers[0].width, "gelu")
+        self._mlp = Mlp(weights, name, network.layers[0].width, "gelu", whole=True)
         self._memory = embedding.new_zeros(1, network.hidden_size)
 
     def allocate(self, rows: int) -> None:

@@ -37,25 +37,29 @@ class Norm:
 
 
 class Attention:
-    """Self-attention, with its projections."""
+    """Self-attention, with its projections. A rank holds only its own heads."""
 
     def __init__(self, weights: Weights, name: str, shape: LayerShape, frequencies: Tensor) -> None:
         network, size = weights.network, shape.head_size
         queries, keys = shape.heads * size, shape.key_heads * size
+        own_queries, own_keys = weights.partition.heads(shape)
         parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys}
+        rows = [_dimensions(own_queries, size), _dimensions(own_keys, size, queries)]
         if not shape.values_from_keys:
             parts[f"{name}.v_proj"] = keys
+            rows.append(_dimensions(own_keys, size, queries + keys))
         if network.fused_qkv:
             parts = {f"{name}.qkv_proj": sum(parts.values())}
-        self._qkv = load_linear(weights, parts, network.hidden_size, bias=network.qkv_bias)
+        self._qkv = load_linear(weights, parts, network.hidden_size, network.qkv_bias, rows=rows)
         output = {f"{name}.o_proj": network.hidden_size}
-        self._output = load_linear(weights, output, queries, bias=network.output_bias)
+        self._output = load_linear(weights, output, queries, network.output_bias, columns=rows[0])
+        self._all_reduce = weights.partition.all_reduce
         self.linears = self._qkv.linear, self._output.linear
         self._attend, self._dtype = weights.kernels.attend, weights.dtype
         self._allocate_cache = weights.kernels.backend("attend").allocate_cache
         self.heads = Heads(
-            shape.heads,
-            shape.key_heads,
+            len(own_queries),
+            len(own_keys),
             size,
             scale=1.0 if network.gemma else size**-0.5,
             frequencies=frequencies,
@@ -77,22 +81,36 @@ class Attention:
                 batch.shared[scaling] = scaling.at(batch.positions)[:, None]
             qkv[:, : self.heads.queries * self.heads.size].mul_(batch.shared[scaling])
         attended = self._attend(qkv, self.heads, cache, batch)
-        return self._output(attended[rows], batch.adapters_at(rows))
+        return self._all_reduce(self._output(attended[rows], batch.adapters_at(rows)))
 
     def allocate_cache(self, slots: int, device: torch.device) -> Tensor:
         return self._allocate_cache(slots, self.heads, device, self._dtype)
 
 
+def _dimensions(heads: range, size: int, first: int = 0) -> range:
+    return range(first + heads.start * size, first + heads.stop * size)
+
+
 class Mlp:
-    """A gated MLP, with the gate and up projections fused."""
+    """A gated MLP, with the gate and up projections fused.
+
+    Unless it is `whole`, a rank holds some of its columns, and the caller sums the ranks' outputs.
+    """
 
     def __init__(
-        self, weights: Weights, name: str, width: int, activation: Activation = "silu"
+        self,
+        weights: Weights,
+        name: str,
+        width: int,
+        activation: Activation = "silu",
+        *,
+        whole: bool = False,
     ) -> None:
         hidden = weights.network.hidden_size
+        own = range(width) if whole else weights.partition.columns(width)
         parts = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
-        self._gate_up = load_linear(weights, parts, hidden)
-        self._down = load_linear(weights, {f"{name}.down_proj": hidden}, width)
+        self._gate_up = load_linear(weights, parts, hidden, rows=[own, _dimensions(own, 1, width)])
+        self._down = load_linear(weights, {f"{name}.down_proj": hidden}, width, columns=own)
         first = self._gate_up.linear
         self._gate = first.gate if isinstance(first, FusedGateLinear) else weights.kernels.gate
         self._activation: Activation = activation
@@ -105,7 +123,7 @@ class Mlp:
 
 
 class RoutedMlp:
-    """A mixture of experts, with its router and any shared expert."""
+    """A mixture of experts, with its router and any shared expert. Ranks' outputs are summed."""
 
     def __init__(self, weights: Weights, name: str, mixture: Mixture) -> None:
         hidden, count = weights.network.hidden_size, mixture.experts
@@ -187,7 +205,9 @@ class Layer:
         self._routes_by_window = shape.mixture is not None and shape.mixture.window > 1
         norms = self._attention_norm.weight, self._mlp_norm.weight
         linears = self.attention.linears + (self._mlp.linears if isinstance(self._mlp, Mlp) else ())
-        self.fused = fuse(weights.kernels, self.attention.heads, norms, linears)
+        self._all_reduce = weights.partition.all_reduce
+        alone = weights.partition.size == 1  # the fused call has no all-reduce
+        self.fused = fuse(weights.kernels, self.attention.heads, norms, linears) if alone else None
 
     def __call__(
         self, x: Tensor, delta: Tensor | None, cache: Tensor, batch: Batch, rows: Tensor | slice
@@ -201,8 +221,12 @@ class Layer:
         if self._routes_by_window:  # a row's experts depend on the other rows of its window
             rows, kept = ALL_ROWS, rows
         x, normed = self._mlp_norm.add_and_norm(x[rows], self.attention(normed, cache, batch, rows))
-        output = self._mlp(normed, batch.adapters_at(rows))
+        output = self._all_reduce(self._mlp(normed, batch.adapters_at(rows)))
         return (x, output) if kept is ALL_ROWS else (x[kept], output[kept])
+
+    def reduced_rows(self, rows: int, wanted: int) -> tuple[int, int]:
+        """The rows of each all-reduce, in a call on `rows` rows that returns `wanted` of them."""
+        return (rows, rows) if self._routes_by_window else (wanted, wanted)
 
     def _can_fuse(self, batch: Batch) -> bool:
         """The fused call has neither LoRA nor a scale for each query."""

@@ -150,6 +150,11 @@ class LowRank:
         own = torch.where(adapters[:, None] == self.owners, F.linear(x, self.downs), 0)
         return F.linear(own, self.ups)
 
+    def part(self, rows: Sequence[range], columns: range) -> "LowRank":
+        """A copy for the part of the layer that has only these outputs and inputs."""
+        ups = torch.cat([self.ups[own.start : own.stop] for own in rows])
+        return LowRank(self.downs[:, columns.start : columns.stop].clone(), ups, self.owners)
+
 
 @dataclass(frozen=True)
 class Projection:

@@ -8,19 +8,26 @@ from denoised.worker.kernels.platform import Platform, run_self_test
 from denoised.worker.kernels.self_test import HeadSizes, Inputs, Sizes, relative_error, whole_batch
 from denoised.worker.models.architecture import Architecture
 from denoised.worker.models.layer import ALL_ROWS, Layer
+from denoised.worker.models.partition import WHOLE, Partition
 from denoised.worker.models.quantization import Quantization
 from denoised.worker.models.weights import Weights
 
 DEVICE = "cuda"  # the device type that is retested: a CPU runs the same code at any size
 
 
-def retest_kernels(platform: Platform, network: Architecture, quantization: Quantization) -> None:
+def retest_kernels(
+    platform: Platform,
+    network: Architecture,
+    quantization: Quantization,
+    partition: Partition = WHOLE,
+) -> None:
     """Repeat the self-tests at the model's sizes, since Triton compiles anew for each size."""
     if platform.device.type != DEVICE:
         return
     heads = dict.fromkeys(
         HeadSizes(
-            *(layer.heads, layer.key_heads, layer.head_size, layer.rotary.dimensions // 2),
+            *map(len, partition.heads(layer)),
+            *(layer.head_size, layer.rotary.dimensions // 2),
             normed=network.qk_norm,
             slides=layer.window is not None,
             values_from_keys=layer.values_from_keys,

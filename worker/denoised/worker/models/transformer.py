@@ -12,6 +12,7 @@ from denoised.worker.models.lora import LowRank, Projection
 from denoised.worker.models.self_test import check_fused
 from denoised.worker.models.weights import (
     LARGEST_COPY,
+    Piece,
     Weights,
     build_layer,
     build_linear,
@@ -19,20 +20,17 @@ from denoised.worker.models.weights import (
 )
 
 
-class Transformer:
-    """A decoder network. Call `allocate` before the first forward pass."""
+class LayerStack:
+    """A network's layers and their KV cache, or one rank's part of them.
+
+    Call `allocate` before the first forward pass.
+    """
 
     def __init__(self, weights: Weights) -> None:
         network = weights.network
-        self._device, self._dtype = weights.device, weights.dtype
-        self.vocab_size, self.context_length = network.vocab_size, network.context_length
-        self.logit_cap = network.logit_cap
+        self._device, self.dtype = weights.device, weights.dtype
+        self.hidden_size, self._all_reduce = network.hidden_size, weights.partition.all_reduce
         self.window = max(shape.window or 0 for shape in network.layers) or None  # the widest
-        # The largest tensors load first, when their temporary copies cannot raise the peak memory.
-        self._embedding, head = _load_vocabulary(weights)
-        self.head = Projection(head, _adapt_head(weights))
-        self.has_adapters = bool(weights.adapters)
-        self.conditioning = SelfConditioning(weights, self._embedding) if network.gemma else None
         rotaries = {shape.rotary for shape in network.layers}
         frequencies = {rotary: rotary.frequencies().to(self._device) for rotary in rotaries}
         kind = GemmaLayer if network.gemma else Layer
@@ -40,9 +38,7 @@ class Transformer:
             kind(weights, index, frequencies[shape.rotary])
             for index, shape in enumerate(network.layers)
         ]
-        self._norm = Norm(weights, "model.norm")
         self._caches: list[Tensor] = []
-        weights.check_all_used()
         check_fused([layer for layer in self._layers if isinstance(layer, Layer)], weights)
 
     @property
@@ -68,19 +64,49 @@ class Transformer:
             size = (layer.attention.heads.window and window_slots) or slots
             self._caches.append(layer.attention.allocate_cache(size, self._device))
 
-    def hidden(self, batch: Batch, rows: Tensor | slice = ALL_ROWS) -> Tensor:
-        """The final hidden states, [len(rows), hidden].
+    def run_layers(
+        self, x: Tensor, batch: Batch, rows: Tensor | slice
+    ) -> tuple[Tensor, Tensor | None]:
+        """Run the layers on `x`, [rows, hidden]. Ranks other than 0 give zeros, and get rank 0's.
 
-        The last layer runs its output projection and MLP on `rows` alone.
+        The output is the sum of the results. The last layer computes it at `rows` alone.
         """
-        # Both are [rows, hidden]: the residual stream, and a layer's output yet to be added.
-        x, delta = self._embedding[batch.tokens].to(self._dtype), None
-        if self.conditioning is not None:
-            x = self.conditioning(x, batch)
+        # The residual stream, and a layer's output yet to be added.
+        x, delta = self._all_reduce(x), None
         for layer, cache in zip(self._layers, self._caches, strict=True):
             own = batch.sliding if batch.sliding and layer.attention.heads.window else batch
             x, delta = layer(x, delta, cache, own, rows if layer is self._layers[-1] else ALL_ROWS)
-        return self._norm.add_and_norm(x, delta)[1]
+        return x, delta
+
+    def reductions(self, rows: int, wanted: int) -> list[int]:
+        """The size of each all-reduce of `run_layers`, on `rows` rows of which some are wanted."""
+        *earlier, last = self._layers
+        counts = [rows, *(count for layer in earlier for count in layer.reduced_rows(rows, rows))]
+        return [count * self.hidden_size for count in (*counts, *last.reduced_rows(rows, wanted))]
+
+
+class Transformer(LayerStack):
+    """A decoder network: the layers, with the embedding before them and the head after."""
+
+    def __init__(self, weights: Weights) -> None:
+        network = weights.network
+        self.vocab_size, self.context_length = network.vocab_size, network.context_length
+        self.logit_cap = network.logit_cap
+        # The largest tensors load first, when their temporary copies cannot raise the peak memory.
+        self._embedding, head = _load_vocabulary(weights)
+        self.head = Projection(head, _adapt_head(weights))
+        self.has_adapters = bool(weights.adapters)
+        self.conditioning = SelfConditioning(weights, self._embedding) if network.gemma else None
+        super().__init__(weights)
+        self._norm = Norm(weights, "model.norm")
+        weights.check_all_used()
+
+    def hidden(self, batch: Batch, rows: Tensor | slice = ALL_ROWS) -> Tensor:
+        """The final hidden states, [len(rows), hidden]."""
+        x = self._embedding[batch.tokens].to(self.dtype)
+        if self.conditioning is not None:
+            x = self.conditioning(x, batch)
+        return self._norm.add_and_norm(*self.run_layers(x, batch, rows))[1]
 
     def logits(self, batch: Batch, rows: Tensor) -> Tensor:
         """The logits, [len(rows), vocabulary], at the given indices of the batch's rows."""
@@ -100,7 +126,7 @@ def _load_vocabulary(weights: Weights) -> tuple[Tensor, Linear]:
             table = weights.take(name, *shape)
             return table, weights.kernels.tied_linear(table, None)  # packing would copy it
     elif is_int4(weights, "lm_head"):
-        head = build_linear(weights, {"lm_head": network.vocab_size}, network.hidden_size, None)
+        head = build_linear(weights, [Piece.whole("lm_head", *shape)], None)
         return weights.take(name, *shape, dtype=narrow), head
     weight = read_stored(weights, name if network.tied else "lm_head.weight", *shape)
     # Under `--quantize`, any head is built as a tied one is, which is never in 4 bits.

@@ -6,9 +6,12 @@ as Q, K and V, to their numbers of outputs.
 
 import math
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from denoised.worker.errors import LoadError
@@ -22,6 +25,7 @@ from denoised.worker.models.architecture import Architecture, Mixture
 from denoised.worker.models.checkpoint import Source
 from denoised.worker.models.int4 import UNUSED, is_int4, read_int4
 from denoised.worker.models.lora import Adapter, Projection
+from denoised.worker.models.partition import WHOLE, Partition
 from denoised.worker.models.quantization import Quantization
 
 # A tied head that is more than this fraction of the weights is not packed, as packing copies it.
@@ -29,6 +33,25 @@ LARGEST_COPY = 0.15
 _FLOAT_TYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _FP8_MULTIPLE = 16  # the tensor cores need both dimensions to be multiples of this
 _EXPERTS_AT_ONCE = 16
+_EXPERT = re.compile(r"\.experts\.(\d+)\.")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The rows and columns of one module's matrix that this rank holds."""
+
+    module: str
+    shape: tuple[int, int]  # of the whole matrix
+    rows: range
+    columns: range
+
+    @classmethod
+    def whole(cls, module: str, outputs: int, inputs: int) -> "Piece":
+        return cls(module, (outputs, inputs), range(outputs), range(inputs))
+
+    @property
+    def index(self) -> tuple[slice, slice]:
+        return slice(self.rows.start, self.rows.stop), slice(self.columns.start, self.columns.stop)
 
 
 class Weights:
@@ -43,11 +66,13 @@ class Weights:
         dtype: torch.dtype,
         quantization: Quantization,
         adapters: list[Adapter],
+        partition: Partition = WHOLE,
     ) -> None:
-        self.quantization, self.adapters = quantization, adapters
+        self.quantization, self.adapters, self.partition = quantization, adapters, partition
         self.network, self.kernels, self.device, self.dtype = network, kernels, device, dtype
         self._source = source
         self._unread = set(source.shapes)
+        self._most_experts = max(s.mixture.experts if s.mixture else 0 for s in network.layers)
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Read a tensor, and copy it to the device in `dtype` or the model's dtype."""
@@ -100,11 +125,20 @@ class Weights:
     def check_all_used(self) -> None:
         """Refuse a tensor that is left over, since it implies an option that we would ignore."""
         unused = self.network.unused + ((UNUSED,) if self.quantization.int4 else ())
-        left = sorted(n for n in self._unread if not any(re.search(p, n) for p in unused))
+        own = filter(self._is_own, self._unread)
+        left = sorted(name for name in own if not any(re.search(p, name) for p in unused))
         if left:
             more = f" and {len(left) - 1} more" if len(left) > 1 else ""
             raise LoadError(f"The checkpoint has the tensor {left[0]}{more}, which nothing uses.")
-        lora.check_all_used(self.adapters, never_run=(r"\.(vision_tower|embed_vision)\.",))
+        if self.partition.rank == 0:
+            lora.check_all_used(self.adapters, never_run=(r"\.(vision_tower|embed_vision)\.",))
+
+    def _is_own(self, stored: str) -> bool:
+        """Whether this rank must read the tensor. Rank 0 reads all but other ranks' experts."""
+        count = self._most_experts
+        if (expert := _EXPERT.search(stored)) and int(expert[1]) < count:
+            return int(expert[1]) in self.partition.experts(count)
+        return self.partition.rank == 0
 
     def _stored_name(self, name: str) -> str:
         for ours, theirs in self.network.renames:
@@ -113,60 +147,118 @@ class Weights:
 
 
 def load_linear(
-    weights: Weights, parts: dict[str, int], inputs: int, bias: bool = False
+    weights: Weights,
+    parts: dict[str, int],
+    inputs: int,
+    bias: bool = False,
+    *,
+    rows: Sequence[range] | None = None,
+    columns: range | None = None,
 ) -> Projection:
-    """Build one linear layer that fuses all the `parts`, with its LoRA adapters."""
-    biases = weights.join({f"{name}.bias": n for name, n in parts.items()}) if bias else None
-    return Projection(build_linear(weights, parts, inputs, biases), weights.low_rank(parts, inputs))
+    """Build one linear layer that fuses all the `parts`, with its LoRA adapters.
+
+    A rank may hold only some `rows` of the fused outputs, or only some `columns` of the inputs.
+    With `columns`, the layer's output is the sum of all the ranks' outputs.
+    """
+    rows, columns = rows or [range(sum(parts.values()))], columns or range(inputs)
+    held = _in_whole_groups(weights, parts, inputs, columns)
+    biases = None
+    if bias and columns.start == 0:  # or the sum would have it once for each rank
+        biases = weights.join({f"{name}.bias": size for name, size in parts.items()})
+        biases = torch.cat([biases[own.start : own.stop] for own in rows])
+    linear = build_linear(weights, _pieces(parts, inputs, rows, held), biases)
+    if held != columns:
+        linear = _padded(linear, columns.start - held.start, held.stop - columns.stop)
+    low_rank = weights.low_rank(parts, inputs)
+    return Projection(linear, low_rank and low_rank.part(rows, columns))
 
 
-def build_linear(
-    weights: Weights, parts: dict[str, int], inputs: int, biases: Tensor | None
-) -> Linear:
-    """Build the layer alone. Parts in unlike formats are multiplied apart, so none is widened."""
-    if (joined := _concatenate_int4(weights, parts, inputs)) is not None:
+def _pieces(
+    parts: dict[str, int], inputs: int, rows: Sequence[range], columns: range
+) -> list[Piece]:
+    """Find in the modules' own matrices these rows of the fused one."""
+    pieces, first = [], 0
+    for name, outputs in parts.items():
+        for wanted in rows:
+            if own := range(max(wanted.start - first, 0), min(wanted.stop - first, outputs)):
+                pieces.append(Piece(name, (outputs, inputs), own, columns))
+        first += outputs
+    return pieces
+
+
+def _in_whole_groups(weights: Weights, parts: dict[str, int], inputs: int, columns: range) -> range:
+    """Widen the columns to the edges of the groups or blocks that share a stored scale."""
+    policy, group = weights.quantization, 1
+    if policy.int4 and any(is_int4(weights, name) for name in parts):
+        group = math.lcm(*(scheme.group for scheme in policy.int4.schemes))
+    elif policy.block and any(_scale_name(weights, name) for name in parts):
+        group = policy.block[1]
+    return range(columns.start // group * group, min(-(-columns.stop // group) * group, inputs))
+
+
+def _padded(linear: Linear, before: int, after: int) -> Linear:
+    """Give zeros to the columns at a layer's edges, which are another rank's to multiply."""
+    return lambda x: linear(F.pad(x, (before, after)))
+
+
+def build_linear(weights: Weights, pieces: list[Piece], biases: Tensor | None) -> Linear:
+    """Build the layer alone. Pieces in unlike formats are multiplied apart, so none is widened."""
+    heights = [len(piece.rows) for piece in pieces]
+    if (joined := _concatenate_int4(weights, pieces)) is not None:
         return weights.kernels.int4_linear(joined, biases)
-    if any(is_int4(weights, name) for name in parts):
-        own = [None] * len(parts) if biases is None else biases.split([*parts.values()])
-        layers = [
-            build_linear(weights, {name: rows}, inputs, bias)
-            for (name, rows), bias in zip(parts.items(), own, strict=True)
-        ]
+    if any(is_int4(weights, piece.module) for piece in pieces):
+        own = [None] * len(pieces) if biases is None else biases.split(heights)
+        layers = [build_linear(weights, [p], bias) for p, bias in zip(pieces, own, strict=True)]
         return lambda x: torch.cat([layer(x) for layer in layers], -1)
-    if _wants_fp8(weights, parts, inputs):
-        return weights.kernels.fp8_linear(_concatenate_fp8(weights, parts, inputs), biases)
-    stored = _read_all(weights, parts, inputs, sum(parts.values()))
+    if _wants_fp8(weights, pieces):
+        return weights.kernels.fp8_linear(_concatenate_fp8(weights, pieces), biases)
+    stored = _read_all(weights, pieces, sum(heights))
     linear: Linear = build_layer(weights, "linear", [stored], biases)
     return linear
 
 
 def load_experts(weights: Weights, name: str, mixture: Mixture, activation: Activation) -> Experts:
-    """Build a layer's experts. They may be stored as matrices of their own, or as two stacks."""
-    hidden, count, width = weights.network.hidden_size, mixture.experts, mixture.width
-    gate_ups = {f"{name}.{e}.{half}_proj": width for e in range(count) for half in ("gate", "up")}
-    downs = {f"{name}.{e}.down_proj": hidden for e in range(count)}
-    if any(is_int4(weights, module) for module in gate_ups | downs):
-        ups = _concatenate_int4(weights, gate_ups, hidden)
-        outs = _concatenate_int4(weights, downs, width)
+    """Build this rank's part of a layer's experts. It is called with ids among all of them."""
+    own = weights.partition.experts(mixture.experts)
+    experts = _build_experts(weights, name, mixture, own, activation)
+    if len(own) == mixture.experts:
+        return experts
+    ids = [e - own.start if e in own else len(own) for e in range(mixture.experts)]
+    local_ids = torch.tensor(ids).to(weights.device)
+    return lambda x, chosen, shares: experts(x, local_ids[chosen], shares)
+
+
+def _build_experts(
+    weights: Weights, name: str, mixture: Mixture, own: range, activation: Activation
+) -> Experts:
+    """They may be stored as matrices of their own, or as two stacks."""
+    hidden, count, width = weights.network.hidden_size, len(own), mixture.width
+    halves = (f"{name}.{e}.{half}_proj" for e in own for half in ("gate", "up"))
+    gate_ups = [Piece.whole(module, width, hidden) for module in halves]
+    downs = [Piece.whole(f"{name}.{e}.down_proj", hidden, width) for e in own]
+
+    def read_stack(module: str, *shape: int) -> StoredWeight:
+        stack = weights.read(f"{name}.{module}", mixture.experts, *shape)
+        return StoredWeight([stack[own.start : own.stop]], (count, *shape), weights.dtype)
+
+    if any(is_int4(weights, piece.module) for piece in gate_ups + downs):
+        ups, outs = _concatenate_int4(weights, gate_ups), _concatenate_int4(weights, downs)
         if ups is None or outs is None:
             raise LoadError(f"The matrices of {name} are not all stored in the same format.")
         return weights.kernels.int4_experts(ups.stacked(count), outs.stacked(count), activation)
-    fp8 = _wants_fp8(weights, gate_ups, hidden) and _wants_fp8(weights, downs, width)
+    fp8 = _wants_fp8(weights, gate_ups + downs)
     if weights.shape(f"{name}.gate_up_proj") is not None:
-        gate_up = read_stored(weights, f"{name}.gate_up_proj", count, 2 * width, hidden)
-        down = read_stored(weights, f"{name}.down_proj", count, hidden, width)
+        gate_up = read_stack("gate_up_proj", 2 * width, hidden)
+        down = read_stack("down_proj", hidden, width)
         if fp8:
             first, second = _quantize_stack(weights, gate_up), _quantize_stack(weights, down)
             return weights.kernels.fp8_experts(first, second, activation)
     elif fp8:
-        first, second = (
-            _concatenate_fp8(weights, gate_ups, hidden),
-            _concatenate_fp8(weights, downs, width),
-        )
+        first, second = _concatenate_fp8(weights, gate_ups), _concatenate_fp8(weights, downs)
         return weights.kernels.fp8_experts(first.stacked(count), second.stacked(count), activation)
     else:
-        gate_up = _read_all(weights, gate_ups, hidden, count, 2 * width)
-        down = _read_all(weights, downs, width, count, hidden)
+        gate_up = _read_all(weights, gate_ups, count, 2 * width)
+        down = _read_all(weights, downs, count, hidden)
     experts: Experts = build_layer(weights, "experts", [gate_up, down], activation)
     return experts
 
@@ -185,18 +277,17 @@ def build_layer(weights: Weights, operation: str, stored: list[StoredWeight], la
     return backend.run(*given, last)
 
 
-def _wants_fp8(weights: Weights, parts: dict[str, int], inputs: int) -> bool:
+def _wants_fp8(weights: Weights, pieces: list[Piece]) -> bool:
     policy = weights.quantization
-    if not policy.native or any(size % _FP8_MULTIPLE for size in (inputs, *parts.values())):
+    sizes = (len(side) for piece in pieces for side in (piece.rows, piece.columns))
+    if not policy.native or any(size % _FP8_MULTIPLE for size in sizes):
         return False
-    return policy.asked or all(_scale_name(weights, name) for name in parts)
+    return policy.asked or all(_scale_name(weights, piece.module) for piece in pieces)
 
 
-def _read_all(weights: Weights, parts: dict[str, int], inputs: int, *outputs: int) -> StoredWeight:
-    matrices = [
-        _dequantized(weights, _read(weights, name, rows, inputs)) for name, rows in parts.items()
-    ]
-    return StoredWeight(matrices, (*outputs, inputs), weights.dtype)
+def _read_all(weights: Weights, pieces: list[Piece], *outputs: int) -> StoredWeight:
+    matrices = [_dequantized(weights, _read(weights, piece)) for piece in pieces]
+    return StoredWeight(matrices, (*outputs, len(pieces[0].columns)), weights.dtype)
 
 
 def _concatenate(weights: Weights, stored: StoredWeight) -> Tensor:
@@ -219,32 +310,30 @@ def _quantize_stack(weights: Weights, stored: StoredWeight) -> Fp8Tensor:
     return Fp8Tensor(values, scales)
 
 
-def _concatenate_int4(
-    weights: Weights, parts: dict[str, int], inputs: int
-) -> int4.Int4Tensor | None:
-    """Join the parts into one 4-bit matrix. Returns None unless all are in one 4-bit scheme."""
-    if not all(is_int4(weights, name) for name in parts):
+def _concatenate_int4(weights: Weights, pieces: list[Piece]) -> int4.Int4Tensor | None:
+    """Join the pieces into one 4-bit matrix. Returns None unless all are in one 4-bit scheme."""
+    if not all(is_int4(weights, piece.module) for piece in pieces):
         return None
-    matrices = [read_int4(weights, name, rows, inputs) for name, rows in parts.items()]
+    matrices = [read_int4(weights, p.module, *p.shape).part(*p.index) for p in pieces]
     return int4.join(matrices, weights.device) if int4.can_join(matrices) else None
 
 
-def _concatenate_fp8(weights: Weights, parts: dict[str, int], inputs: int) -> Fp8Tensor:
-    """Join the parts into one FP8 matrix, quantizing any that is not stored in the right way."""
-    values = torch.empty(sum(parts.values()), inputs, device=weights.device, dtype=FP8)
+def _concatenate_fp8(weights: Weights, pieces: list[Piece]) -> Fp8Tensor:
+    """Join the pieces into one FP8 matrix, quantizing any that is not stored in the right way."""
+    heights = [len(piece.rows) for piece in pieces]
+    values = torch.empty(sum(heights), len(pieces[0].columns), device=weights.device, dtype=FP8)
     block, scales = weights.quantization.held_block, []
-    # A part may end inside a stored block, so blocks are cut to a height that divides every part.
-    stored_height = block[0] if block else 1
-    height = math.gcd(stored_height, *parts.values())
-    for name, place in zip(parts, values.split([*parts.values()]), strict=True):
-        part = _read(weights, name, len(place), inputs)
-        if not isinstance(part, Fp8Tensor) or part.block != block:
+    # A piece may start or end inside a stored block, so blocks are cut to a height that fits all.
+    height = math.gcd(block[0], *heights, *(p.rows.start for p in pieces)) if block else 1
+    for piece, place in zip(pieces, values.split(heights), strict=True):
+        part = _read(weights, piece)
+        if not isinstance(part, Fp8Tensor) or (part.block and not block):
             part = quantize(
                 (part.dequantize() if isinstance(part, Fp8Tensor) else part).to(weights.device)
             )
         place.copy_(part.values)
         bands = torch.arange(0, len(place), height, device=weights.device)
-        scales.append(part.scales[bands // stored_height])
+        scales.append(part.scales[bands // (part.block[0] if part.block else 1)])
     return Fp8Tensor(values, torch.cat(scales), block and (height, block[1]))
 
 
@@ -252,22 +341,34 @@ def _dequantized(weights: Weights, matrix: Tensor | Fp8Tensor) -> Tensor:
     return matrix.dequantize().to(weights.dtype) if isinstance(matrix, Fp8Tensor) else matrix
 
 
-def _read(weights: Weights, name: str, rows: int, inputs: int) -> Tensor | Fp8Tensor:
-    """Read a matrix as it is stored, with its scales if it is in FP8."""
+def _read(weights: Weights, piece: Piece) -> Tensor | Fp8Tensor:
+    """Read a piece as it is stored, with its scales if it is in FP8."""
+    name, (rows, inputs) = piece.module, piece.shape
     scale_name = _scale_name(weights, name)
     if scale_name is None:
-        return weights.read(f"{name}.weight", rows, inputs)
-    matrix = weights.read(f"{name}.weight", rows, inputs, dtypes=(FP8,))
+        return weights.read(f"{name}.weight", rows, inputs)[piece.index]
+    matrix = weights.read(f"{name}.weight", rows, inputs, dtypes=(FP8,))[piece.index]
     weights.skip(f"{name}.input_scale")  # we find a scale for each row in the forward pass
     matrix = matrix.to(weights.device)
     if block := weights.quantization.block:
         shape = -(-rows // block[0]), -(-inputs // block[1])
-        return Fp8Tensor(matrix, weights.take(scale_name, *shape, dtype=torch.float32), block)
+        scales = weights.take(scale_name, *shape, dtype=torch.float32)
+        return Fp8Tensor(matrix, *_block_scales(scales, block, piece))
     found = weights.shape(scale_name)
     if found is None or found not in ((), (1,), (1, 1), (rows,), (rows, 1)):
         raise LoadError(f"The tensor {scale_name} has shape {found}: not one scale, nor one a row.")
     scales = weights.take(scale_name, *found, dtype=torch.float32)
-    return Fp8Tensor(matrix, scales.view(-1, 1).expand(rows, 1))
+    return Fp8Tensor(matrix, scales.view(-1, 1).expand(rows, 1)[piece.index[0]])
+
+
+def _block_scales(
+    scales: Tensor, block: tuple[int, int], piece: Piece
+) -> tuple[Tensor, tuple[int, int]]:
+    """A piece's scales and their block, which is lower if the piece starts inside a stored one."""
+    rows, columns, width = piece.rows, piece.columns, block[1]
+    height = math.gcd(block[0], rows.start)
+    bands = torch.arange(rows.start, rows.stop, height, device=scales.device) // block[0]
+    return scales[bands, columns.start // width : -(-columns.stop // width)], (height, width)
 
 
 def _scale_name(weights: Weights, name: str) -> str | None:

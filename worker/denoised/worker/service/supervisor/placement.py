@@ -24,9 +24,7 @@ class Placement:
 
 def place_workers(settings: WorkerSettings, name: str) -> list[Placement]:
     if settings.gpus:
-        devices = {
-            f"gpu{number}": {_VISIBLE: gpu} for number, gpu in _chosen_gpus(settings.gpus).items()
-        }
+        devices = _gpus_by_worker(_chosen_gpus(settings.gpus), settings.tensor_parallel)
     else:
         devices = {str(number): {} for number in range(settings.workers or 1)}
     cores, spare = divmod(usable_cpus(), len(devices))
@@ -43,6 +41,21 @@ def place_workers(settings: WorkerSettings, name: str) -> list[Placement]:
         )
         placements.append(Placement(f"{name}-{suffix}", own, env))
     return placements
+
+
+def _gpus_by_worker(gpus: dict[int, str], ranks: int) -> dict[str, dict[str, str]]:
+    """Deal the GPUs out in order. Returns each worker's variables, by the end of its name."""
+    if len(gpus) % ranks:
+        raise WorkerFailure(
+            f"--gpus: {len(gpus)} GPUs cannot be divided into workers of {ranks} "
+            f"(--tensor-parallel). Name a multiple of {ranks}."
+        )
+    numbers = list(gpus)
+    groups = [numbers[first : first + ranks] for first in range(0, len(numbers), ranks)]
+    return {
+        f"gpu{'-'.join(map(str, own))}": {_VISIBLE: ",".join(gpus[number] for number in own)}
+        for own in groups
+    }
 
 
 def _chosen_gpus(gpus: str) -> dict[int, str]:
