@@ -361,7 +361,7 @@ ANSWERED = [said("Name a river"), said("The Tagus", "assistant")]
     ("line", "cause"),
     [
         ({"messages": [said("a", "human")]}, "messages[0].role should be 'system'"),
-        ({"messages": [said([{"type": "image_url"}])]}, "only text"),
+        ({"messages": [said([{"type": "input_audio"}])]}, "only text"),
         ({"messages": [5, 6]}, "messages should be a list of objects"),
         ({"messages": ANSWERED}, "ends with an answer"),
         ({"prompt": ANSWERED}, "ends with an answer"),

@@ -14,8 +14,11 @@ from denoised.cli.follow import Shown, follow, in_time, is_live
 from denoised.cli.live import JobView
 from denoised.cli.prompts import (
     ConstraintFlags,
+    ImageFlags,
     PromptFlags,
     PromptText,
+    prompt_for,
+    read_images,
     read_prompt,
     submit_options,
 )
@@ -39,6 +42,7 @@ class JobOptions(BaseModel):
 def generate(
     prompt: PromptText,
     prompt_options: PromptFlags,
+    image_options: ImageFlags,
     display: Shown,
     connection: Where,
     sampling: Sampling,
@@ -48,13 +52,13 @@ def generate(
     options: dict[str, Any] = submit_options(prompt_options, sampling) | controls.options()
     constrained = "structured_outputs" in options and "tools" not in options
     options["stream_mode"] = "denoise" if is_live(display) else "block_append"
-    given = read_prompt(prompt, prompt_options)
+    given, images = read_prompt(prompt, prompt_options), read_images(image_options, prompt_options)
 
     async def work(client: AsyncClient) -> Reply:
         job = None
         try:
             async with in_time(client, display):
-                content = prompt_options.wrap(given, (await client.status()).model)
+                content = prompt_for(given, images, prompt_options, (await client.status()).model)
                 view = JobView(answer_only=constrained and isinstance(content[0], dict))
                 # We choose the id, so that the job can be aborted even if submit is interrupted.
                 job = client.job(uuid.uuid4().hex)
@@ -81,6 +85,7 @@ def generate(
 def submit(
     prompt: PromptText,
     prompt_options: PromptFlags,
+    image_options: ImageFlags,
     job_options: Annotated[JobOptions, Flags()],
     connection: Where,
     sampling: Sampling,
@@ -90,10 +95,10 @@ def submit(
     options = (
         submit_options(prompt_options, sampling) | controls.options() | job_options.model_dump()
     )
-    given = read_prompt(prompt, prompt_options)
+    given, images = read_prompt(prompt, prompt_options), read_images(image_options, prompt_options)
 
     async def work(client: AsyncClient) -> AsyncJob:
-        content = prompt_options.wrap(given, (await client.status()).model)
+        content = prompt_for(given, images, prompt_options, (await client.status()).model)
         job: AsyncJob = await client.submit(content, **options)
         return job
 

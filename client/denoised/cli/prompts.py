@@ -13,6 +13,7 @@ from denoised.batch.readers import marked_encoding
 from denoised.batch.rows import unique_keys
 from denoised.cli.errors import UsageError
 from denoised.cli.flags import Flags, flag_of
+from denoised.client import ModelInfo
 from denoised.protocol.limits import MAX_COMMAND_BYTES
 from denoised.protocol.sampling import SamplingParams
 
@@ -27,6 +28,36 @@ PromptFlags = Annotated[PromptOptions, Flags()]
 def read_prompt(argument: str, options: PromptOptions) -> str | list[int]:
     """The text or ids that the user gave."""
     return options.check(_standard_input() if argument == "-" else argument)
+
+
+class ImageOptions(BaseModel):
+    image: list[str] | None = Field(
+        default=None, description="A JPEG, PNG, WebP or GIF file to send before the prompt."
+    )
+
+
+ImageFlags = Annotated[ImageOptions, Flags()]
+
+
+def read_images(images: ImageOptions, options: PromptOptions) -> list[dict[str, Any]]:
+    """A message part for each `--image`."""
+    if images.image and (options.raw or options.token_ids or options.suffix is not None):
+        raise UsageError("--image needs a chat, so not --raw, --token-ids or --suffix.")
+    files = (_read_bytes("image", path) for path in images.image or ())
+    return [{"type": "image_url", "image_url": {"url": data}} for data in files]
+
+
+def prompt_for(
+    given: str | list[int],
+    images: list[dict[str, Any]],
+    options: PromptOptions,
+    model: ModelInfo | None,
+) -> Any:
+    """The prompt to submit. With images it is always a chat, and they come before its text."""
+    if not images:
+        return options.wrap(given, model)
+    *system, user = options.wrap(given, None)
+    return [*system, user | {"content": [*images, {"type": "text", "text": given}]}]
 
 
 def submit_options(prompt: PromptOptions, sampling: SamplingParams) -> dict[str, Any]:
@@ -129,7 +160,7 @@ def _is_file(value: str) -> bool:
         return False
 
 
-def _read(name: str, path: str) -> str:
+def _read_bytes(name: str, path: str) -> bytes:
     try:
         with Path(path).open("rb") as file:
             data = file.read(MAX_COMMAND_BYTES + 1)
@@ -137,7 +168,11 @@ def _read(name: str, path: str) -> str:
         raise UsageError(f"{flag_of(name)}: cannot read {path!r:.200}: {error.strerror}.") from None
     if len(data) > MAX_COMMAND_BYTES:
         raise UsageError(f"{flag_of(name)}: the file has over {MAX_COMMAND_BYTES:,} bytes.")
-    if not (text := _decode(data, f"{flag_of(name)}: the file")).strip():
+    return data
+
+
+def _read(name: str, path: str) -> str:
+    if not (text := _decode(_read_bytes(name, path), f"{flag_of(name)}: the file")).strip():
         raise UsageError(f"{flag_of(name)}: the file is empty.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

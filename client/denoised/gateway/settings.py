@@ -21,6 +21,7 @@ from denoised.store.settings import ConnectionSettings
 
 _API_KEY = f"{PREFIX}API_KEY"
 _WEEK_S = 604_800
+_MAX_BODY_BYTES = MAX_COMMAND_BYTES * 3 // 2  # base64 makes an image a third larger
 _Seconds = Annotated[float, Field(gt=0, le=_WEEK_S)]
 _Port = Annotated[int, Field(ge=0, le=65_535)]
 
@@ -48,7 +49,7 @@ class GatewaySettings(ConnectionSettings):
         default=[], description="An origin whose web pages may call the gateway, or * for all."
     )
     max_body_bytes: int = Field(
-        default=MAX_COMMAND_BYTES, ge=1, lt=2**31, description="The largest request."
+        default=_MAX_BODY_BYTES, ge=1, lt=2**31, description="The largest request."
     )
     max_requests: int = Field(
         default=4096, ge=1, lt=2**31, description="The most requests that may wait for output."

@@ -11,10 +11,7 @@ from pydantic import Field, SerializationInfo, field_serializer, field_validator
 
 from denoised.protocol.records import Record, added
 
-NOT_FETCHED = (
-    "should be the file's bytes or a base64 data: URL, such as data:image/png;base64,iVBOR... "
-    "No other URL is ever fetched"
-)
+DATA_URL_RULE = "a data: URL that starts like data:image/png;base64, since no URL is ever fetched"
 
 Detail = Literal["auto", "low", "high", "original"]
 
@@ -29,7 +26,7 @@ def is_data_url(url: str) -> bool:
 def read_data_url(url: str) -> bytes:
     """Decode a base64 `data:` URL, whose lines may be wrapped. Raises ValueError."""
     if (head := _DATA_URL.match(url)) is None:
-        raise ValueError(NOT_FETCHED)
+        raise ValueError(f"should be the file's bytes, or {DATA_URL_RULE}")
     pieces, rest = [], ""
     try:
         for start in range(head.end(), len(url), _PIECE_CHARS):

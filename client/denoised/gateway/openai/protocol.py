@@ -14,13 +14,15 @@ from denoised.gateway.web.sampling import (
     SamplingRequest,
 )
 from denoised.gateway.web.unsupported import reject_unsupported
+from denoised.protocol.content import DATA_URL_RULE, Detail, is_data_url
 from denoised.protocol.records import Count, Items, explain, quoted
 
 # Message keys of other servers, with the advice for each. Ignoring one would change the prompt.
 _UNSUPPORTED_KEYS = {
     "function_call": "Use tool_calls.",
     "tools": "Give them in the request's tools.",
-    **dict.fromkeys(("images", "audio"), "A message can hold only text."),
+    "images": "Give each as an image_url part of its content.",
+    "audio": "A message can hold only text and images.",
     **dict.fromkeys(("prefix", "partial"), "Use continue_final_message."),
 }
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "schema", "strict")
@@ -33,16 +35,34 @@ def thinking_for(effort: str | None, template_kwargs: dict[str, Any]) -> SubmitO
     return {"thinking": effort not in ("none", "minimal", "instant")}
 
 
+class ImageUrl(Body):
+    url: str = Field(description="A base64 data: URL. No other URL is ever fetched.")
+    detail: Detail | None = None
+
+
 class ContentPart(Body):
     """One part of a message's content."""
 
-    type: str = Field(description="text or refusal.")
+    type: str = Field(description="text, refusal or image_url.")
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | str | None = None
+
+    def record(self) -> dict[str, Any]:
+        """Convert to a part of a queue command's message. Raises GatewayError."""
+        if self.type != "image_url":
+            return {"type": "text", "text": self.as_text()}
+        if (image := self.image_url) is None:
+            raise invalid("An image part should have `image_url`.", "messages")
+        image = ImageUrl(url=image) if isinstance(image, str) else image
+        if not is_data_url(image.url):
+            raise unsupported(f"An image's url should be {DATA_URL_RULE}.", "messages")
+        return {"type": "image_url", "image_url": {"url": image.url, "detail": image.detail}}
 
     def as_text(self) -> str:
         if self.type not in ("text", "refusal"):
-            message = f"A message can hold only text, not a part of type {quoted(self.type)}."
+            kind = quoted(self.type)
+            message = f"A message can hold only text and images, not a part of type {kind}."
             raise unsupported(message, "messages")
         if (text := self.text if self.type == "text" else self.refusal) is None:
             raise invalid(f"A part of type {self.type} should have `{self.type}`.", "messages")
@@ -85,7 +105,7 @@ class Message(Body):
         if self.role == "tool" and not self.tool_call_id:
             raise invalid("A tool message should have a tool_call_id.", "messages")
         parts = self.content or ""
-        content = parts if isinstance(parts, str) else "\n".join(map(ContentPart.as_text, parts))
+        content = parts if isinstance(parts, str) else _content_of(parts)
         return {
             "role": "system" if self.role == "developer" else self.role,
             "content": content,
@@ -94,6 +114,19 @@ class Message(Body):
             "tool_call_id": self.tool_call_id,
             "reasoning_content": self.reasoning_content or self.reasoning,
         }
+
+
+def _content_of(parts: list[ContentPart]) -> str | list[dict[str, Any]]:
+    """One text, unless there are images."""
+    if any(part.type == "image_url" for part in parts):
+        return [part.record() for part in parts]
+    return "\n".join(map(ContentPart.as_text, parts))
+
+
+def refuse_images(messages: list[dict[str, Any]], reason: str) -> None:
+    """Raise GatewayError if any of these `Message.record`s has an image."""
+    if not all(isinstance(message["content"], str) for message in messages):
+        raise unsupported(f"The messages have an image, but {reason}.", "messages")
 
 
 class FunctionDefinition(Body):
@@ -318,6 +351,7 @@ class ModelCard(BaseModel):
     owned_by: str
     max_model_len: int
     parent: str | None
+    input_modalities: list[Literal["text", "image"]]
 
 
 class ModelList(BaseModel):

@@ -21,6 +21,7 @@ from denoised.gateway.openai.protocol import (
     ChatTemplateFields,
     GenerationRequest,
     Messages,
+    refuse_images,
     thinking_for,
 )
 from denoised.gateway.openai.serving import (
@@ -123,6 +124,7 @@ class ChatCompletionRequest(ChatTemplateFields, GenerationRequest):
             return messages, options | self.template_options()
         if self.tools:
             raise invalid("tools need the chat template, which nvext turns off.", "tools")
+        refuse_images(messages, "that needs the chat template, which nvext turns off")
         ctx.ignore(sorted(self.model_fields_set & ChatTemplateFields.model_fields.keys()))
         return self.nvext.token_data or "".join(m["content"] for m in messages), options
 

@@ -24,6 +24,7 @@ def router(gateway: Gateway) -> APIRouter:
             "owned_by": "denoised",
             "max_model_len": model.info.context_length,
             "parent": model.info.name if model.adapter else None,
+            "input_modalities": model.info.input_modalities,
         }
 
     @routes.get("/v1/models", responses=response_docs(ModelList))

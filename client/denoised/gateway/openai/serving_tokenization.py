@@ -8,7 +8,12 @@ from pydantic import BaseModel, ConfigDict, Field
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import invalid
 from denoised.gateway.memory import charge, offload
-from denoised.gateway.openai.protocol import ChatTemplateFields, Messages, thinking_for
+from denoised.gateway.openai.protocol import (
+    ChatTemplateFields,
+    Messages,
+    refuse_images,
+    thinking_for,
+)
 from denoised.gateway.tokenizer import ModelTokenizer, check_length, run_tokenizer
 from denoised.gateway.web.request import Body, RequestContext, get_context, read_body, request_docs
 from denoised.gateway.web.response import JsonArray, JsonResponse, response_docs
@@ -54,6 +59,7 @@ class TokenizeRequest(ChatTemplateFields):
 
     def chat(self) -> ChatInput:
         messages = [message.record() for message in self.messages or ()]
+        refuse_images(messages, "only a worker can count its tokens. A reply's usage has them")
         check_length(sum(len(message["content"]) for message in messages))
         options = self.template_options()
         by_effort = thinking_for(self.reasoning_effort, self.chat_template_kwargs).get("thinking")

@@ -19,6 +19,7 @@ from denoised.gateway.responses.store import StoredResponse, load, read
 from denoised.gateway.tokenizer import run_tokenizer
 from denoised.gateway.web.request import RequestContext
 from denoised.protocol.commands import ChatInput
+from denoised.protocol.limits import MAX_IMAGES
 from denoised.protocol.records import quoted
 
 MAX_RESPONSES = 1024
@@ -131,11 +132,12 @@ async def truncate(model: Model, messages: Messages, options: SubmitOptions) -> 
         said = (message["content"] for message in kept if message["role"] == "user")
         if sum(map(len, said)) > _MAX_CHARS_PER_TOKEN * limit:
             return False
-        text = tokenizer.render(ChatInput.model_validate({"messages": kept, **fields}))
-        if len(text) > _MAX_CHARS_PER_TOKEN * limit:
+        chat = ChatInput.model_validate({"messages": [*map(_without_pixels, kept)], **fields})
+        text, room = tokenizer.render(chat), limit - model.info.image_tokens * len(chat.images)
+        if len(text) > _MAX_CHARS_PER_TOKEN * room or len(chat.images) > MAX_IMAGES:
             return False
         try:
-            return tokenizer.count(text, limit + 1, add_special_tokens=False) <= limit
+            return tokenizer.count(text, room + 1, add_special_tokens=False) <= room
         except GatewayError:  # it is too long to be tokenized
             return False
 
@@ -152,6 +154,14 @@ async def truncate(model: Model, messages: Messages, options: SubmitOptions) -> 
         return _kept_from(messages, cuts[bisect_left(cuts, True, low, high, key=fits)])
 
     return await run_tokenizer(search)
+
+
+def _without_pixels(message: dict[str, Any]) -> dict[str, Any]:
+    """The template needs only an image's place, so its data is not decoded for each try."""
+    if isinstance(parts := message["content"], str):
+        return message
+    blank = {"type": "image_url", "image_url": {"url": b""}}
+    return message | {"content": [blank if "image_url" in part else part for part in parts]}
 
 
 def _prompt_limit(model: ModelInfo, options: SubmitOptions) -> int:

@@ -1,7 +1,7 @@
 """The request of `POST /v1/responses`, its input items, and the models of its responses."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, Field
 from pydantic_core import to_json
@@ -15,6 +15,7 @@ from denoised.gateway.openai.protocol import (
     ContentPart,
     FunctionCall,
     FunctionDefinition,
+    ImageUrl,
     Message,
     MessageToolCall,
     Tool,
@@ -29,6 +30,7 @@ from denoised.gateway.web.sampling import (
     SamplingRequest,
 )
 from denoised.gateway.web.unsupported import reject_unsupported
+from denoised.protocol.content import Detail
 from denoised.protocol.records import Items, quoted
 
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text")
@@ -70,8 +72,9 @@ class Item(Body):
         """Convert to a chat message. Raises GatewayError."""
         match self.type:
             case "message":
-                content = _text(self._needs("content", self.content))
-                return Message(role=self._needs("role", self.role), content=content)
+                role, given = self._needs("role", self.role), self._needs("content", self.content)
+                content = _text(given) if role == "assistant" else _content(given)
+                return Message(role=role, content=content)
             case "reasoning":
                 return Message(role="assistant", reasoning=_text(self.content or self.summary))
             case "function_call":
@@ -85,7 +88,7 @@ class Item(Body):
                 return Message(
                     role="tool",
                     tool_call_id=self._needs("call_id", self.call_id or None),
-                    content=_text(self._needs("output", self.output)),
+                    content=_content(self._needs("output", self.output)),
                 )
         raise unsupported(f"Items of type {quoted(self.type)} are not supported.", "input")
 
@@ -280,9 +283,10 @@ def messages_of(items: Iterable[Item]) -> list[dict[str, Any]]:
         else:
             turns.append(message)
             texts.append([])
-        texts[-1].append(str(message.content or ""))
+        texts[-1].append(message.content if isinstance(message.content, str) else "")
     return [
-        turn.record() | {"content": "".join(text)} for turn, text in zip(turns, texts, strict=True)
+        turn.record() | ({"content": "".join(text)} if turn.role == "assistant" else {})
+        for turn, text in zip(turns, texts, strict=True)
     ]
 
 
@@ -321,8 +325,28 @@ def _continues(turn: Message, new: Message) -> bool:
 def _text(content: str | list[ContentPart]) -> str:
     if isinstance(content, str):
         return content
-    plain = (ContentPart(type="text", text=p.text) if p.type in _TEXT_PARTS else p for p in content)
-    return "\n".join(map(ContentPart.as_text, plain))
+    if any(part.type in ("input_image", "image_url") for part in content):
+        raise unsupported("An assistant's item cannot hold an image.", "input")
+    return "\n".join(_to_chat(part).as_text() for part in content)
+
+
+def _content(content: str | list[ContentPart]) -> str | list[ContentPart]:
+    return content if isinstance(content, str) else [*map(_to_chat, content)]
+
+
+def _to_chat(part: ContentPart) -> ContentPart:
+    """Convert a part to chat's format. Raises GatewayError."""
+    if part.type in _TEXT_PARTS:
+        return ContentPart(type="text", text=part.text)
+    if part.type != "input_image":
+        return part
+    if not isinstance(part.image_url, str):
+        message = "An input_image should have a data: URL as its `image_url`. It takes no file_id."
+        raise unsupported(message, "input")
+    detail = (part.model_extra or {}).get("detail")
+    if detail not in (None, *get_args(Detail)):
+        raise invalid(f"An image's detail should be one of {', '.join(get_args(Detail))}.", "input")
+    return ContentPart(type="image_url", image_url=ImageUrl(url=part.image_url, detail=detail))
 
 
 class OutputPart(BaseModel):

@@ -50,7 +50,8 @@ _ADVICE = {
     ),
     "Use /v1/responses.": ("previous_response_id",),
     "Use /v1/completions.": ("suffix", "echo", "best_of"),
-    "Text is the only modality.": ("images", "image_data", "audio_data", "prompt_embeds"),
+    "Send an image as a part of a message.": ("images", "image_data"),
+    "Input can be only text and images.": ("audio_data", "prompt_embeds"),
     "Leave it out.": (
         *("use_beam_search", "num_beams", "bad_words", "bad_words_token_ids", "bad_words_ids"),
         *("allowed_token_ids", "suppress_tokens", "no_repeat_ngram_size", "repetition_detection"),
