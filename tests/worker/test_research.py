@@ -71,7 +71,7 @@ def test_a_long_stream_skips_no_step_and_has_its_text(tmp_path):
     assert len(steps[0].token_ids) > 1024 and set(steps[0].confidences[:1024]) == {1}
     passes = [step.nfe for step in steps[1:]]  # the forced text has none
     assert passes == list(range(passes[0], steps[-1].reply.nfe + 1)) and len(passes) > 9
-    assert steps[-1].text == steps[-1].reply.text
+    assert steps[-1].text.startswith(steps[-1].reply.text)  # a draft may follow
 
 
 def test_a_paused_stream_blocks_no_other_call_and_a_closed_one_frees_the_engine():

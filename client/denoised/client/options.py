@@ -79,6 +79,7 @@ class SubmitOptions(TypedDict, total=False):
     unmask_order: str | None
     cache_mode: Literal["none", "prefix", "dual"] | None
     accept_factor: float | None
+    suffix_window: int | None
     cfg_scale: float | None
     sub_block_size: int | None
     edit_threshold: float | None

@@ -197,8 +197,8 @@ class SamplingParams(Record):
         "On is cache mode prefix, and off is none.", alias_of="cache_mode"
     )
     unmask_order: Name | None = _decoding(
-        "Which positions are decided first: confidence, margin, entropy, left_to_right, or an "
-        "order that a plugin adds.",
+        "Which positions are decided first: confidence, margin, entropy, left_to_right, random, "
+        "or an order that a plugin adds.",
         fallback="confidence",
     )
     cache_mode: CacheMode | None = _decoding(
@@ -206,6 +206,10 @@ class SamplingParams(Record):
     )
     accept_factor: float | None = _decoding(
         "Turns on the factor rule: a larger one decides more positions a step.", shortcut=True, gt=0
+    )
+    suffix_window: Count | None = _decoding(
+        "Under full attention, feed only this many masks after the open block, and the last one.",
+        shortcut=True,
     )
     cfg_scale: float | None = _decoding(
         "The strength of classifier-free guidance; 0 is off.", fallback=0.0, ge=0

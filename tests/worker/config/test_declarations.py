@@ -135,6 +135,6 @@ def test_a_strategy_with_no_options_refuses_any_from_a_job_or_the_operator():
 
 def test_an_unknown_unmask_order_is_refused_with_the_known_ones(tmp_path):
     card = card_of(copy_of("llada", tmp_path))
-    with pytest.raises(JobError, match=r"no unmask_order 'random'.*confidence, margin") as caught:
-        resolve(SamplingParams(unmask_order="random"), card, "r", 1)
+    with pytest.raises(JobError, match=r"no unmask_order 'sideways'.*confidence, margin") as caught:
+        resolve(SamplingParams(unmask_order="sideways"), card, "r", 1)
     assert (caught.value.code, caught.value.param) == ("invalid_request", "unmask_order")

@@ -52,6 +52,7 @@ class ResolvedParams:
     unmask_order: str = "confidence"
     cache_mode: Literal["none", "prefix", "dual"] = "prefix"
     accept_factor: float | None = None
+    suffix_window: int | None = None
     cfg_scale: float = 0.0
     sub_block_size: int | None = None
     edit_threshold: float = 1.0

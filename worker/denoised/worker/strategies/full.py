@@ -10,7 +10,7 @@ class FullAttention(Masked):
     """Every position sees the whole sequence, so a cache is only approximate."""
 
     traits = Traits(
-        parameters=(*MASKED_PARAMS, "cfg_scale"),
+        parameters=(*MASKED_PARAMS, "cfg_scale", "suffix_window"),
         cache_modes=("none", "prefix", "dual"),
         uses_mask=True,
         full_attention=True,
@@ -22,13 +22,16 @@ class FullAttention(Masked):
         if not self.blocks:
             self.open_block()
         block, length = self.blocks[0], len(self.tokens)
-        start, stop = self._fed_range(block)
-        ends = [length] * (stop - start)
-        spans = [Span(start, self.tokens[start:stop], ends, keep=self.params.cache_mode != "none")]
+        skipped = self._skipped(block)
+        tokens = _without(self.tokens, skipped)
+        start, stop = self._fed_range(block, len(tokens))
+        ends, keep = [len(tokens)] * (stop - start), self.params.cache_mode != "none"
+        spans = [Span(start, tokens[start:stop], ends, keep=keep, skipped=skipped)]
         if self.params.cfg_scale:
             unprompted = [self.mask] * self.origin + self.tokens[self.origin : self.stop]
             unprompted += [self.mask] * (length - self.stop)
-            spans.append(Span(0, unprompted, ends, sequence=1, keep=False))
+            unprompted = _without(unprompted, skipped)
+            spans.append(Span(0, unprompted, ends, sequence=1, keep=False, skipped=skipped))
         return StepInput(spans, length, [self._next_candidates(block, start)])
 
     def write(self, step_input: StepInput, decisions: list[Decision]) -> None:
@@ -45,10 +48,15 @@ class FullAttention(Masked):
         span = Span(0, tokens, [self.origin] * self.origin, keep=False)
         return span, range(position, position + 1)
 
-    def _fed_range(self, block: Block) -> tuple[int, int]:
+    def _skipped(self, block: Block) -> range:
+        """The masks beyond `suffix_window`. The last one stays, to show where the output ends."""
+        window = self.params.suffix_window
+        return range(0) if window is None else range(block.stop + window, self.stop - 1)
+
+    def _fed_range(self, block: Block, length: int) -> tuple[int, int]:
         if self.params.cache_mode == "none" or not block.passes:
-            return 0, len(self.tokens)
-        return block.start, block.stop if self.params.cache_mode == "dual" else len(self.tokens)
+            return 0, length
+        return block.start, block.stop if self.params.cache_mode == "dual" else length
 
     def _next_candidates(self, block: Block, first_fed: int) -> Candidates:
         params, masks = self.params, self.masks_in(block.start, block.stop)
@@ -61,6 +69,10 @@ class FullAttention(Masked):
             while self.has_later_step(block) and not self.quota(block, len(masks)):
                 block.step += 1
         return self.make_candidates(block, masks, first_fed, forced=True)
+
+
+def _without(tokens: list[int], skipped: range) -> list[int]:
+    return tokens[: skipped.start] + tokens[skipped.stop :] if skipped else tokens
 
 
 STRATEGIES.register("full", FullAttention)
