@@ -47,6 +47,7 @@ class ModelInfo(_Info):
     max_output_tokens: int | None
     has_tokenizer: bool
     has_chat_template: bool
+    fills_gaps: bool = False  # whether it takes a `suffix`
     greedy: bool = False  # whether a job that gives no temperature takes the best token
     output_block: int = 1  # an output takes room in whole blocks of this many tokens
     input_modalities: tuple[str, ...] = ("text",)  # with "image" if any live worker takes images

@@ -47,6 +47,14 @@ def test_a_gap_sits_where_the_missing_word_would(style, before):
     assert request.prompt + word + request.suffix == tokenizer.encode("the sky is blue, why?").ids
 
 
+@pytest.mark.parametrize("style", STYLES)
+def test_a_gap_at_the_start_follows_the_start_token_or_else_an_end_token(style):
+    whole = STYLES[style].encode("why")
+    head = whole.ids[: whole.special_tokens_mask.index(0)]
+    request = opened(input_processor(style), "", source={"suffix": " is blue"}).request
+    assert request.prompt == (head or list(card(style).end_ids[:1]))
+
+
 def test_an_encoders_closing_token_follows_the_output_even_without_a_suffix():
     request = opened(input_processor("wordpiece"), "why").request
     assert request.suffix == [TURN_END_ID]

@@ -53,7 +53,7 @@ class CompletionRequest(GenerationRequest):
         given: Any = self.nvext.token_data or self.prompt
         is_one = isinstance(given, str) or not given or isinstance(given[0], int)
         prompts = [given] if is_one else given
-        if not all(prompts):
+        if not all(prompt or (prompt == "" and self.suffix) for prompt in prompts):
             raise invalid("A prompt is empty.", "prompt")
         return prompts
 

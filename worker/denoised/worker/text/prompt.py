@@ -132,9 +132,11 @@ class PromptBuilder:
         space_moved &= not options.keep_space
         read = text[:-1] if space_moved else text
         own = self._ids(read, "prompt", options.keep, lambda at: vocabulary.encode(read[at:]))
-        _refuse_empty(own, "prompt")
+        if not suffix:
+            _refuse_empty(own, "prompt")
         ids = vocabulary.head + own + ([] if fills_gaps else vocabulary.tail)
-        return Prompt(ids, after, text, space_moved)
+        # A gap at the start needs a token before it. In training, a text follows another's end.
+        return Prompt(ids or list(self._card.end_ids[:1]), after, text, space_moved)
 
     def _suffix_ids(self, suffix: str) -> list[int]:
         """The ids after the output: the suffix, then the tokenizer's closing tokens."""

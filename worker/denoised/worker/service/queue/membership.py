@@ -170,6 +170,7 @@ def _model_record(card: ModelCard) -> ServedModel:
     tokenizer = json.dumps(facts.pop("tokenizer"), sort_keys=True)
     facts |= {"greedy": card.greedy, "output_block": card.output_block}
     facts |= {"input_modalities": card.input_modalities, "image_tokens": card.image_tokens}
+    facts["fills_gaps"] = card.decoding.traits.fills_gaps
     facts["has_tokenizer"] = files is not None
     facts["has_chat_template"] = files is not None and files.chat_template is not None
     return {
