@@ -94,7 +94,7 @@ class PromptOptions(BaseModel):
         """The text, or its token ids. Raises OptionError."""
         if self.system is not None and self._verbatim:
             raise OptionError("--system needs a chat, so not --raw, --token-ids or --suffix.")
-        if not (text if self._verbatim else text.strip()):
+        if not (self.suffix or (text if self._verbatim else text.strip())):
             raise OptionError("The prompt is empty.")
         return _ids(text) if self.token_ids else text
 
