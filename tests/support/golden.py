@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 GOLDEN = Path(__file__).parents[1] / "golden"
-FAMILIES = sorted(path.parent.name for path in GOLDEN.glob("*/cases.json"))
+MODELS = sorted(path.parent.name for path in GOLDEN.glob("*/cases.json"))
+FAMILIES = [name for name in MODELS if name != "dflash"]  # which is a Qwen3 with its drafter
 FULL_ATTENTION = {"llada", "llada_moe", "dream", "a2d_qwen3_mdlm"}
 DREAM_ORDERS = {"maskgit_plus": "confidence", "topk_margin": "margin", "entropy": "entropy"}
 
@@ -20,6 +21,7 @@ class Case:
     output: list  # untrimmed
     passes: int
     canvases: list
+    rounds: list  # of drafting: each one's `draft`, and how many of its tokens were `accepted`
 
 
 def read(family):
@@ -29,6 +31,9 @@ def read(family):
 def options(family):
     """The engine options that a golden folder needs."""
     ids = read(family)["special_ids"]
+    if family == "dflash":
+        model, drafter = (str(GOLDEN / family / part) for part in ("target", "drafter"))
+        return {"model": model, "drafter": drafter, "dtype": "float32"}
     return {
         "model": str(GOLDEN / family),
         "family": family,
@@ -38,18 +43,22 @@ def options(family):
     }
 
 
-def cases(family):
+def cases(family, *, drafting_adapter=True):
+    """Nemotron's folder has a drafting adapter. Some of its cases are for a copy without one."""
     data = read(family)
     found = []
     for case in data["cases"]:
+        if case["strategy"].get("lora", drafting_adapter) != drafting_adapter:
+            continue
         params = _params(family, case)
         tokens = case["output_ids"][: params["max_tokens"]]
         if (eos := data["special_ids"]["eos"]) in tokens:
             tokens = tokens[: tokens.index(eos)]
-        canvases = [step["canvas"] for step in case["steps"]]
+        rounds = case.get("rounds", [])
+        canvases = [] if rounds else [step["canvas"] for step in case["steps"]]
         output, passes = case["output_ids"], case["forward_passes"]
         found.append(
-            Case(case["name"], case["prompt_ids"], params, tokens, output, passes, canvases)
+            Case(case["name"], case["prompt_ids"], params, tokens, output, passes, canvases, rounds)
         )
     return found
 
@@ -67,7 +76,16 @@ def _params(family, case):
         params["cache_mode"] = given.get("cache", "none").replace("block", "prefix")
     if "cfg_scale" in given:
         params["cfg_scale"] = given["cfg_scale"]
+    if given["name"] in ("autoregressive", "self_speculation", "dflash"):
+        del params["accept_threshold"]
     match given["name"]:
+        case "autoregressive":
+            del params["block_size"]
+            params["decoding_mode"] = "autoregressive"
+        case "seeded_block":
+            params["decoding_mode"] = "diffusion"
+        case "self_speculation":
+            params["draft_threshold"] = given["draft_threshold"]
         case "low_confidence":
             params["max_denoising_steps"] = given["steps"] // math.ceil(length / block)
         case "factor":

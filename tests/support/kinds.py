@@ -26,6 +26,9 @@ KINDS = {
     "sub-blocks": ("fast_dllm_v2", {"block_size": 8, "sub_block_size": 4, "cache_mode": "dual"}),
     "canvas": ("gemma", {"max_denoising_steps": 4, "diffusion_eb_confidence": 3.0}),
     "draft": ("llama", {}),
+    "drafter": ("dflash", {}),
+    "self-speculation": ("nemotron", {}),
+    "seeded-blocks": ("nemotron", {"decoding_mode": "diffusion"}),
 }
 PROMPT = [11, 23, 35, 47, 59, 17, 29, 41, 53, 12, 24]
 
@@ -51,22 +54,30 @@ _PIECES = [
 def core_of(model, **options):
     """Whatever its family advises, it samples from the plain softmax by default."""
     options = {"defaults": {"temperature": 1, "top_p": 1}} | options
-    if model in golden.FAMILIES:
-        return _with_tokenizer(cores.load(**golden.options(model), **options))
+    if model in golden.MODELS:
+        return with_tokenizer(cores.load(**golden.options(model), **options))
     with tempfile.TemporaryDirectory() as folder:
         if model == "llama":  # its tokenizer has every byte, so it writes halves of characters
             return cores.load(tiny_models.build_chat_model(Path(folder)), **options)
         if model == "gemma":
             oracles.gemma(folder)
-            return _with_tokenizer(cores.load(folder, **options))
+            return with_tokenizer(cores.load(folder, **options))
         config = hf.BertConfig(**oracles.DECODER | {"vocab_size": 128})
         oracles.saved(hf.BertForMaskedLM(config), folder)
-        return _with_tokenizer(cores.load(folder, mask_token_id=4, **options))
+        return with_tokenizer(cores.load(folder, mask_token_id=4, **options))
 
 
 def setup(kind, **options):
     model, params = KINDS[kind]
     return core_of(model, **options), params
+
+
+def predicted_positions(core, batch, rows):
+    """Where each row's token goes. On a causal model, only a mask predicts its own position."""
+    card = core.card
+    mask = card.drafter.mask_id if card.drafter else card.mask_id or -1
+    causal = (batch.tokens[rows] != mask) & card.decoding.traits.causal
+    return batch.positions[rows] + (causal | card.decoding.shifted)
 
 
 @cache
@@ -82,7 +93,7 @@ def decode(core, ids):
     return _tokenizer(core.card.tokenizer.json).decode(ids, skip_special_tokens=False)
 
 
-def _with_tokenizer(core):
+def with_tokenizer(core):
     card, bytewise = core.card, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     texts = [*string.printable[:95], "\n", *_PIECES]
     pieces = iter(bytewise.pre_tokenize_str(text)[0][0] for text in texts)
@@ -97,4 +108,5 @@ def _with_tokenizer(core):
     tokenizer.pre_tokenizer, tokenizer.decoder = bytewise, decoders.ByteLevel()
     tokenizer.add_special_tokens([spelling for spelling in spellings if spelling[:2] == "<|"])
     card = replace(card, tokenizer=TokenizerFiles(tokenizer.to_str(), None, {}))
+    # It has no adaptive planner, so its passes do not depend on their times.
     return EngineCore(card, core.scheduler, core.executor)

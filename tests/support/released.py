@@ -228,6 +228,53 @@ def a2d(kind):
     return Release(names, f"a2d_qwen3_{kind}", config, tensors, 310, 596_049_920, 151669, ())
 
 
+def nemotron(names, hidden, width, layers, theta, count, parameters, *, factor=16.0, end=11):
+    """The tensor counts and totals of the 3B and the 14B are from audits of their headers."""
+    rope = dict(
+        rope_type="yarn", rope_theta=theta, factor=factor, original_max_position_embeddings=16384,
+        beta_fast=32.0, beta_slow=1.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.1,
+    )
+    config = sizes(
+        "NemotronLabsDiffusionModel", 131072, hidden, layers, 32, 8, int(16384 * factor), None,
+        model_type="nemotron_labs_diffusion", intermediate_size=width, head_dim=128,
+        rms_norm_eps=1e-5, rope_parameters=rope, block_size=32, mask_token_id=100, bos_token_id=1,
+        eos_token_id=end, dlm_paradigm="bidirectional", ar_loss_weight=1.0, dlm_loss_weight=None,
+        dp_varying_mask_ratio=False, attention_bias=False, mlp_bias=False, sliding_window=None,
+        attn_implementation="sdpa", use_cache=False,
+    )
+    tensors = decoder(131072, hidden, layers, attention(hidden, 4096, 1024), mlp(hidden, width))
+    tensors = {
+        name.replace("model.", "encoder.").replace("lm_head", "diffusion_head"): shape
+        for name, shape in tensors.items()
+    }
+    names = {f"nvidia/Nemotron-Labs-Diffusion-{size}": source for size, source in names.items()}
+    return Release(names, "nemotron", config, tensors, count, parameters, 100, (end,))
+
+
+def dflash(architecture, vocab, hidden, width, layers, block, mask, taps, parameters):
+    """A drafter, and its target: a config and tensors for each, and the drafter's total."""
+    target_norm = 128 if architecture == "Qwen3ForCausalLM" else None
+    target_width, tied = 14336 if target_norm is None else width, hidden == 2560
+    target = sizes(
+        architecture, vocab, hidden, layers, 32, 8, 40960, 1e6, intermediate_size=target_width,
+        head_dim=128, tie_word_embeddings=tied,
+    )
+    attend = attention(hidden, 4096, 1024, norm=target_norm)
+    feed = mlp(hidden, target_width)
+    target_tensors = decoder(vocab, hidden, layers, attend, feed, head=not tied)
+    config = sizes(
+        "DFlashDraftModel", vocab, hidden, 5, 32, 8, 40960, 1000000, model_type="qwen3",
+        intermediate_size=width, head_dim=128, block_size=block, num_target_layers=layers,
+        dflash_config=dict(mask_token_id=mask, target_layer_ids=taps), attention_bias=False,
+        layer_types=["full_attention"] * 5, max_window_layers=5, sliding_window=None,
+        use_sliding_window=False, bos_token_id=151643, eos_token_id=151645, use_cache=True,
+    )
+    layer = norms(hidden) | under("self_attn", attention(hidden, 4096, 1024, norm=128))
+    tensors = numbered("layers", [layer | under("mlp", mlp(hidden, width))] * 5)
+    tensors |= weights(fc=(hidden, 5 * hidden), hidden_norm=(hidden,), norm=(hidden,))
+    return target, target_tensors, config, tensors, parameters
+
+
 def gemma_layer(kind):
     slides = kind == "sliding_attention"
     size, key_heads = (256, 8) if slides else (512, 2)
@@ -324,8 +371,27 @@ RELEASES = [
     stable_diffcoder(),
     a2d("mdlm"),
     a2d("bd3lm"),
+    nemotron({"3B": QUOTED}, 3072, 9216, 26, 1e6, 237, 3_831_659_520),
+    nemotron({"3B-Base": QUOTED}, 3072, 9216, 26, 1e6, 237, 3_831_659_520, factor=0.25, end=2),
+    # Its config is quoted whole. The count is that of Ministral-3-8B's text model, its base.
+    nemotron({"8B": QUOTED}, 4096, 14336, 34, 1e6, None, 8_489_553_920),
+    nemotron({"14B": QUOTED}, 5120, 16384, 40, 1e9, 363, 13_506_073_600),
     diffusion_gemma(),
 ]
+
+# All are QUOTED, with 58 tensors. The third's total is that of a drafter trained at its sizes.
+_QWEN_DRAFTER = 36, 16, 151669, [1, 9, 17, 25, 33]
+DRAFTERS = {
+    "z-lab/Qwen3-4B-DFlash-b16": dflash(
+        "Qwen3ForCausalLM", 151936, 2560, 9728, *_QWEN_DRAFTER, 537_427_200
+    ),
+    "z-lab/Qwen3-8B-DFlash-b16": dflash(
+        "Qwen3ForCausalLM", 151936, 4096, 12288, *_QWEN_DRAFTER, 1_048_626_432
+    ),
+    "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat": dflash(
+        "LlamaForCausalLM", 128256, 4096, 12288, 32, 10, 128002, [1, 8, 15, 22, 29], 1_048_626_432
+    ),
+}
 
 # What a job with no options gets: temperature, top_k, top_p and block_size; then the context.
 # A comment names the source of the sampling. Contexts are config.json's, unless it says otherwise.
@@ -368,6 +434,9 @@ SETTINGS = {
     # The samplers, and examples/a2d/README.md, of github.com/ZHZisZZ/dllm.
     "dllm-hub/Qwen3-0.6B-diffusion-mdlm-v0.1": (0, 0, 1, 32, 40960),
     "dllm-hub/Qwen3-0.6B-diffusion-bd3lm-v0.1": (0, 0, 1, 32, 40960),
+    # The defaults of the three generation functions in NVIDIA's modeling code.
+    **{f"nvidia/Nemotron-Labs-Diffusion-{n}B": (0, 0, 1, 32, 262144) for n in (3, 8, 14)},
+    "nvidia/Nemotron-Labs-Diffusion-3B-Base": (0, 0, 1, 32, 4096),
     # transformers, which draws from the unfiltered logits at the schedule's temperature.
     "google/diffusiongemma-26B-A4B-it": (1, 0, 1, 256, 262144),
 }

@@ -89,6 +89,8 @@ class SubmitOptions(TypedDict, total=False):
     buffer_size: int | None
     add_block_threshold: float | None
     semi_complete_threshold: float | None
+    decoding_mode: Literal["speculative", "diffusion", "autoregressive"] | None
+    draft_threshold: float | None
     extra_args: Mapping[str, Any]
     # End of generated code.
 

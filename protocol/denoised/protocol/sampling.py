@@ -238,6 +238,14 @@ class SamplingParams(Record):
     semi_complete_threshold: Fraction | None = _decoding(
         "The share of a block that is decided before the next must advance.", fallback=0.9
     )
+    decoding_mode: Literal["speculative", "diffusion", "autoregressive"] | None = _decoding(
+        "How Nemotron decodes. speculative and autoregressive give the same text.",
+        fallback="speculative",
+    )
+    draft_threshold: Fraction | None = _decoding(
+        "The confidence at which a draft's position is decided early. 0 drafts in one pass.",
+        fallback=0.0,
+    )
 
     extra_args: Annotated[dict[str, Any], BeforeValidator(_check_extra_args)] = _control(
         {}, 'Options of a strategy that a plugin adds, such as {"growth": 2}.'

@@ -25,6 +25,7 @@ PUBLISHED = {
     "llada2_1": (32, 0.7, "prefix"),
     "llada2_2": (8, 0.5, "prefix"),  # the block is its config's
     "fast_dllm_v2": (32, 0.9, "prefix"),
+    "nemotron": (8, 0.9, "prefix"),  # in the mode diffusion; the tiny config has blocks of 8
 }
 FAST = {"accept_threshold": 0.3, "accept_factor": 2.0, "max_denoising_steps": 2}
 PROMPT = loops.prompts(19)[0]
@@ -58,7 +59,7 @@ def refusal(*args, **params):
 
 @pytest.mark.parametrize("family", golden.FAMILIES)
 def test_a_family_defaults_to_its_published_setting(family):
-    resolved = resolved_for(family)
+    resolved = resolved_for(family, {"decoding_mode": "diffusion"})
     assert core_of(family).card.family == family
     assert (resolved.block_size, resolved.accept_threshold, resolved.cache_mode) == PUBLISHED[
         family
@@ -96,7 +97,9 @@ def test_gemma_takes_its_sampler_from_the_generation_config(tmp_path):
     assert refusal(card, diffusion_eb_t_min=0.9) == ("invalid_request", "diffusion_eb_t_min")
 
 
-@pytest.mark.parametrize("family", sorted(set(golden.FAMILIES) - {"fast_dllm_v2", "llada2_2"}))
+@pytest.mark.parametrize(
+    "family", sorted(set(golden.FAMILIES) - {"nemotron", "fast_dllm_v2", "llada2_2"})
+)
 def test_the_reference_preset_decides_one_token_a_pass_over_any_operator_default(family):
     full = family in golden.FULL_ATTENTION
     defaults = FAST | ({"cache_mode": "dual"} if full else {"buffer_size": 4})
@@ -192,6 +195,8 @@ def test_a_control_that_does_not_fit_the_model_is_refused_by_name(params, expect
         ("sdar", {"cfg_scale": 1.0, "sub_block_size": 3, "max_edit_steps": 3}),
         ("fast_dllm_v2", {"max_denoising_steps": 1, "buffer_size": 3}),
         ("gemma", {"block_size": 3, "accept_threshold": 0.1, "end_tokens_last": True}),
+        ("nemotron", {"accept_threshold": 0.1, "unmask_order": "margin", "buffer_size": 2}),
+        ("llama", {"decoding_mode": "diffusion", "draft_threshold": 0.5}),
         ("llama", {"diffusion_kv_cache": False, "block_size": 3}),
     ],
 )

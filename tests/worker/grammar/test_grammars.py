@@ -125,11 +125,11 @@ def test_forced_text_takes_no_pass(kind):
 
 def recite(core, ids, monkeypatch):
     """Make the model know a text. It is surer at some places, and beside a decided token."""
-    shift = core.card.decoding.shifted or core.card.decoding.traits.causal
     script = torch.tensor(PROMPT + ids + [core.card.end_ids[0]] * 200)
 
     def logits(batch, rows):
-        at = batch.positions[rows] + shift
+        at = kinds.predicted_positions(core, batch, rows)
+        shift = at - batch.positions[rows]
         helped = batch.tokens[(rows + shift - 1).clamp(min=0)] != (core.card.mask_id or -1)
         strength = 5 + (at * 7 % 5) + 3.0 * helped
         return torch.zeros(len(rows), core.card.vocab_size).scatter(
@@ -163,7 +163,7 @@ def test_a_model_whose_choices_fit_takes_no_more_passes_and_few_calls(kind, step
         guided = cores.run_one(core, PROMPT, grammar=grammar_of(**asked), **params)
         assert kinds.decode(core, guided.tokens) == text
         assert guided.nfe <= free.nfe
-    if kind != "draft":  # which also takes each guess on a copy of the matcher
+    if kind not in ("draft", "drafter", "self-speculation"):  # they try guesses on a copy
         assert len([run for run in calls if run]) <= guided.nfe < len(ids)
 
 

@@ -7,6 +7,8 @@ from denoised.worker.errors import JobError
 from tests.support import cores, kinds, oracles
 from tests.support.kinds import KINDS, PROMPT
 
+NOT_MASKED = ("gemma", "llama", "dflash", "nemotron")  # in how they read a prompt
+
 LONG = [(7 * n * n + 5) % 80 + 10 for n in range(90)]
 
 
@@ -72,7 +74,7 @@ def test_a_job_that_loses_its_pages_while_it_is_scored_gives_the_same_scores(lla
         assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("canvas", "draft")])
+@pytest.mark.parametrize("kind", [k for k in KINDS if KINDS[k][0] not in NOT_MASKED])
 def test_a_masked_model_scores_each_prompt_token_with_the_rest_masked(kind):
     core, own = kinds.setup(kind)
     card, prompt, params = core.card, LONG[:21], own | {"max_tokens": 8, "seed": 0}
@@ -108,12 +110,14 @@ def test_a_prompt_that_cannot_be_scored_is_refused():
 def test_a_token_is_scored_by_the_pass_that_last_wrote_it(kind, grammar, monkeypatch):
     core, own = kinds.setup(kind)
     model, passes = core.executor.runner.model.logits, []
-    shift, cap = core.card.decoding.shifted or kind == "draft", core.executor.runner.model.logit_cap
+    cap = core.executor.runner.model.logit_cap
 
     def logits(batch, rows):
         raw = model(batch, rows)
         capped = cap * (raw / cap).tanh() if cap else raw.clone()
-        passes.append(dict(zip((batch.positions[rows] + shift).tolist(), capped, strict=True)))
+        if not batch.drafter:
+            positions = kinds.predicted_positions(core, batch, rows).tolist()
+            passes.append(dict(zip(positions, capped, strict=True)))
         return raw
 
     monkeypatch.setattr(core.executor.runner.model, "logits", logits)

@@ -10,7 +10,7 @@ from tests.support import cores, golden
 
 CASES = [
     pytest.param(family, case, id=f"{family}-{case.name}")
-    for family in golden.FAMILIES
+    for family in golden.MODELS
     for case in golden.cases(family)
 ]
 
@@ -27,7 +27,7 @@ def changes(canvases, mask, width):
 
 
 def test_all_cases_are_here():
-    assert len(CASES) == 110
+    assert len(CASES) == 126  # and four for Nemotron without its adapter, in test_block_drafts
 
 
 @pytest.mark.parametrize("family", golden.FAMILIES)
@@ -45,12 +45,14 @@ def test_case_gives_the_same_tokens_by_the_same_steps_in_no_more_passes(family, 
     outcome = cores.run_one(core, case.prompt, **case.params)
     assert outcome.tokens == case.tokens
     assert outcome.nfe <= case.passes
+    if case.rounds:  # test_block_drafts compares those
+        return
     width = min(len(case.output), case.params["max_tokens"])
     ours = changes(outcome.canvases, core.card.mask_id, width)
     assert ours and ours == changes(case.canvases, core.card.mask_id, width)[: len(ours)]
 
 
-@pytest.mark.parametrize("family", golden.FAMILIES)
+@pytest.mark.parametrize("family", golden.MODELS)
 @pytest.mark.parametrize(
     "options",
     [{}, {"max_step_tokens": 8}, {"kv_tokens": 160}, {"max_batch": 3}],
@@ -75,7 +77,7 @@ def test_ignore_eos_returns_the_whole_canvas(family, case):
     [
         case
         for case in CASES
-        if case.values[0] not in golden.FULL_ATTENTION
+        if case.values[0] not in (*golden.FULL_ATTENTION, "nemotron", "dflash")
         and case.values[1].params.get("cache_mode") != "dual"
     ],
 )
@@ -86,7 +88,7 @@ def test_the_block_cache_is_exact(family, case):
 
 @pytest.mark.parametrize(("family", "case"), CASES)
 def test_a_job_resumed_at_a_block_edge_ends_the_same(family, case):
-    core, size = core_of(family), case.params["block_size"]
+    core, size = core_of(family), case.params.get("block_size", 1)
     edge = size - (len(case.prompt) % size if core.card.decoding.grid_from_zero else 0)
     final = case.tokens[:edge] if len(case.tokens) > edge else []
     outcome = cores.run_one(core, case.prompt, final=final, **case.params)

@@ -64,7 +64,9 @@ def test_no_file_tests_a_strategys_name_or_class():
 
 
 def test_every_strategy_has_a_family_and_every_family_a_strategy():
-    assert {family.strategy for family in FAMILIES.values()} == set(STRATEGIES)
+    used = {family.strategy for family in FAMILIES.values()}
+    used |= {STRATEGIES[name].traits.with_drafter for name in used} - {None}
+    assert used == set(STRATEGIES)
 
 
 @pytest.mark.parametrize("name", STRATEGIES)

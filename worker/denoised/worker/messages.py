@@ -145,6 +145,9 @@ class StepReport:
     rows: int = 0  # positions fed to the model
     waiting: int = 0  # jobs that wait for KV pages or rows; if any, the service claims no more
     kv_used: float = 0.0  # the share of the pool
+    drafter: bool = False  # the pass was the drafter's, and not the model's
+    draft_tokens: int = 0  # guesses that the pass verified
+    accepted_draft_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ from denoised.worker.engine.kv_cache import PagePool
 from denoised.worker.engine.model_runner import ModelRunner
 from denoised.worker.engine.scheduler import Scheduler
 from denoised.worker.kernels import cuda, self_test
+from denoised.worker.kernels.batch import adapter_key
 from denoised.worker.kernels.cpu import backends as cpu
 from denoised.worker.kernels.cuda import attention, experts, fp8_linear
 from denoised.worker.kernels.interface import Kernels
@@ -217,7 +218,7 @@ def traced_models(has_fp8):
 class Everywhere:
     """An adapter on every layer that can take one."""
 
-    name, fingerprint, unused = "a", "", ()
+    name, key, fingerprint, unused = "a", adapter_key("a"), "", ()
 
     def take(self, module, outputs, inputs):
         return torch.empty(4, inputs), torch.empty(outputs, 4)

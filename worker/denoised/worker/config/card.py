@@ -4,7 +4,7 @@ import hashlib
 import json
 import pkgutil
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -27,6 +27,8 @@ class Traits:
 
     # The decoding parameters that it reads. `cache_mode` is implied if it has several modes.
     parameters: tuple[str, ...] = ()
+    # If it reads `decoding_mode`: which of the other `parameters` apply in each mode.
+    mode_parameters: dict[str, tuple[str, ...]] = field(default_factory=dict)
     cache_modes: tuple[CacheMode, ...] = ("prefix",)  # the first is the default
     # "module:Class" of a pydantic model of the keys that it takes in `extra_args`.
     extra_args: str | None = None
@@ -39,6 +41,8 @@ class Traits:
     prompt_scoring: Literal["none", "per_token", "chunked"] = "none"
     # It has no exact setting, so the reference preset restores the model's own values.
     preset_restores_defaults: bool = False
+    drafts_blocks: bool = False  # a network drafts for it, as much as the engine finds useful
+    with_drafter: str | None = None  # the strategy that replaces it under `--drafter`
 
     def __post_init__(self) -> None:
         if unknown := sorted(set(self.parameters) - _DECODING_PARAMS.keys()):
@@ -64,13 +68,24 @@ class Traits:
         """The decoding parameters that have no effect. A job that sends one gets a warning."""
         return tuple(name for name in _DECODING_PARAMS if name not in self.used_params)
 
+    def in_mode(self, mode: str) -> "Traits":
+        """The traits for a job with this `decoding_mode`."""
+        return self._by_mode.get(mode, self)
+
+    @cached_property
+    def _by_mode(self) -> dict[str, "Traits"]:
+        return {
+            mode: replace(self, parameters=("decoding_mode", *own))
+            for mode, own in self.mode_parameters.items()
+        }
+
 
 @dataclass(frozen=True)
 class DecodingSpec:
     """How a loaded model decodes: its strategy, and how its family lays blocks out."""
 
     strategy: str  # a key of `STRATEGIES`
-    traits: Traits = Traits()
+    traits: Traits = field(default_factory=Traits)
     grid_from_zero: bool = False  # block edges count from position 0, not from the prompt's end
     rounded: bool = False  # the canvas ends on a block edge
     shifted: bool = False  # row i predicts position i + 1
@@ -90,6 +105,15 @@ class VisionSpec:
     resample: int  # Pillow's filter for resizing
     bidirectional: bool  # each of an image's rows attends to all of them, in every layer
     window: int  # of the sliding layers
+
+
+@dataclass(frozen=True)
+class DrafterSpec:
+    """The network of `--drafter`. It cannot change a job's text, so it is no part of `setup`."""
+
+    name: str
+    block_size: int
+    mask_id: int
 
 
 @dataclass(frozen=True)
@@ -123,6 +147,8 @@ class ModelCard:
     operator_defaults: dict[str, Any] = field(default_factory=dict)
     kernels: dict[str, str] = field(default_factory=dict)  # operation -> its tuned backend
     adapters: dict[str, str] = field(default_factory=dict)  # LoRA: name -> a hash of its weights
+    drafter: DrafterSpec | None = None
+    has_drafting_adapter: bool = False
     unmask_orders: tuple[str, ...] = ()  # the names that `unmask_order` may take
     quantize: str = "none"
     config_hash: str = ""
@@ -149,10 +175,15 @@ class ModelCard:
         return bool((self.family_defaults | self.operator_defaults).get("temperature") == 0)
 
     @property
+    def block_size(self) -> int:
+        """The block size of a job that gives none."""
+        own = self.drafter.block_size if self.drafter else self.family_defaults.get("block_size", 1)
+        return self.operator_params.block_size or own
+
+    @property
     def output_block(self) -> int:
         """The multiple that an output's length is rounded up to, at the default block size."""
-        usual = self.operator_params.block_size or self.family_defaults.get("block_size", 1)
-        return usual if self.decoding.rounded else 1
+        return self.block_size if self.decoding.rounded else 1
 
     @cached_property
     def setup(self) -> dict[str, str]:

@@ -87,6 +87,12 @@ class EngineOptions(BaseModel):
     lora: list[str] = Field(
         [], description="NAME=PATH: a LoRA adapter in PEFT's format, from a folder or the hub."
     )
+    drafter: str | None = Field(
+        None, description="A DFlash drafter for this Llama or Qwen model: a hub name or a folder."
+    )
+    always_draft: bool = Field(
+        False, description="Draft a whole block in every round, even where that is slower."
+    )
 
     @field_validator("chat_template", mode="before")
     @classmethod

@@ -62,6 +62,8 @@ class ResolvedParams:
     buffer_size: int = 1
     add_block_threshold: float = 0.1
     semi_complete_threshold: float = 0.9
+    decoding_mode: Literal["speculative", "diffusion", "autoregressive"] = "speculative"
+    draft_threshold: float = 0.0
     extra_args: dict[str, Any] = field(default_factory=dict)
     # End of generated code.
 
@@ -75,6 +77,6 @@ class ResolvedParams:
 
     def settings(self, decoding: DecodingSpec) -> dict[str, Any]:
         """The parameters that this model uses. A job that sends them again runs the same way."""
-        used = decoding.traits.used_params
+        used = decoding.traits.in_mode(self.decoding_mode).used_params
         values = {name: value for name, value in vars(self).items() if name in used}
         return values | {"length_penalty": self.length_penalty and self.length_penalty.model_dump()}

@@ -21,12 +21,14 @@ def resolve(
     params: SamplingParams, card: ModelCard, rid: str, prompt_tokens: int, suffix_tokens: int = 0
 ) -> ResolvedParams:
     """Apply the job's values over the operator's, over the model's own. Raises JobError."""
-    traits = card.decoding.traits
-    used = traits.used_params
     asked, operator = _given(params), _given(card.operator_params)
 
     merged = _with_preset(_with_preset(card.family_defaults, operator, card), asked, card)
     merged.setdefault("temperature", params.temperature)
+    if card.drafter:
+        merged.setdefault("block_size", card.drafter.block_size)
+    traits = card.decoding.traits.in_mode(merged.get("decoding_mode", ResolvedParams.decoding_mode))
+    used = traits.used_params
     values = {name: value for name, value in merged.items() if name in used}
     values.pop("diffusion_kv_cache", None)
     if "block_size" not in used and "block_size" in card.family_defaults:

@@ -7,6 +7,7 @@ from itertools import islice
 from denoised.protocol.events import FinishReason
 from denoised.runtime.logs import logger
 from denoised.worker.config.card import ModelCard
+from denoised.worker.engine.drafting import DraftPlanner
 from denoised.worker.engine.executor import NOT_A_NUMBER, Executor, Logits
 from denoised.worker.engine.forward_batch import ForwardBatch, build_batch
 from denoised.worker.engine.grammar_tasks import FinishedTask, GrammarTasks
@@ -25,9 +26,16 @@ _REDRAW_SHARE = 0.1  # redraws may take this share of a pass's time before the n
 class EngineCore:
     """Call `step` while it is `busy`. Jobs are added, aborted and dropped between steps."""
 
-    def __init__(self, card: ModelCard, scheduler: Scheduler, executor: Executor) -> None:
+    def __init__(
+        self,
+        card: ModelCard,
+        scheduler: Scheduler,
+        executor: Executor,
+        drafts: DraftPlanner | None = None,
+    ) -> None:
         self.card, self.scheduler, self.executor = card, scheduler, executor
         self.compiler = Compiler(card)
+        self._drafts = drafts or DraftPlanner()
         self._guard = scheduler.guard
         self._grammars = GrammarTasks(executor, card.vocab_size)
         self._with_deadline: dict[str, Sequence] = {}
@@ -42,6 +50,7 @@ class EngineCore:
         started = time.perf_counter()
         # Updates that are ready, such as an abort's, do not wait behind a pass.
         seqs, rows = ([], 0) if self._updates else self.scheduler.schedule()
+        drafter = bool(seqs) and seqs[0].waits_for_drafter
         if seqs and (batch := self._build_batch(seqs)):
             try:
                 pending = self.executor.submit(batch)
@@ -51,13 +60,15 @@ class EngineCore:
             except OrderError as error:
                 self._handle_failed_order(seqs, error)
             else:
-                self._postprocess(seqs, decisions, pending.logits, time.perf_counter() - started)
+                seconds = time.perf_counter() - started
+                self._postprocess(seqs, decisions, pending.logits, seconds)
+                self._drafts.plan(rows, seconds, drafter=drafter)
         self._end_failed()
         if self._grammars.tasks:
             self._run_grammars(time.perf_counter() - started, idle=not (seqs or self._updates))
         if self._with_deadline:
             self._end_overdue()
-        return self._step_report(time.perf_counter() - started, len(seqs), rows)
+        return self._step_report(time.perf_counter() - started, len(seqs), rows, drafter)
 
     def add(self, request: Request) -> None:
         try:
@@ -111,22 +122,28 @@ class EngineCore:
             assert seq.step_input is not None
             count = len(seq.step_input.candidates)
             own = list(filter(None, islice(remaining, count)))
-            if len(own) < count:
+            if len(own) < count and not seq.waits_for_drafter:  # a job can do without a draft
                 self._handle_nan(seq)
                 continue
             with self._guard(seq):
+                self._drafts.observe(seq, own)
                 if work := seq.advance(own, seconds):  # as when a grammar checks the tokens first
                     # Keep its rows of the logits, from which it may redraw tokens.
-                    first, stop = own[0].row, own[-1].row + len(own[-1].tokens)
+                    first, stop = (own[0].row, own[-1].row + len(own[-1].tokens)) if own else (0, 0)
                     self._grammars.add(seq, work, first, logits[first:stop])
                     continue
             self._report(seq)
 
-    def _step_report(self, seconds: float, jobs: int, rows: int) -> StepReport:
+    def _step_report(self, seconds: float, jobs: int, rows: int, drafter: bool) -> StepReport:
         updates, self._updates = self._updates, []
-        kv_used = self.scheduler.kv_used
+        guesses, hits = self._drafts.take_counts()
         return StepReport(
-            updates, seconds, jobs, rows, waiting=self.scheduler.waiting, kv_used=kv_used
+            *(updates, seconds, jobs, rows),
+            waiting=self.scheduler.waiting,
+            kv_used=self.scheduler.kv_used,
+            drafter=drafter,
+            draft_tokens=guesses,
+            accepted_draft_tokens=hits,
         )
 
     def _run_grammars(self, pass_s: float, *, idle: bool) -> None:

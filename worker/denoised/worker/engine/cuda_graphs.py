@@ -69,21 +69,25 @@ class CudaGraphRunner(ModelRunner):
 
     def __init__(self, model: Transformer, sampler: Sampler, device: torch.device) -> None:
         super().__init__(model, sampler, device)
-        self.replays: dict[tuple[int, bool], Replay] = {}  # by size, and whether with LoRA
+        # By size, whether with LoRA, and whether of the drafter.
+        self.replays: dict[tuple[int, bool, bool], Replay] = {}
         self._staging = StagingBuffer(_STAGING_BYTES, device)
 
     @torch.inference_mode()
     def capture(self, max_rows: int) -> None:
         """Record a graph of each size. Allocate the KV pool first, as graphs keep its address."""
         needed = GRAPH_SIZES[: bisect_left(GRAPH_SIZES, max_rows) + 1]
-        kinds = (True, False) if self.model.has_adapters else (False,)
+        kinds = [(True, False)] if self.model.has_adapters else []
+        kinds += [(False, False), (False, True)] if self.model.has_drafter else [(False, False)]
         # The largest comes first: the others then fit in its memory.
-        for size, has_adapters in product(reversed(needed), kinds):
-            batch = self._padded(build_batch([], self.model.vocab_size), size, int(has_adapters))
+        for size, (has_adapters, drafter) in product(reversed(needed), kinds):
+            empty = replace(build_batch([], self.model.vocab_size), drafter=drafter)
+            batch = self._padded(empty, size, int(has_adapters))
             offsets = self._staging.upload(arrays := batch.model_arrays())
             inputs = self._staging.views(arrays, offsets)
             inputs["pages"] = self._staging.tail(offsets["pages"].start)
-            self.replays[size, has_adapters] = self.record(partial(self._hidden, batch, inputs))
+            replay = self.record(partial(self._hidden, batch, inputs))
+            self.replays[size, has_adapters, drafter] = replay
 
     def record(self, work: Replay) -> Replay:
         work()  # Triton compiles, which it cannot do during a capture
@@ -106,7 +110,7 @@ class CudaGraphRunner(ModelRunner):
             size = GRAPH_SIZES[bisect_left(GRAPH_SIZES, size)]
         batch = self._padded(batch, size)
         everything = batch.model_arrays() | arrays
-        staging, replay = self._staging, self.replays.get((size, batch.has_adapters))
+        staging, replay = self._staging, self.replays.get((size, batch.has_adapters, batch.drafter))
         needed = sum([array.nbytes + _ALIGNMENT for array in everything.values()])
         if needed > staging.size:
             staging, replay = StagingBuffer(needed, self.device), None

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from denoised.worker.config.params import ResolvedParams
-from denoised.worker.kernels.batch import PAGE, Segment, adapter_key, tiles_of
+from denoised.worker.kernels.batch import DRAFTING, PAGE, Segment, adapter_key, tiles_of
 from denoised.worker.sampling.metadata import CHUNK_LOGITS, SamplingMetadata, SamplingRequest
 from denoised.worker.sampling.step import Span, StepInput
 
@@ -36,6 +36,7 @@ class ForwardBatch:
     store: bool  # write the keys and values to the pages
     sequences: int = 1
     has_adapters: bool = False
+    drafter: bool = False  # it is for the model's drafter, and not for the model
     sampling: SamplingMetadata | None = None  # None if the batch only prefills
     # DiffusionGemma: for each row of the logits, the row of the self-conditioning buffer to fill.
     conditioning_rows: NDArray[np.int64] | None = None
@@ -103,7 +104,7 @@ def build_batch(
     conditioning_rows: list[int] = []
     window_slots: list[int] = []
     row = count = 0
-    store = has_adapters = False
+    store = has_adapters = drafter = False
     for seq in seqs:
         step_input, params, adapter = seq.step_input, seq.params, 0
         assert step_input is not None
@@ -114,8 +115,11 @@ def build_batch(
         )
         for candidates in step_input.candidates:
             requests.append(SamplingRequest(candidates, params, row, unconditional_offset))
-        if params.adapter_id:
+        drafter = step_input.drafts_with == "drafter"  # the scheduler never mixes the two
+        if params.adapter_id and not drafter:
             adapter, has_adapters = adapter_key(params.adapter_id), True
+        if step_input.drafts_with == "adapter":
+            adapter, has_adapters = adapter + DRAFTING, True
         for span in step_input.spans:
             rows, table = slice(row, row + len(span.tokens)), seq.page_tables[span.sequence]
             _append_rows(fields, span, table, seq, adapter)
@@ -140,6 +144,7 @@ def build_batch(
         store=store,
         sequences=count,
         has_adapters=has_adapters,
+        drafter=drafter,
         sampling=SamplingMetadata(requests, vocab_size, chunk_logits) if requests else None,
         conditioning_rows=np.array(conditioning_rows, np.int64) if conditioning_rows else None,
         window_slots=np.array(window_slots, np.int64) if window_slots else None,

@@ -14,6 +14,7 @@ from denoised.worker.config.options import EngineOptions
 from denoised.worker.engine.core import EngineCore
 from denoised.worker.engine.cuda_graphs import CudaGraphRunner
 from denoised.worker.engine.defaults import validate_defaults
+from denoised.worker.engine.drafting import DraftPlanner
 from denoised.worker.engine.executor import InProcessExecutor
 from denoised.worker.engine.kv_cache import PagePool, WindowPool
 from denoised.worker.engine.load_model import Model, load_model
@@ -117,7 +118,9 @@ def _load_core(options: EngineOptions, source: Source | None, leader: Leader | N
     scheduler = Scheduler(PagePool(sizes.pages), options.max_batch, sizes.rows, sizes.logit_rows)
     if model.window and sizes.window_pages:
         scheduler.window_pool = WindowPool(sizes.window_pages, model.window)
-    return EngineCore(card, scheduler, InProcessExecutor(runner, sizes.chunk_logits))
+    adaptive = card.decoding.traits.drafts_blocks and not options.always_draft
+    drafts = DraftPlanner(adaptive=adaptive, has_drafter=card.drafter is not None)
+    return EngineCore(card, scheduler, InProcessExecutor(runner, sizes.chunk_logits), drafts)
 
 
 def _make_runner(

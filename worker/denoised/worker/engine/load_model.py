@@ -1,7 +1,8 @@
 """Loads a checkpoint onto its device, and writes the card that describes it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,10 +25,11 @@ from denoised.worker.models.config import (
     refuse_unknown_keys,
     transformers_keys,
 )
+from denoised.worker.models.drafter import DraftedTransformer, Drafter, DrafterConfig, read_drafter
 from denoised.worker.models.encoder import Encoder
 from denoised.worker.models.families import FAMILIES, Family
 from denoised.worker.models.generation import model_defaults
-from denoised.worker.models.lora import read_adapters
+from denoised.worker.models.lora import find_drafting_adapter, read_adapters, read_drafting_adapter
 from denoised.worker.models.partition import WHOLE, check_divides
 from denoised.worker.models.quantization import Quantization, read_quantization
 from denoised.worker.models.recognition import recognise
@@ -56,7 +58,7 @@ def load_model(
     config, generation = read_configs(folder, options.ignore_config_key)
     name = recognise(config, folder, options.family)
     family = FAMILIES[name]
-    decoding = _decoding_spec(name, family)
+    decoding = _decoding_spec(name, family, options)
     traits = decoding.traits
     if traits.causal:
         config.require(is_causal=True)
@@ -75,6 +77,8 @@ def load_model(
     local = Path(options.model).expanduser()
     served_name = options.served_name or (local.resolve().name if local.is_dir() else options.model)
     adapters = read_adapters(options.lora, served_name)
+    drafting_adapter = find_drafting_adapter(folder, family.drafting_adapter)
+    drafter_config = _drafter_config(options, network)
     context = network.context_length if network else sys.maxsize  # an encoder's is known once built
     card = ModelCard(
         name=served_name,
@@ -96,6 +100,8 @@ def load_model(
         family_defaults=defaults,
         operator_defaults=options.defaults,
         adapters={adapter.name: adapter.fingerprint for adapter in adapters},
+        drafter=drafter_config.spec if drafter_config else None,
+        has_drafting_adapter=drafting_adapter is not None,
         unmask_orders=tuple(ORDERS),
         quantize=options.quantize,
         config_hash=short_hash(config.values),
@@ -104,7 +110,9 @@ def load_model(
     logger().info("model defaults", **defaults)
     if network is not None:
         retest_kernels(platform, network, quantization, partition)
+    drafter = _load_drafter(drafter_config, platform) if drafter_config else None
     quantization = quantization.for_platform(platform)
+    adapters += read_drafting_adapter(drafting_adapter)
 
     def build(source: Source) -> Model:
         kernels, device, dtype = platform.kernels, platform.device, platform.dtype
@@ -112,14 +120,14 @@ def load_model(
             weights = Weights(
                 source, network, kernels, device, dtype, quantization, adapters, partition
             )
-            return Transformer(weights)
+            return DraftedTransformer(weights, drafter) if drafter else Transformer(weights)
         return Encoder(folder.path, source, kernels, device, dtype, adapters)
 
     stored = source or folder.shards()
     if leader and network:
         chosen = {"dtype": card.dtype, "threads": torch.get_num_threads() * partition.size}
         own = options.model_copy(update=chosen)  # so that no rank chooses otherwise
-        leader.start_loading(LoadLayers(own, network, quantization, stored))
+        leader.start_loading(LoadLayers(own, network, quantization, stored, drafting_adapter))
     model, shards = (
         _from_files(stored, build) if isinstance(stored, list) else (build(stored), None)
     )
@@ -129,19 +137,48 @@ def load_model(
     return model, replace(card, fingerprint=fingerprint, context_length=context)
 
 
-def _decoding_spec(name: str, family: Family) -> DecodingSpec:
-    if (strategy := STRATEGIES.get(family.strategy)) is None:
+def _drafter_config(options: EngineOptions, target: Architecture | None) -> DrafterConfig | None:
+    if options.drafter is None:
+        return None
+    assert target is not None
+    with _blaming_drafter(options.drafter):
+        return read_drafter(options.drafter, target, fp8=options.quantize == "fp8")
+
+
+def _load_drafter(config: DrafterConfig, platform: Platform) -> Drafter:
+    with _blaming_drafter(config.spec.name):
+        retest_kernels(platform, config.network, config.quantization)
+        return Drafter(config, platform, Shards(config.folder.shards()))
+
+
+@contextmanager
+def _blaming_drafter(name: str) -> Iterator[None]:
+    try:
+        yield
+    except LoadError as error:
+        raise LoadError(f"The drafter {name} cannot be used. {error}") from error
+
+
+def _decoding_spec(name: str, family: Family, options: EngineOptions) -> DecodingSpec:
+    key = family.strategy
+    if (strategy := STRATEGIES.get(key)) is None:
         raise LoadError(
             f"The family {name} needs the strategy {family.strategy}, which is not installed. "
             f"The strategies: {', '.join(sorted(STRATEGIES))}."
         )
+    if options.drafter is not None:
+        if strategy.traits.with_drafter is None or family.network is None:
+            raise LoadError(f"--drafter is for Llama and Qwen models, and not the family {name}.")
+        strategy = STRATEGIES[key := strategy.traits.with_drafter]
     traits = strategy.traits
+    if options.always_draft and not traits.drafts_blocks:
+        raise LoadError("--always-draft applies only with --drafter, or to the family nemotron.")
     if traits.extra_args:
         _check_extra_args_model(strategy)
     if family.network is None:
         traits = replace(traits, cache_modes=("none",))
     return DecodingSpec(
-        family.strategy,
+        key,
         traits,
         grid_from_zero=family.grid_from_zero,
         rounded=family.rounded,

@@ -98,4 +98,10 @@ def device_batch(batch: ForwardBatch, inputs: dict[str, Tensor]) -> Batch:
     if batch.window_slots is not None:
         own = tensors | {"slots": inputs["window_slots"], "tiles": inputs["window_tiles"]}
         sliding = Batch(**own, segments=batch.window_segments, store=batch.store)
-    return Batch(**tensors, segments=batch.segments, store=batch.store, sliding=sliding)
+    return Batch(
+        **tensors,
+        segments=batch.segments,
+        store=batch.store,
+        drafter=batch.drafter,
+        sliding=sliding,
+    )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import starmap
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from denoised.worker.kernels.batch import PAGE
 from denoised.worker.kernels.platform import SelfTestResult, run_self_test
 from denoised.worker.kernels.self_test import relative_error
 from denoised.worker.sampling.metadata import CHUNK_LOGITS
-from denoised.worker.sampling.step import Candidates, Controls, Span, StepInput
+from denoised.worker.sampling.step import Candidates, Controls, DraftNetwork, Span, StepInput
 from denoised.worker.sampling.unmask import ENTROPY_ORDER
 
 _CPU_ROWS, _GPU_ROWS = 1024, 8192
@@ -92,8 +93,7 @@ def _fit_step(runner: ModelRunner, card: ModelCard, options: EngineOptions) -> S
     """Start from a full batch, and halve the step until its profile run fits its share."""
     runner.allocate(_PROFILE_SLOTS)
     rows = options.max_step_tokens or _GPU_ROWS
-    block = card.operator_params.block_size or card.family_defaults.get("block_size", 1)
-    logit_rows = min(rows, max(options.max_batch * block, 2 * _MIN_ROWS))
+    logit_rows = min(rows, max(options.max_batch * card.block_size, 2 * _MIN_ROWS))
     free = free_gpu_bytes(runner.device)
     allowed = min(free * _STEP_SHARE, free - (options.kv_tokens or 0) * runner.model.slot_bytes)
     context, longest_bytes = _fit_longest(runner, card)
@@ -170,19 +170,24 @@ def profile_longest(runner: ModelRunner, card: ModelCard, length: int) -> None:
 
 @torch.inference_mode()
 def capture_checked(runner: CudaGraphRunner, card: ModelCard, max_rows: int) -> SelfTestResult:
-    """Capture the graphs, and keep them if they match a direct pass, with and without LoRA."""
+    """Capture the graphs, and keep them if each kind matches a direct pass."""
 
-    def logits(adapter_id: str | None) -> torch.Tensor:
+    def logits(adapter_id: str | None, drafts_with: DraftNetwork | None) -> torch.Tensor:
         params = replace(_COSTLIEST, adapter_id=adapter_id)
         size = min(PAGE - 3, max_rows)
-        batch = build_batch([_dummy(card, size, size, params)], card.vocab_size)
+        seq = _dummy(card, size, size, params)
+        seq.step_input = seq.step_input and replace(seq.step_input, drafts_with=drafts_with)
+        batch = build_batch([seq], card.vocab_size)
         return runner.forward(batch, {"rows": np.arange(size)})[0].cpu()
 
     def measure() -> float:
-        adapter_ids = [None, *card.adapters][:2]
-        direct = torch.cat([*map(logits, adapter_ids)])
+        kinds: list[tuple[str | None, DraftNetwork | None]]
+        kinds = [(adapter_id, None) for adapter_id in [None, *card.adapters][:2]]
+        if card.drafter or card.has_drafting_adapter:
+            kinds.append((None, "drafter" if card.drafter else "adapter"))
+        direct = torch.cat([*starmap(logits, kinds)])
         runner.capture(max_rows)
-        return float(relative_error(torch.cat([*map(logits, adapter_ids)]), direct))
+        return float(relative_error(torch.cat([*starmap(logits, kinds)]), direct))
 
     check = run_self_test("step", "cuda-graph", measure, getattr(torch, card.dtype))
     if check.failure:

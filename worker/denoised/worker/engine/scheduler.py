@@ -58,9 +58,11 @@ class Scheduler:
         """The sequences of the next pass, each with `step_input` and pages, and their row count."""
         ready, deferred = self._allocate_pages()
         self._step += 1
+        # A pass runs one network. Drafts go first, so that the model's next pass has every job.
+        drafts = [seq for seq in ready if seq.waits_for_drafter]
         scheduled: list[Sequence] = []
         rows = logit_rows = 0
-        for seq in sorted(ready, key=attrgetter("last_step")):
+        for seq in sorted(drafts or ready, key=attrgetter("last_step")):
             assert seq.step_input is not None
             new_rows = rows + seq.step_input.rows
             new_logit_rows = logit_rows + seq.step_input.logit_rows
@@ -69,7 +71,8 @@ class Scheduler:
                 scheduled.append(seq)
                 rows, logit_rows = new_rows, new_logit_rows
                 seq.last_step = self._step
-        self.waiting = len(self.sequences) - len(scheduled) - deferred
+        if not drafts:
+            self.waiting = len(self.sequences) - len(scheduled) - deferred
         if scheduled and self.row_budget < self.max_rows:
             self._recover_budget()
         return scheduled, rows

@@ -86,6 +86,11 @@ class Sequence:
     def strategy(self) -> Strategy:
         return self.decoder.strategy
 
+    @property
+    def waits_for_drafter(self) -> bool:
+        """Whether its next pass is the drafter's."""
+        return self.step_input is not None and self.step_input.drafts_with == "drafter"
+
     def next_step_input(self, chunk: int, logit_rows: int) -> StepInput:
         """The next pass. A long prompt is prefilled about `chunk` rows at a time.
 

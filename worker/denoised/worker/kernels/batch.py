@@ -17,6 +17,7 @@ KEY_BLOCK = (
 )
 TILE = 64  # rows in a tile of the Triton attention kernel
 FEW_QUERIES = 2048  # up to this many rows times heads, attention uses small tiles to fill a GPU
+DRAFTING = 1 << 60  # added to a row's `adapter_key` if it also goes through the drafting adapter
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Batch:
     pages: Tensor  # the page tables of all sequences, end to end
     segments: list[Segment]
     store: bool  # whether this pass or a later one reads the KV cache
+    drafter: bool = False  # the pass runs the model's drafter, and not the model
     adapters: Tensor | None = None  # [rows]: the segment's adapter plus the row's role
     shared: dict[object, Tensor] = field(default_factory=dict)  # computed once, for all layers
     sliding: "Batch | None" = None  # the pass for sliding layers, if they have pages of their own

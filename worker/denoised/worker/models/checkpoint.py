@@ -57,10 +57,14 @@ class Folder:
         return [Path(_SUBFOLDERS.sub("", str(path))).name for path in paths]
 
     def fetch_texts(self) -> None:
-        """Download the model card and the code. Offline, a cache that lacks them is no error."""
+        """Download the model card and the code."""
+        self.fetch_optional(_TEXTS)
+
+    def fetch_optional(self, patterns: list[str]) -> None:
+        """Download any files that match. Offline, a cache that lacks them is no error."""
         try:
             if not self._local:
-                self._download(_TEXTS)
+                self._download(patterns)
         except LoadError as error:
             if not isinstance(error.__cause__, hub_errors.LocalEntryNotFoundError):
                 raise
@@ -120,7 +124,8 @@ class Folder:
                     self.model,
                     revision=self._revision,
                     allow_patterns=patterns,
-                    ignore_patterns="*/*",
+                    # A wildcard would also match the files of subfolders.
+                    ignore_patterns=None if "/" in patterns[0] else "*/*",
                 )
         except hub_errors.HFValidationError as error:
             raise LoadError(f"The model {self.model} is not a folder or a hub name.") from error

@@ -9,8 +9,9 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from denoised.worker.errors import LoadError
-from denoised.worker.kernels.batch import adapter_key
+from denoised.worker.kernels.batch import DRAFTING, adapter_key
 from denoised.worker.kernels.reference.rowwise import Linear
 from denoised.worker.models.checkpoint import Folder, Shards
 
@@ -35,8 +36,8 @@ _SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal")
 class Adapter:
     """A LoRA adapter in PEFT's format. The model takes its tensors as it builds its layers."""
 
-    def __init__(self, name: str, location: str) -> None:
-        self.name = name
+    def __init__(self, name: str, location: str, key: int | None = None) -> None:
+        self.name, self.key = name, key or adapter_key(name)
         try:
             folder = Folder(location, None, _CONFIG)
             self._config = folder.read(_CONFIG)
@@ -128,6 +129,18 @@ def read_adapters(entries: Iterable[str], served_name: str) -> list[Adapter]:
     return adapters
 
 
+def find_drafting_adapter(folder: Folder, subfolder: str | None) -> Path | None:
+    """The place of the checkpoint's own adapter for drafts, if it has one."""
+    if subfolder is None:
+        return None
+    folder.fetch_optional([f"{subfolder}/{_CONFIG}", f"{subfolder}/{_WEIGHTS}"])
+    return path if (path := folder.path / subfolder).is_dir() else None
+
+
+def read_drafting_adapter(path: Path | None) -> list[Adapter]:
+    return [] if path is None else [Adapter(path.name, str(path), DRAFTING)]
+
+
 @dataclass(frozen=True)
 class Target:
     """A module of the checkpoint, and where its outputs lie in a fused layer."""
@@ -144,16 +157,20 @@ class LowRank:
     downs: Tensor  # [ranks, inputs]
     ups: Tensor  # [outputs, ranks]
     owners: Tensor  # [ranks]: the value in `Batch.adapters` that selects each rank
+    bits: (
+        Tensor  # [ranks]: the bits of that value that count. A draft's row can select two adapters
+    )
 
     def __call__(self, x: Tensor, adapters: Tensor) -> Tensor:
         """What to add to the layer's output, for `x` [rows, inputs] and `adapters` [rows]."""
-        own = torch.where(adapters[:, None] == self.owners, F.linear(x, self.downs), 0)
+        selected = (adapters[:, None] & self.bits) == self.owners
+        own = torch.where(selected, F.linear(x, self.downs), 0)
         return F.linear(own, self.ups)
 
     def part(self, rows: Sequence[range], columns: range) -> "LowRank":
         """A copy for the part of the layer that has only these outputs and inputs."""
         ups = torch.cat([self.ups[own.start : own.stop] for own in rows])
-        return LowRank(self.downs[:, columns.start : columns.stop].clone(), ups, self.owners)
+        return replace(self, downs=self.downs[:, columns.start : columns.stop].clone(), ups=ups)
 
 
 @dataclass(frozen=True)
@@ -180,11 +197,13 @@ def stack(
     pairs = list(_pairs(adapters, targets, inputs))
     if not pairs:
         return None
-    downs, ups, owners = zip(*pairs, strict=True)
+    downs, ups, by_pair = zip(*pairs, strict=True)
+    owners = torch.cat(by_pair).to(device)
     return LowRank(
         torch.cat(downs).to(device, dtype),
         torch.cat(ups, 1).to(device, dtype),
-        torch.cat(owners).to(device),
+        owners,
+        torch.where(owners == DRAFTING, DRAFTING, ~DRAFTING),
     )
 
 
@@ -198,7 +217,7 @@ def _pairs(
             if pair := adapter.take(target.module, len(target.outputs), inputs):
                 down, up = pair
                 padded = F.pad(up, (0, 0, target.outputs.start, outputs - target.outputs.stop))
-                owner = adapter_key(adapter.name) + target.role
+                owner = adapter.key + target.role
                 yield down, padded, torch.full((len(down),), owner)
 
 

@@ -65,17 +65,24 @@ class LayerStack:
             self._caches.append(layer.attention.allocate_cache(size, self._device))
 
     def run_layers(
-        self, x: Tensor, batch: Batch, rows: Tensor | slice
+        self,
+        x: Tensor,
+        batch: Batch,
+        rows: Tensor | slice,
+        outputs: dict[int, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Run the layers on `x`, [rows, hidden]. Ranks other than 0 give zeros, and get rank 0's.
 
-        The output is the sum of the results. The last layer computes it at `rows` alone.
+        The output is the sum of the results. The last layer computes it at `rows` alone. Each
+        layer whose index is a key of `outputs` leaves its own output there.
         """
         # The residual stream, and a layer's output yet to be added.
         x, delta = self._all_reduce(x), None
-        for layer, cache in zip(self._layers, self._caches, strict=True):
+        for index, (layer, cache) in enumerate(zip(self._layers, self._caches, strict=True)):
             own = batch.sliding if batch.sliding and layer.attention.heads.window else batch
             x, delta = layer(x, delta, cache, own, rows if layer is self._layers[-1] else ALL_ROWS)
+            if outputs and index in outputs:
+                outputs[index] = x if delta is None else x + delta
         return x, delta
 
     def reductions(self, rows: int, wanted: int) -> list[int]:
@@ -87,6 +94,8 @@ class LayerStack:
 
 class Transformer(LayerStack):
     """A decoder network: the layers, with the embedding before them and the head after."""
+
+    has_drafter = False
 
     def __init__(self, weights: Weights) -> None:
         network = weights.network

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from denoised.worker.config.params import ResolvedParams
 
 Mask = NDArray[np.int64]  # a bit for each token, lowest first: 1 allows it
+# What fills a draft's masks: the model, the model through its drafting adapter, or `--drafter`.
+DraftNetwork = Literal["model", "adapter", "drafter"]
 
 _NO_TABLE = np.zeros((1, 0), np.float32)
 
@@ -76,6 +79,7 @@ class StepInput:
     spans: list[Span]
     reach: int  # the positions before this need KV slots, now or by the next pass that decides
     candidates: list[Candidates] = field(default_factory=list)
+    drafts_with: DraftNetwork | None = None  # if its tokens are guesses for a later pass to verify
     rows: int = field(init=False)
 
     def __post_init__(self) -> None:

@@ -21,6 +21,8 @@ class Strategy(ABC):
     """One job's decoding. It starts from a prompt plus the tokens that are already final."""
 
     traits: ClassVar[Traits]
+    max_draft_width = 0  # the most guesses that a network can draft for it in one round
+    draft_width = 0  # the guesses to draft in the next round. The engine may lower it
 
     def __init__(self, request: Request, card: ModelCard, draws: "Draws") -> None:
         self.params, self.decoding, self.draws = request.params, card.decoding, draws

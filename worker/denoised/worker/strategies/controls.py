@@ -52,18 +52,23 @@ class ControlState:
         recounts: Recounts = {}
         if has_penalty(self._params):
             table, recounts = self._count(strategy)
-        candidates = [self._attach(each, table, recounts) for each in step_input.candidates]
-        return replace(step_input, candidates=candidates)
+        logprobs = None if step_input.drafts_with else self._params.logprobs
+        attached = [self._attach(each, table, recounts, logprobs) for each in step_input.candidates]
+        return replace(step_input, candidates=attached)
 
     def _attach(
-        self, candidates: Candidates, table: NDArray[np.float32], recounts: Recounts
+        self,
+        candidates: Candidates,
+        table: NDArray[np.float32],
+        recounts: Recounts,
+        logprobs: int | None,
     ) -> Candidates:
         controls = replace(
             candidates.controls or Controls(),
             origin=self._origin,
             table=table,
             recounts=recounts,
-            alternatives=self._params.logprobs,
+            alternatives=logprobs,
         )
         return replace(candidates, controls=controls)
 

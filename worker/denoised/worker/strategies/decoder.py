@@ -87,8 +87,8 @@ class Decoder:
 
     def apply(self, step_input: StepInput, decisions: list[Decision]) -> Work[None] | None:
         cached = self.strategy.cached
-        self.score_tracker.step += 1
-        if self.score_tracker.alternatives is not None or self.score_tracker.traced:
+        self.score_tracker.step += step_input.drafts_with != "drafter"  # only the model's count
+        if decisions and (self.score_tracker.alternatives is not None or self.score_tracker.traced):
             self.score_tracker.note_pass(step_input, decisions, self.strategy)
         if self.guide and step_input.candidates:
             return self._apply_guided(self.guide, step_input, decisions, cached)

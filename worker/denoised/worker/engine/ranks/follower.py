@@ -17,7 +17,7 @@ from denoised.worker.engine.ranks.messages import (
     MeasurePool,
 )
 from denoised.worker.models.checkpoint import Shards
-from denoised.worker.models.lora import read_adapters
+from denoised.worker.models.lora import read_adapters, read_drafting_adapter
 from denoised.worker.models.self_test import retest_kernels
 from denoised.worker.models.transformer import LayerStack
 from denoised.worker.models.weights import Weights
@@ -56,7 +56,7 @@ class Follower:
             weights = Weights(
                 *(source, network, platform.kernels, platform.device, platform.dtype),
                 call.quantization.for_platform(platform),
-                read_adapters(options.lora, ""),
+                read_adapters(options.lora, "") + read_drafting_adapter(call.drafting_adapter),
                 partition,
             )
             self.layers = LayerStack(weights)

@@ -21,6 +21,7 @@ class LoadLayers:
     network: Architecture
     quantization: Quantization
     weights: list[Path] | Source
+    drafting_adapter: Path | None
 
 
 @dataclass(frozen=True)

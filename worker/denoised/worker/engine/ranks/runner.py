@@ -30,6 +30,8 @@ class GroupRunner(ModelRunner):
     def forward(
         self, batch: ForwardBatch, arrays: dict[str, NDArray[Any]]
     ) -> tuple[Tensor, dict[str, Tensor]]:
+        if batch.drafter:  # rank 0 holds all of it
+            return super().forward(batch, arrays)
         leader, model, rows = self.leader, self.model, arrays["rows"]
         sizes = model.reductions(batch.rows, len(rows))
         with leader.in_step():

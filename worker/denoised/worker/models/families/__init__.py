@@ -33,6 +33,7 @@ class Family:
     ends: tuple[int | str, ...] = ()  # end tokens besides those that the files name
     # The ids of the tokens that delete and split a position, for a strategy that does so.
     edit_ids: Callable[[Config], tuple[int, int]] | None = None
+    drafting_adapter: str | None = None  # a subfolder that may hold a LoRA adapter for drafts
     chat_template: str | None = None  # the authors', for releases that have none in their files
     context_length: int | None = None  # what it was trained on, where config.json says more
     thinks: bool = True  # if not, the chat template's `enable_thinking` defaults to false
