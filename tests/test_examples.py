@@ -17,8 +17,11 @@ from playwright.sync_api import expect
 
 from tests.support.browser import browser  # noqa: F401
 from tests.support.flavours import outside_program
+from tests.support.gateways import Site
 from tests.support.scripted import letters
+from tests.support.tenants import Operator
 from tests.support.tiny_models import build_chat_model
+from tests.support.waiting import wait_for
 from tests.support.workers import SCRIPTED_CHAT
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -62,8 +65,38 @@ def test_the_backend_streams_resumes_and_cancels(listener, environment, start_wo
         rest = web.get(f"/jobs/{job}/events", headers={"Last-Event-ID": cursors[0]}).text
         assert tuple(re.findall(r"id: (.*)", rest)) == cursors[1:]
         assert rest.endswith('event: end\ndata: "max_new_tokens_reached"\n\n')
-        assert "no such job" in web.get("/jobs/nope/events").text
+        assert "no such job" in web.get("/jobs/acme.nope/events").text
         assert web.delete("/jobs/a b").status_code == 400
+
+
+def test_the_backend_keeps_two_tenants_apart(listener, redis_url, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    with Site(redis_url, tmp_path) as site:
+        operator, port = Operator.of(site, tmp_path), listener.getsockname()[1]
+        secrets = {
+            f"{name.upper()}_WEBHOOK_SECRET": operator.webhook(
+                f"http://127.0.0.1:{port}/webhooks/{name}", name
+            )
+            for name in ("acme", "globex")
+        }
+        with (
+            backend(listener, operator.env | secrets) as url,
+            httpx2.Client(base_url=url, timeout=100) as acme,
+            httpx2.Client(base_url=url, timeout=100, cookies={"tenant": "globex"}) as globex,
+        ):
+            site.gateway(grpc=False)
+            site.worker()
+            for web, other, tokens in ((acme, globex, 5), (globex, acme, 7)):
+                job = web.post("/jobs", json={"text": "a", "max_tokens": tokens}).json()["id"]
+                (event,) = wait_for(lambda web=web: web.get("/endings").json())
+                assert (event["type"], event["data"]["id"]) == ("job.finished", job)
+                (total,) = web.get("/usage").json()
+                assert (total["finished"], total["completion_tokens"]) == (1, tokens)
+                assert other.get(f"/jobs/{job}/events").status_code == 404
+            assert acme.post("/webhooks/acme", json=event).status_code == 400
+            operator.output("tenants", "set", "globex", "--max-waiting", "0")
+            refused = globex.post("/jobs", json={"text": "a"})
+            assert refused.status_code == 429 and refused.headers["retry-after"]
 
 
 @pytest.mark.slow

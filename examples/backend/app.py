@@ -1,19 +1,27 @@
-"""A web backend that submits jobs, streams them to a browser, and cancels them.
+"""A web backend for two tenants: it streams their jobs, hears of the endings, and reports usage.
 
+    hooks=http://127.0.0.1:8080/webhooks
+    export ACME_WEBHOOK_SECRET=$(denoised webhooks add $hooks/acme --tenant acme)
+    export GLOBEX_WEBHOOK_SECRET=$(denoised webhooks add $hooks/globex --tenant globex)
     uvicorn --app-dir examples/backend app:app --port 8080
 
-It holds no state: a browser that reconnects, even to another copy, goes on from its last event.
+A browser that reconnects, even to another copy of the backend, goes on from its last event.
 """
 
 import json
+import math
+import os
+import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from fastapi import FastAPI, Header, Request
+from fastapi import Cookie, Depends, FastAPI, Header, HTTPException, Request
 from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
 from pydantic import BaseModel, Field
+from standardwebhooks import Webhook, WebhookVerificationError
 
 from denoised.client import (
     AsyncClient,
@@ -23,10 +31,17 @@ from denoised.client import (
     Error,
     InvalidRequest,
     JobLost,
+    RateLimited,
     Reply,
+    UsageTotal,
 )
 
+Tenant = Literal["acme", "globex"]
+# This stands for your login. Here anyone may pick a tenant, by a cookie.
+SignedIn = Annotated[Tenant, Cookie()]
+
 client = AsyncClient()
+endings: dict[str, dict[str, Any]] = {}  # by event id. This stands for your database
 
 
 @asynccontextmanager
@@ -49,30 +64,71 @@ async def page() -> FileResponse:
 
 
 @app.post("/jobs", status_code=202)
-async def submit(question: Question) -> dict[str, str]:
-    messages = [{"role": "user", "content": question.text}]
-    job = await client.submit(messages, max_tokens=question.max_tokens, skip_special_tokens=True)
-    # The id is random, and whoever has it may read the job. Tie it to your own users here.
+async def submit(question: Question, tenant: SignedIn = "acme") -> dict[str, str]:
+    job = await client.submit(
+        [{"role": "user", "content": question.text}],
+        rid=f"{tenant}.{uuid.uuid4().hex}",
+        tenant=tenant,
+        notify="denoised.webhooks",
+        max_tokens=question.max_tokens,
+        skip_special_tokens=True,
+    )
     return {"id": job.id}
+
+
+async def own_job(job_id: str, tenant: SignedIn = "acme") -> AsyncJob:
+    """The client can read any job, so the backend keeps tenants apart."""
+    job = client.job(job_id)
+    if not job.id.startswith(f"{tenant}."):
+        raise HTTPException(404, "There is no such job.")
+    return job
+
+
+OwnJob = Annotated[AsyncJob, Depends(own_job)]
 
 
 @app.get("/jobs/{job_id}/events")
 async def events(
-    job_id: str, last_event_id: Annotated[str | None, Header()] = None
+    job: OwnJob, last_event_id: Annotated[str | None, Header()] = None
 ) -> StreamingResponse:
-    frames = _frames(client.job(job_id), last_event_id)
+    frames = _frames(job, last_event_id)
     return StreamingResponse(frames, media_type="text/event-stream")
 
 
 @app.delete("/jobs/{job_id}", status_code=202)
-async def cancel(job_id: str) -> None:
-    await client.job(job_id).abort()
+async def cancel(job: OwnJob) -> None:
+    await job.abort()
+
+
+@app.post("/webhooks/{tenant}", status_code=204)
+async def webhook(tenant: Tenant, request: Request) -> None:
+    """A gateway posts each ending here, whether or not a browser is still listening."""
+    signature = Webhook(os.environ[f"{tenant.upper()}_WEBHOOK_SECRET"])
+    try:
+        event = signature.verify(await request.body(), dict(request.headers))
+    except WebhookVerificationError:
+        raise HTTPException(400, "The signature is wrong.") from None
+    endings[event["id"]] = event  # a repeat has the same id
+
+
+@app.get("/endings")
+async def list_endings(tenant: SignedIn = "acme") -> list[dict[str, Any]]:
+    return [event for event in endings.values() if event["data"].get("tenant") == tenant]
+
+
+@app.get("/usage")
+async def usage(tenant: SignedIn = "acme") -> list[UsageTotal]:
+    """This month's jobs and tokens, by day."""
+    return await client.usage(tenant=tenant, since=datetime.now(UTC).date().replace(day=1))
 
 
 @app.exception_handler(DenoisedError)
 async def refuse(_: Request, error: DenoisedError) -> JSONResponse:
     if isinstance(error, InvalidRequest):
         return JSONResponse({"detail": str(error)}, 400)
+    if isinstance(error, RateLimited):
+        wait = {"Retry-After": str(math.ceil(error.retry_after_s))}
+        return JSONResponse({"detail": str(error)}, 429, wait)
     return JSONResponse({"detail": "The queue is busy or down. Try again."}, 503)
 
 

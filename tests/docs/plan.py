@@ -21,6 +21,9 @@ NOT_RUN = {
 # Python that is a piece of one of our modules, by page. test_commands.py runs it there.
 PIECES = "docs/adding-a-model.md"
 
+# Its blocks build on each other, and its keys would close the gateway of the other pages.
+TOUR = "docs/backend.md"
+
 # Flags that are added to a command, so that it ends within seconds. The last of two flags wins.
 _ONCE = "--rounds 1 --threads 1"
 SMALLEST = {
@@ -60,6 +63,9 @@ PRINTS = {
     r"response_model=Person": r"^name=.* age=\d+$",
     r"tool_choice=named": r"^get_weather \{'city': '(Paris|Rome)'\}$",
     r"#\[0-9a-f\]": r"^#[0-9a-f]{6}\b",
+    r"denoised keys list": r"^key-\w{8} +acme ",
+    r"webhooks\.unwrap": r"^response\.(completed|incomplete) ",
+    r"denoised webhooks list": r"globex(?s:.*)^wh-\w+ +acme +1 +0 +0 ",
     r"client\.endings": r"^ann 8$",
     r"client\.dead_letters": r"^poison ",
     r"benchmarks\.batch_memory": r"^Each row is there once",
@@ -78,6 +84,8 @@ PRINTS = {
 
 # The only addresses that an example may name. Each is replaced by one that the test has set up.
 HTTP, GRPC, SENTINELS = "127.0.0.1:8000", "127.0.0.1:8033", "s1,s2,s3"
+BACKEND = "127.0.0.1:8080"
+ADDRESSES = (HTTP, GRPC, SENTINELS, BACKEND)
 
 
 def look_up(table, code):
@@ -98,7 +106,7 @@ def faults(block):
         named = re.findall(
             r"(?<=://)[^/\s\"']+|localhost|\d+(?:\.\d+){3}\S*|--\S*(?:host|port)\b", step
         )
-        found += [f"it names {name}" for name in named if name not in (HTTP, GRPC, SENTINELS)]
+        found += [f"it names {name}" for name in named if name not in ADDRESSES]
         if block.language == "sh" and not re.match(RUN, step):
             found.append(f"{step!r} is neither in RUN nor in NOT_RUN")
         if re.match(r"\w*curl ", step) and not named:

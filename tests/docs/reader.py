@@ -92,7 +92,10 @@ class Reader(ExitStack):
             lines.append(f"{line} || [ $? = 1 ]" if re.search(plan.HAS_TARGET, line) else line)
             if command.startswith("grpcurl"):
                 self.env["PATH"] += f":{Path(outside_program('grpcurl', 'grpcurl')).parent}"
+        lines.append(f"env -0 > {(saved := self.folder / 'exported')}")
         done = self._run(("bash", "-e", "-o", "pipefail", "-c"), _PREAMBLE + "\n".join(lines))
+        # What a block exports is there for the next, as in one terminal.
+        self.env |= dict(pair.split("=", 1) for pair in saved.read_text().split("\0") if pair)
         assert "Traceback" not in done.stderr
         assert "x-ignored-params" not in done.stdout
         return done.stdout + done.stderr
@@ -103,7 +106,7 @@ class Reader(ExitStack):
         return done.stdout
 
     def _run(self, program, code):
-        for documented in (plan.HTTP, plan.GRPC, plan.SENTINELS):
+        for documented in plan.ADDRESSES:
             if documented in code:
                 code = code.replace(documented, self.addresses[documented])
         self.shell.program = program

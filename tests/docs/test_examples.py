@@ -8,6 +8,7 @@ import pytest
 from tests.docs import plan, props
 from tests.docs.manual import BLOCKS
 from tests.docs.reader import SERVICE, Reader
+from tests.support.server import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +39,9 @@ def follow(reader, block):
     return printed
 
 
-@pytest.mark.parametrize("block", list(filter(plan.steps, BLOCKS)), ids=str)
+@pytest.mark.parametrize(
+    "block", [block for block in BLOCKS if plan.steps(block) and block.page != plan.TOUR], ids=str
+)
 def test_the_block_runs(first_terminal, block):
     assert plan.faults(block) == []
     with Reader(beside=first_terminal) as reader:
@@ -50,6 +53,20 @@ def test_the_block_runs(first_terminal, block):
             reader.addresses[plan.SENTINELS] = reader.enter_context(props.sentinels(reader.folder))
         printed = follow(reader, block)
         reader.stop()
+    check_printed(block, printed)
+
+
+def test_the_tour_runs_from_start_to_end():
+    with Reader() as reader:
+        reader.start(FIRST)
+        reader.addresses[plan.BACKEND] = f"127.0.0.1:{free_port()}"
+        for block in (block for block in BLOCKS if block.page == plan.TOUR):
+            assert plan.faults(block) == []
+            check_printed(block, follow(reader, block))
+        reader.stop()
+
+
+def check_printed(block, printed):
     if re.search(r"print\(|denoised generate", block.code):
         assert printed.strip()
     for promise in plan.look_up(plan.PRINTS, "\n".join(plan.steps(block))):

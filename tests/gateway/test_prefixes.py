@@ -6,6 +6,8 @@ import pytest
 
 from tests.gateway.tgis.stub import Stub
 from tests.gateway.web import CHAT, COMPLETIONS, post, refusal, said
+from tests.support.tenants import Operator
+from tests.support.tiny_models import build_chat_model
 
 DETAILS = {CHAT: "prompt_tokens_details", "/v1/responses": "input_tokens_details"}
 
@@ -58,6 +60,14 @@ def test_a_key_s_cache_is_the_same_through_every_gateway(shared_site, keyed, cha
     assert not cached(keyed, CHAT, chat_model, text, "ada")
     assert cached(other, CHAT, chat_model, text, "ada")
     other.kill()
+
+
+@pytest.mark.slow
+def test_a_tenant_s_keys_share_its_cache(site, tmp_path, text):
+    gateway, operator = site.gateway(grpc=False), Operator.of(site, tmp_path)
+    site.worker(build_chat_model(tmp_path), served_name="chat")
+    keys = [operator.key(tenant) for tenant in ("acme", "acme", "globex")]
+    assert [bool(cached(gateway, CHAT, "chat", text, key)) for key in keys] == [False, True, False]
 
 
 @pytest.mark.parametrize("salt", ["", "a" * 1025, 7])

@@ -120,7 +120,8 @@ def test_a_lost_shard_takes_only_its_own_queues_away(tmp_path, stop):
     with cluster(server_program("default")) as servers:
         for node in [*servers.primaries, servers.replica]:
             node.call("CONFIG", "SET", "cluster-require-full-coverage", "no")
-        lost, live, later = map(servers.queue_on, range(3))
+        # The first shard has the shared keys too. test_keys.py loses that one.
+        live, lost, later = map(servers.queue_on, range(3))
         with Site(servers.url(*servers.primaries), tmp_path) as site:
             old = site.gateway(queue=lost, grpc=False)
             for queue in (lost, live):
@@ -128,7 +129,7 @@ def test_a_lost_shard_takes_only_its_own_queues_away(tmp_path, stop):
             wait_for(lambda: served(old) == [lost, live])
             assert post(old, COMPLETIONS, prompt="a").status_code == 200
 
-            servers.primaries[0].signal(stop)
+            servers.primaries[1].signal(stop)
             new = site.gateway(queue=lost, grpc=False)
             site.worker(queue=later, served_name=later)
             for gateway in (old, new):
@@ -150,6 +151,6 @@ def test_a_lost_shard_takes_only_its_own_queues_away(tmp_path, stop):
                 assert seen["denoised_gateway_server_up"] == 0
 
             if stop == signal.SIGSTOP:
-                servers.primaries[0].signal(signal.SIGCONT)
+                servers.primaries[1].signal(signal.SIGCONT)
                 wait_for(lambda: served(new)[:1] == [lost])
                 wait_for(lambda: gauges(new)["denoised_gateway_server_up"] == 1)

@@ -10,12 +10,14 @@ from pathlib import Path
 import pytest
 
 from denoised.client import Client, JobFailed, ServerError, Snapshot
+from tests.gateway import web
 from tests.support.bare import add, generate, key
 from tests.support.checks import check_stream, stalled
 from tests.support.flavours import FLAVOURS, server_program
 from tests.support.gateways import GatewayProcess
 from tests.support.scripted import letters
 from tests.support.server import RedisServer
+from tests.support.tenants import Operator, Receiver, bearer
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -26,6 +28,7 @@ SOURCES = {
     "gateway": ["client/denoised/client", "client/denoised/gateway"],
     "worker": ["worker/denoised/worker/service"],
 }
+OPERATOR_SCRIPTS = ("add_webhook", "list_webhooks", "remove_webhook", "remove_queue", "read_usage")
 
 
 def commands_in(script):
@@ -47,10 +50,18 @@ def test_an_acl_covers_even_the_rarest_branch_of_its_scripts(user):
     assert needed <= set(re.findall(r"\+(\w+)", USERS[user]))
 
 
+def test_the_operator_s_acl_covers_its_scripts():
+    scripts = ("layout", "save_settings", "copy_settings", *OPERATOR_SCRIPTS)
+    needed = {command.lower() for script in scripts for command in commands_in(script)}
+    # Only gateways record a webhook's failures.
+    assert needed - {"xadd", "hincrby"} <= set(re.findall(r"\+(\w+)", USERS["operator"]))
+
+
 @pytest.mark.parametrize(
     "flavour", ["default", *(pytest.param(name, marks=pytest.mark.slow) for name in FLAVOURS)]
 )
-def test_every_role_does_its_work_under_its_acl(flavour, start_worker, tmp_path):
+def test_every_role_does_its_work_under_its_acl(flavour, start_worker, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
     others = ["user default off", "user auditor on >PASSWORD +acl|log"]
     (acl := tmp_path / "users.acl").write_text("\n".join([*USERS.values(), *others]) + "\n")
     with RedisServer("--aclfile", str(acl), program=server_program(flavour)) as server:
@@ -65,6 +76,7 @@ def test_every_role_does_its_work_under_its_acl(flavour, start_worker, tmp_path)
             with server.connect(username="bare", password="PASSWORD") as bare:
                 use_the_bare_protocol(bare)
             use_the_gateway(gateway)
+            use_a_key_and_a_webhook(Operator(urls["operator"], "denoised", tmp_path), gateway)
         with server.connect(username="auditor", password="PASSWORD") as auditor:
             refused = {entry["object"] for entry in auditor.acl_log()}
         assert refused <= {"client|setinfo"}  # redis-py's greeting, which may fail
@@ -120,3 +132,13 @@ def use_the_gateway(gateway):
     ] == letters(16)
     assert post("/v1/completions", prompt="go", max_tokens=16, stream=True).endswith(b"[DONE]\n\n")
     assert "PASSWORD" not in gateway.output
+
+
+def use_a_key_and_a_webhook(operator, gateway):
+    with Receiver() as hook:
+        key = operator.key("acme")
+        operator.webhook(hook.url, "acme")
+        web.post(gateway, "/v1/responses", bearer(key), input="a", background=True)
+        wait_for(lambda: operator.listed("webhooks", "acme")[0]["delivered"])
+    operator.output("webhooks", "remove", operator.listed("webhooks", "acme")[0]["id"])
+    operator.output("keys", "revoke", operator.listed("keys", "acme")[0]["id"])

@@ -245,9 +245,6 @@ def _with_caller(job_request: JobRequest, model: Model, caller: Caller) -> JobRe
     job_request.options["rid"] = job_request.options.get("rid") or uuid.uuid4().hex
     job_request.options["user"] = caller.label(job_request.options.get("user"))
     job_request.options["tenant"] = caller.tenant
-    if caller.key_id or "cache_salt" in job_request.options:
-        salt = f"{caller.tenant} {job_request.options.get('cache_salt') or ''}"
-        job_request.options["cache_salt"] = uuid.uuid5(uuid.NAMESPACE_OID, salt).hex
     return job_request
 
 

@@ -50,7 +50,7 @@ class KeyStore:
 
     def __init__(self, url: str, keys: Keys) -> None:
         self._redis = QueueStore(url, keys.shared)
-        self._name = keys.api_keys
+        self._name = keys.shared.api_keys
 
     async def close(self) -> None:
         await self._redis.close()
