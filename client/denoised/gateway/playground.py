@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from importlib.resources import files
 from itertools import takewhile
 from pathlib import PurePath
-from typing import Annotated, Any
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
@@ -17,10 +17,10 @@ from denoised.gateway.core import Gateway
 from denoised.gateway.errors import GatewayError, invalid
 from denoised.gateway.group import JobRequest
 from denoised.gateway.memory import offload
+from denoised.gateway.openai.protocol import Messages
 from denoised.gateway.web.request import Body, RequestContext, get_context, read_body
 from denoised.gateway.web.response import DONE, EventStream, JsonResponse, frame
 from denoised.gateway.web.unsupported import reject_unsupported
-from denoised.protocol.records import Items
 from denoised.tokenizer.vocabulary import Vocabulary
 
 _BROKEN = "\ufffd"
@@ -36,7 +36,8 @@ _MEDIA_TYPES = {
 }
 _POLICY = (  # the page's Content-Security-Policy
     "default-src 'none'",
-    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "connect")),
+    "img-src 'self' data:",  # the images that a user attaches
     *(f"{name} 'none'" for name in ("base-uri", "form-action", "frame-ancestors", "trusted-types")),
     "require-trusted-types-for 'script'",  # the browser then refuses to parse a string as markup
 )
@@ -48,7 +49,7 @@ class RunRequest(Body):
     """The body of /playground/run."""
 
     model: str = ""
-    messages: Items[Annotated[dict[str, str], Field(fail_fast=True)]] | None = None
+    messages: Messages | None = None
     prompt: str | None = None
     suffix: str | None = None
     max_tokens: int = Field(ge=1, le=1024)  # every step sends the whole canvas through the queue
@@ -80,7 +81,12 @@ def router(gateway: Gateway) -> APIRouter:
     async def list_models(request: Request) -> list[dict[str, Any]]:
         limits = await gateway.limits(get_context(request).caller.tenant)
         return [
-            {"name": model.name, "masks": model.info.mask_id is not None}
+            {
+                "name": model.name,
+                "chats": model.info.has_chat_template,
+                "fills_gaps": model.info.fills_gaps,
+                "takes_images": "image" in model.info.input_modalities,
+            }
             for model in await gateway.registry.live_models()
             if limits.allows(model.name)
         ]
@@ -121,9 +127,9 @@ async def _frames(
 
 def _job_spec(run: RunRequest) -> JobRequest:
     reject_unsupported(run.model_extra or {})
-    prompt: Any = run.messages or run.prompt
-    if not prompt or (run.messages and run.prompt):
+    if (run.messages is None) == (run.prompt is None):
         raise invalid("Give either messages or a prompt.")
+    prompt: Any = [message.record() for message in run.messages] if run.messages else run.prompt
     options: SubmitOptions = {
         "stream_mode": "denoise",  # with deltas, so that a worker's death is only a pause
         "suffix": run.suffix,
@@ -188,7 +194,13 @@ class FrameBuilder:
         self._cells = cells
         fresh = enumerate(cells[self._kept :], self._kept)
         changes = [(n, cell) for n, cell in fresh if old[n : n + 1] != [cell]]
-        return {"step": step, "settled": settled, "length": len(cells), "changes": changes}
+        return {
+            "step": step,
+            "settled": settled,
+            "length": len(cells),
+            "changes": changes,
+            "has_masks": self._model.mask_id is not None,
+        }
 
     def _decode_cells(self, ids: list[int]) -> list[Cell]:
         """Decode a cell for each id. A character of several tokens goes in the last one's."""

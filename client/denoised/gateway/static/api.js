@@ -1,5 +1,7 @@
 // Calls to the gateway. Addresses are relative, so the page works under a proxy's path.
 
+const FLEET_TIMEOUT_MS = 4000;
+
 export class Refusal extends Error {
   constructor(message, status) {
     super(message);
@@ -24,8 +26,9 @@ let tenantKey = null; // the last key that was refused the fleet
 
 // A tenant's key gets the models, and no queues.
 export async function readFleet(key) {
+  const signal = AbortSignal.timeout(FLEET_TIMEOUT_MS);
   try {
-    return await (await call(key === tenantKey ? "models" : "fleet", key)).json();
+    return await (await call(key === tenantKey ? "models" : "fleet", key, { signal })).json();
   } catch (error) {
     if (error.status !== 403 || key === tenantKey) throw error;
     tenantKey = key;
@@ -33,7 +36,7 @@ export async function readFleet(key) {
   }
 }
 
-// The frames of one run. Aborting the signal closes the stream, which aborts the job.
+// The frames of one run, of which the last has an `ending`. Aborting the signal closes the stream, which aborts the job.
 export async function* run(request, key, signal) {
   const response = await call("run", key, { method: "POST", body: JSON.stringify(request), signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -44,7 +47,6 @@ export async function* run(request, key, signal) {
     const lines = (partial + value).split("\n");
     partial = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
       const frame = JSON.parse(line.slice("data: ".length));
       if (frame.error) throw new Refusal(frame.error.message);
       yield frame;
@@ -53,6 +55,7 @@ export async function* run(request, key, signal) {
 }
 
 export function explain(error) {
+  if (error.name === "TimeoutError") return "The gateway does not answer.";
   if (!(error instanceof Refusal)) return "The gateway cannot be reached.";
   return error.message.replace(/^(sampling_params\.)?structured_outputs\.json/, "The schema");
 }

@@ -1,11 +1,12 @@
-// The panel of queues and workers, which also fills the list of models.
+// The panel of queues and workers, and the field for the key that opens it.
 
 import { explain, readFleet } from "./api.js";
 import { byId, element } from "./dom.js";
 
 const REFRESH_MS = 2000;
 
-export function watchFleet(key) {
+// `onModels` gets the running models after each read, or null if the read failed.
+export function watchFleet(key, onModels) {
   let timer;
   let latest = 0;
 
@@ -14,33 +15,37 @@ export function watchFleet(key) {
     const turn = ++latest;
     const answer = document.hidden ? null : await readFleet(key()).catch((error) => ({ error }));
     if (turn !== latest) return; // the key has changed meanwhile
-    if (answer?.error) showProblem(answer.error);
-    else if (answer) show(answer);
+    if (answer) {
+      show(answer);
+      onModels(answer.models ?? null);
+    }
     timer = setTimeout(refresh, REFRESH_MS);
   }
 
-  byId("key").addEventListener("input", refresh);
+  byId("key").addEventListener("input", () => {
+    byId("key-problem").textContent = "";
+    refresh();
+  });
+  document.addEventListener("visibilitychange", refresh);
+  byId("fleet").open = matchMedia("(min-width: 54rem)").matches;
   refresh();
 }
 
-function showProblem(error) {
-  if (error.status === 401) byId("key-field").hidden = false;
-  byId("fleet-note").textContent = explain(error);
-  byId("queues").replaceChildren();
+export function showKeyProblem(error, { focus = false } = {}) {
+  byId("key-field").hidden = false;
+  if (byId("key-problem").textContent !== error.message) byId("key-problem").textContent = error.message;
+  if (focus) byId("key").focus();
 }
 
-function show({ models, queues }) {
-  const note = queues ? "" : "A tenant's key does not show the fleet.";
-  byId("fleet-note").textContent = models.length ? note : "No worker is running.";
+function show({ models, queues, error }) {
+  let note = "";
+  if (error?.status === 401) showKeyProblem(error);
+  else if (error) note = explain(error);
+  else if (!models.length) note = "No worker is running.";
+  else if (!queues) note = "A tenant's key does not show the fleet.";
+  if (!error) byId("key-problem").textContent = "";
+  byId("fleet-note").textContent = note;
   byId("queues").replaceChildren(...(queues ?? []).map(queueView));
-  const select = byId("model");
-  const listed = Array.from(select.options, (option) => option.value);
-  // A model stays listed while its workers restart, so that the choice does not jump.
-  for (const { name, masks } of models.filter(({ name }) => !listed.includes(name))) {
-    const option = new Option(name, name);
-    option.toggleAttribute("data-masks", masks);
-    select.add(option);
-  }
 }
 
 function queueView(queue) {
@@ -49,7 +54,7 @@ function queueView(queue) {
   return element(
     "section",
     "queue",
-    element("div", "", element("h3", "", queue.model?.name ?? "No model yet"), element("p", "quiet", `Queue ${queue.queue}`)),
+    element("div", "", element("h2", "", queue.model?.name ?? "No model yet"), element("p", "quiet", `Queue ${queue.queue}`)),
     element("dl", "", ...Object.entries(figures).map(figure)),
     queue.workers.length ? element("ul", "", ...queue.workers.map(workerView)) : element("p", "quiet", "No workers"),
   );

@@ -1,128 +1,179 @@
 // The form, and one run at a time.
 
+import { Answer } from "./answer.js";
 import { explain, run } from "./api.js";
 import { byId, counted, element } from "./dom.js";
-import { Film } from "./film.js";
-import { watchFleet } from "./fleet.js";
+import { showKeyProblem, watchFleet } from "./fleet.js";
+import { attach, attached, picture, readFiles } from "./images.js";
+import { Models } from "./models.js";
 
-const ENDINGS = {
-  max_new_tokens_reached: "token limit",
-  max_model_len_reached: "context full",
+const EXAMPLE_SCHEMA = {
+  type: "object",
+  properties: { answer: { type: "string", minLength: 1, maxLength: 80 } },
+  required: ["answer"],
+  additionalProperties: false,
 };
 
 const form = byId("form");
-const film = new Film();
+const models = new Models();
 const key = () => byId("key").value.trim();
 const numberIn = (id) => (byId(id).value ? byId(id).valueAsNumber : null);
-const isChat = () => form.elements.mode.value === "chat";
+const mode = () => form.elements.mode.value;
 const tokensByMode = { chat: "128", infill: "20" };
-const modelByMode = {}; // those that were chosen by hand
 let conversation = [];
-let running = null; // its AbortController
+let running = null; // {model, answer, controller}
 
-function request() {
-  const message = { role: "user", content: byId("message").value };
-  const input = isChat()
-    ? { messages: [...conversation, message] }
-    : { prompt: byId("before").value, suffix: byId("after").value || null };
+function settings() {
   return {
-    ...input,
     model: byId("model").value,
-    max_tokens: byId("tokens").valueAsNumber,
+    max_tokens: numberIn("tokens"),
     temperature: numberIn("temperature"),
     accept_threshold: numberIn("threshold"),
     json_schema: byId("schema").value.trim() || null,
   };
 }
 
-function present({ messages = [], prompt = "", suffix = "" }) {
-  film.clear();
-  byId("turns").replaceChildren(...messages.map(({ role, content }) => element("li", role, content)));
-  byId("turns").scrollTop = byId("turns").scrollHeight;
-  byId("lead").textContent = prompt;
-  byId("tail").textContent = suffix;
-  byId("problem").hidden = true;
-  byId("status").textContent = "";
-  byId("hint").hidden = Boolean(prompt || messages.length);
+// Bring everything that depends on the form, the models or the run up to date.
+function render() {
+  const turns = byId(`${mode()}-turns`);
+  for (const name of Object.keys(tokensByMode)) {
+    byId(name).hidden = byId(name).disabled = byId(`${name}-turns`).hidden = name !== mode();
+  }
+  models.show(mode());
+  byId("hint").hidden = turns.hasChildNodes();
+  byId("clear").hidden = Boolean(running) || !turns.hasChildNodes();
+  byId("attach").hidden = mode() !== "chat" || !models.selected?.takes_images;
+  byId("run").hidden = Boolean(running);
+  byId("stop").hidden = !running;
+
+  const { max_tokens, temperature, accept_threshold, json_schema } = settings();
+  const applied = [
+    max_tokens !== null && counted(max_tokens, "token"),
+    temperature !== null && `temperature ${temperature}`,
+    accept_threshold !== null && `threshold ${accept_threshold}`,
+    json_schema && "with a schema",
+  ];
+  byId("applied").textContent = applied.filter(Boolean).join(" · ");
+  showProgress();
 }
 
-function setRunning(controller) {
-  const hadFocus = [byId("run"), byId("stop")].includes(document.activeElement);
-  running = controller;
-  byId("run").disabled = byId("clear").disabled = Boolean(controller);
-  byId("stop").disabled = !controller;
-  byId("clear").hidden = !isChat() || !conversation.length;
-  byId("output").setAttribute("aria-busy", Boolean(controller));
-  if (hadFocus) byId(controller ? "stop" : "run").focus();
+function showProgress() {
+  if (!running) return;
+  const isWorking = running.answer.hasBegun && !models.hasNoWorker(running.model);
+  running.answer.showStatus(isWorking ? "Denoising…" : "Waiting for a worker…");
 }
 
-function finish(asked, { text, tokens, steps, seconds, finish_reason, ignored }) {
+function summary(request, { tokens, steps, seconds, finish_reason, ignored }) {
   const facts = [`${counted(tokens, "token")} in ${counted(steps, "step")}`, `${seconds.toFixed(1)} s`];
-  if (asked.messages && ENDINGS[finish_reason]) facts.push(ENDINGS[finish_reason]);
-  if (ignored.length) facts.push(`no effect on this model: ${ignored.join(", ")}`);
-  byId("status").textContent = facts.join(" · ");
-  if (!asked.messages) return;
-  conversation = [...asked.messages, { role: "assistant", content: text }];
-  if (byId("message").value === asked.messages.at(-1).content) byId("message").value = "";
+  if (finish_reason === "max_model_len_reached") facts.push("Cut: the model's context is full.");
+  if (finish_reason === "max_new_tokens_reached") {
+    // Some models always fill a gap to its end, so a full gap need not be a cut one.
+    const isGap = request.suffix && !request.json_schema;
+    facts.push(isGap ? "The gap is full. If its text is cut, raise Tokens." : "Cut at the limit. Raise Tokens for more.");
+  }
+  if (ignored.length) facts.push(`No effect on this model: ${ignored.join(", ")}`);
+  return facts.join(" · ");
 }
 
-async function start() {
-  const asked = request();
-  const status = byId("status");
-  present(asked);
-  setRunning(new AbortController());
-  status.textContent = "Waiting for a worker…";
+// Run a request, and return its text, whole or not. Returns null if it was refused: it then leaves no turn.
+async function converse(request, ...question) {
+  const answer = new Answer(request.prompt, request.suffix);
+  const nodes = [...question, answer.node];
+  const controller = new AbortController();
+  byId(`${mode()}-turns`).append(...nodes);
+  byId("history").scrollTop = 0; // its end: see style.css
+  byId("problem").textContent = "";
+  setRunning({ model: request.model, answer, controller });
   try {
-    for await (const frame of run(asked, key(), running.signal)) {
-      film.add(frame);
-      if (frame.ending) finish(asked, frame.ending);
-      else if (status.textContent !== "Denoising…") status.textContent = "Denoising…";
+    for await (const frame of run(request, key(), controller.signal)) {
+      answer.add(frame);
+      showProgress();
+      if (!frame.ending) continue;
+      answer.showStatus(summary(request, frame.ending));
+      return frame.ending.text;
     }
   } catch (error) {
-    const stopped = running.signal.aborted;
-    status.textContent = stopped ? "Stopped" : "";
-    byId("problem").textContent = stopped ? "" : explain(error);
-    byId("problem").hidden = stopped;
+    if (controller.signal.aborted) answer.showStatus("Stopped");
+    else if (answer.hasBegun) answer.showStatus(explain(error), { isProblem: true });
+    else {
+      for (const node of nodes) node.remove();
+      if (error.status === 401) showKeyProblem(error, { focus: true });
+      else byId("problem").textContent = explain(error);
+      return null;
+    }
+    return answer.textSoFar;
   } finally {
     setRunning(null);
   }
 }
 
-// Only a model with masks can fill a gap.
-function suitableModel() {
-  const select = byId("model");
-  if (isChat()) return select.options[0]?.value;
-  return (select.querySelector(":checked[data-masks]") ?? select.querySelector("[data-masks]") ?? select).value;
+function setRunning(state) {
+  const hadFocus = [byId("run"), byId("stop")].includes(document.activeElement);
+  running = state;
+  render();
+  if (hadFocus) byId(running ? "stop" : "run").focus();
 }
 
-function showMode() {
-  for (const mode of ["chat", "infill"]) {
-    byId(mode).hidden = byId(mode).disabled = mode !== form.elements.mode.value;
+async function chat() {
+  const box = byId("message");
+  const [text, images] = [box.value, attached()];
+  const parts = [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
+  const messages = [...conversation, { role: "user", content: images.length ? parts : text }];
+  box.value = "";
+  byId("attached").replaceChildren();
+  const content = await converse({ ...settings(), messages }, element("li", "user", ...images.map(picture), text));
+  if (content !== null) {
+    conversation = [...messages, { role: "assistant", content }];
+  } else {
+    box.value = [text, box.value].filter(Boolean).join("\n");
+    images.forEach(attach);
   }
-  byId("tokens").value = tokensByMode[form.elements.mode.value];
-  byId("model").value = modelByMode[form.elements.mode.value] ?? suitableModel();
-  setRunning(running);
+}
+
+function infill() {
+  converse({ ...settings(), prompt: byId("before").value, suffix: byId("after").value || null });
 }
 
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  if (!running) start();
+  if (!running) ({ chat, infill })[mode()]();
 });
 form.addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
+  if (event.key !== "Enter" || event.isComposing) return;
+  if (event.ctrlKey || event.metaKey || (event.target.id === "message" && !event.shiftKey)) {
+    event.preventDefault();
+    form.requestSubmit();
+  }
 });
-form.addEventListener("change", ({ target }) => {
-  if (target.name === "mode") showMode();
-  if (target.id === "model") modelByMode[form.elements.mode.value] = target.value;
-  if (target.id === "tokens") tokensByMode[form.elements.mode.value] = target.value;
+form.addEventListener("input", ({ target }) => {
+  if (target.name === "mode") byId("tokens").value = tokensByMode[mode()];
+  if (target.id === "model") models.pick(mode(), target.value);
+  if (target.id === "tokens") tokensByMode[mode()] = target.value;
+  byId("problem").textContent = "";
+  render();
 });
-byId("stop").addEventListener("click", () => running?.abort());
+// The browser cannot point at a wrong value in a closed box.
+byId("settings").addEventListener("invalid", () => (byId("settings").open = true), { capture: true });
+byId("example").addEventListener("click", () => {
+  byId("schema").value = JSON.stringify(EXAMPLE_SCHEMA);
+  render();
+});
+byId("attach").addEventListener("click", () => byId("files").click());
+byId("files").addEventListener("change", ({ target }) => {
+  readFiles(target.files);
+  target.value = "";
+});
+byId("stop").addEventListener("click", () => running?.controller.abort());
 byId("clear").addEventListener("click", () => {
-  conversation = [];
-  present({});
-  setRunning(null);
-  byId("message").focus();
+  if (mode() === "chat") conversation = [];
+  byId(`${mode()}-turns`).replaceChildren();
+  render();
+  byId(mode()).querySelector("textarea").focus();
 });
 
-showMode();
-watchFleet(key);
+byId("tokens").value = tokensByMode[mode()];
+render();
+watchFleet(key, (list) => {
+  models.update(list);
+  render();
+});
