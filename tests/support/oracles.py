@@ -49,8 +49,8 @@ def causal(kind, folder):
     return saved(hf.AutoModelForCausalLM.from_config(CAUSAL[kind]()), folder)
 
 
-def gemma(folder, canvas_length=8):
-    text = {
+def gemma(folder, canvas_length=8, text=None, vision=None, **settings):
+    usual_text = {
         "vocab_size": 128,
         "hidden_size": 32,
         "intermediate_size": 48,
@@ -67,7 +67,7 @@ def gemma(folder, canvas_length=8):
         "moe_intermediate_size": 16,
         "max_position_embeddings": max(256, 2 * canvas_length),
     }
-    vision = {
+    usual_vision = {
         "model_type": "gemma4_vision",
         "hidden_size": 16,
         "intermediate_size": 16,
@@ -78,7 +78,10 @@ def gemma(folder, canvas_length=8):
         "position_embedding_size": 16,
     }
     config = hf.DiffusionGemmaConfig(
-        text_config=text, vision_config=vision, canvas_length=canvas_length
+        text_config=usual_text | (text or {}),
+        vision_config=usual_vision | (vision or {}),
+        canvas_length=canvas_length,
+        **settings,
     )
     # With larger matrices, self-conditioning multiplies rounding error at every step.
     return saved(hf.DiffusionGemmaForBlockDiffusion(config), folder, 0.1, embedding_scale=1.0)

@@ -50,6 +50,9 @@ class EngineOptions(BaseModel):
     reference_kernels: bool = Field(
         False, description="Compute with plain PyTorch alone, which is several times slower."
     )
+    images: bool = Field(
+        True, description="Load the vision tower, if the model has one, so that it takes images."
+    )
     threads: PositiveInt | None = Field(
         None, description="CPU threads for the model, over all ranks."
     )

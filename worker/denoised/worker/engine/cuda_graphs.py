@@ -115,7 +115,7 @@ class CudaGraphRunner(ModelRunner):
         if needed > staging.size:
             staging, replay = StagingBuffer(needed, self.device), None
         offsets = staging.upload(everything)
-        if replay is None:
+        if replay is None or batch.images:  # a graph reads only token ids
             inputs = staging.views(everything, offsets)
             return self.model.logits(device_batch(batch, inputs), inputs["rows"]), inputs
         hidden = replay()

@@ -1,6 +1,6 @@
 """The input of one forward pass: all the sequences' rows end to end, as arrays on the host."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from denoised.worker.config.params import ResolvedParams
-from denoised.worker.kernels.batch import DRAFTING, PAGE, Segment, adapter_key, tiles_of
+from denoised.worker.kernels.batch import DRAFTING, PAGE, ImageRows, Segment, adapter_key, tiles_of
 from denoised.worker.sampling.metadata import CHUNK_LOGITS, SamplingMetadata, SamplingRequest
 from denoised.worker.sampling.step import Span, StepInput
 
@@ -41,6 +41,7 @@ class ForwardBatch:
     # DiffusionGemma: for each row of the logits, the row of the self-conditioning buffer to fill.
     conditioning_rows: NDArray[np.int64] | None = None
     window_slots: NDArray[np.int64] | None = None  # [rows]: `slots` for sliding layers
+    images: Sequence[ImageRows] = ()
 
     def __post_init__(self) -> None:
         self.rows: int = self.per_row.shape[1]
@@ -103,6 +104,7 @@ def build_batch(
     requests: list[SamplingRequest] = []
     conditioning_rows: list[int] = []
     window_slots: list[int] = []
+    images: list[ImageRows] = []
     row = count = 0
     store = has_adapters = drafter = False
     for seq in seqs:
@@ -133,6 +135,8 @@ def build_batch(
             if seq.window_table:
                 pages += seq.window_table
                 window_slots += _kv_slots(span, seq.window_table)
+            for image in span.images:
+                images.append(ImageRows(row + image.start - span.start, image, adapter))
             store |= span.keep or not whole
             if span.canvas:
                 conditioning_rows += _conditioning_rows(span, seq)
@@ -148,6 +152,7 @@ def build_batch(
         sampling=SamplingMetadata(requests, vocab_size, chunk_logits) if requests else None,
         conditioning_rows=np.array(conditioning_rows, np.int64) if conditioning_rows else None,
         window_slots=np.array(window_slots, np.int64) if window_slots else None,
+        images=images,
     )
 
 
@@ -163,7 +168,7 @@ def _append_rows(
         positions += own
     slots += _kv_slots(span, table)
     ends += span.ends
-    anchors += [span.start] * size if span.canvas else own
+    anchors += [span.start] * size if span.canvas else span.anchors or own
     roles += [int(span.canvas)] * size
     memories += _conditioning_rows(span, seq) if span.conditioned else [0] * size
     adapters += [adapter + span.canvas] * size

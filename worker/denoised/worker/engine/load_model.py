@@ -35,6 +35,7 @@ from denoised.worker.models.quantization import Quantization, read_quantization
 from denoised.worker.models.recognition import recognise
 from denoised.worker.models.self_test import retest_kernels
 from denoised.worker.models.transformer import Transformer
+from denoised.worker.models.vision import Vision, has_vision
 from denoised.worker.models.vocabulary import load_vocabulary
 from denoised.worker.models.weights import Weights
 from denoised.worker.sampling.unmask import ORDERS
@@ -133,6 +134,12 @@ def load_model(
     )
     digests = leader.finish_loading() if leader else {}
     fingerprint = shards.fingerprint(also=digests) if shards else "unsaved"
+    # After the fingerprint, so that workers with and without the tower can take over text jobs.
+    tensors = source or shards
+    if options.images and network and tensors and has_vision(config, network, tensors):
+        assert isinstance(model, Transformer)
+        model.vision = Vision(config, folder, network, tensors, platform, adapters)
+        card = replace(card, vision=model.vision.spec)
     context = _context_length(family, model.context_length, options.max_model_len)
     return model, replace(card, fingerprint=fingerprint, context_length=context)
 

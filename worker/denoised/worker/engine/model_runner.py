@@ -94,6 +94,7 @@ def device_batch(batch: ForwardBatch, inputs: dict[str, Tensor]) -> Batch:
     """The batch as the kernels take it. `inputs` holds `batch.model_arrays()` on the device."""
     tensors: dict[str, Any] = dict(zip(ROW_FIELDS, inputs["per_row"].unbind(), strict=True))
     tensors |= {"tiles": inputs["tiles"], "pages": inputs["pages"]}
+    tensors["images"] = batch.images
     sliding = None
     if batch.window_slots is not None:
         own = tensors | {"slots": inputs["window_slots"], "tiles": inputs["window_tiles"]}

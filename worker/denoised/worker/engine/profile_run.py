@@ -86,7 +86,7 @@ def _pages_for_a_window(window: int | None, card: ModelCard, rows: int) -> int:
     if window is None or not card.decoding.traits.random_canvas:  # others may go back in a text
         return 0
     block = card.family_defaults["block_size"]
-    return WindowPool.most_pages(window, max(prefill_chunk(rows), block) + block)
+    return WindowPool.most_pages(window, max(prefill_chunk(rows), block, card.image_tokens) + block)
 
 
 def _fit_step(runner: ModelRunner, card: ModelCard, options: EngineOptions) -> Sizes:
@@ -97,12 +97,14 @@ def _fit_step(runner: ModelRunner, card: ModelCard, options: EngineOptions) -> S
     free = free_gpu_bytes(runner.device)
     allowed = min(free * _STEP_SHARE, free - (options.kv_tokens or 0) * runner.model.slot_bytes)
     context, longest_bytes = _fit_longest(runner, card)
+    # Halving the step would shrink neither of these.
+    least_bytes = max(longest_bytes, _image_bytes(runner))
     sizes = Sizes(rows, logit_rows, context)
     while True:
         taken = _measure(runner, partial(profile_step, runner, card, sizes))
         smaller = _halved(sizes, keep_rows=options.max_step_tokens is not None)
-        if taken is not None and (taken <= max(allowed, longest_bytes) or smaller == sizes):
-            return replace(sizes, step_bytes=max(taken, longest_bytes))
+        if taken is not None and (taken <= max(allowed, least_bytes) or smaller == sizes):
+            return replace(sizes, step_bytes=max(taken, least_bytes))
         if smaller == sizes:
             raise torch.OutOfMemoryError(f"A step of {sizes.rows} rows ran out of memory")
         sizes = smaller
@@ -121,6 +123,15 @@ def _fit_longest(runner: ModelRunner, card: ModelCard) -> tuple[int, int]:
         if length <= _MIN_ROWS:
             raise torch.OutOfMemoryError(f"A sequence of {length} tokens ran out of memory")
         length = length * 3 // 4
+
+
+def _image_bytes(runner: ModelRunner) -> int:
+    """What the vision tower takes for one image. It has finished before the layers begin."""
+    if (vision := runner.model.vision) is None:
+        return 0
+    if (taken := _measure(runner, vision.profile)) is None:
+        raise torch.OutOfMemoryError("An image ran out of memory, which --no-images avoids")
+    return taken
 
 
 def _measure(runner: ModelRunner, run: Callable[[], None]) -> int | None:

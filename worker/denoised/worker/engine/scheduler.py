@@ -143,9 +143,13 @@ class Scheduler:
         count = len(list(takewhile(self.pool.has, hashes)))
         while count * PAGE % seq.strategy.decoding.routing_window:  # a pass starts at its edge
             count -= 1
-        if window := self.window_pool:
-            while count and not window.can_resume(hashes, count):
-                count -= 1
+        window = self.window_pool
+        while count and (
+            seq.strategy.image_across(count * PAGE)
+            or (window and not window.can_resume(hashes, count))
+        ):
+            count -= 1
+        if window:
             seq.window_table = window.reuse_window(hashes[:count])
         seq.page_tables[0] += map(self.pool.reuse, hashes[:count])
         seq.reused_pages, seq.hashed_pages = count > 0, count

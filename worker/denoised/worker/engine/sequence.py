@@ -155,6 +155,9 @@ class Sequence:
         while (start := len(hashes) * PAGE) + PAGE <= reusable:
             ends = [strategy.sees(position) for position in range(start, start + PAGE)]
             content = array("q", ends + strategy.tokens[start : ends[-1]]).tobytes()
+            for image in strategy.images:  # all images have the same placeholders
+                if image.start < ends[-1] and image.stop > start:
+                    content += image.digest + image.start.to_bytes(8)
             before = hashes[-1] if hashes else self._salt
             hashes.append(hashlib.sha256(before + content).digest())
         return hashes

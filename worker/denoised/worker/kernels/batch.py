@@ -5,16 +5,17 @@ paged KV cache.
 """
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal
 
 from torch import Tensor
 
+from denoised.worker.messages import PromptImage
+
 PAGE = 16  # positions in a page of the KV cache
-KEY_BLOCK = (
-    64  # attention kernels read keys from a multiple of this, and mask those before a window
-)
+KEY_BLOCK = 64  # attention reads keys from a multiple of this, and masks those before a window
 TILE = 64  # rows in a tile of the Triton attention kernel
 FEW_QUERIES = 2048  # up to this many rows times heads, attention uses small tiles to fill a GPU
 DRAFTING = 1 << 60  # added to a row's `adapter_key` if it also goes through the drafting adapter
@@ -32,6 +33,15 @@ class Segment:
     adapter: int = 0  # an `adapter_key`, or 0 for the base model
     start: int = 0  # no row's anchor is before this position
     window_offset: int = 0  # from `first_page` to the page table of its sliding layers
+
+
+@dataclass(frozen=True)
+class ImageRows:
+    """An image, whose embeddings replace those of the placeholders from `row` on."""
+
+    row: int
+    image: PromptImage
+    adapter: int  # as in `Segment`
 
 
 @cache
@@ -72,6 +82,7 @@ class Batch:
     adapters: Tensor | None = None  # [rows]: the segment's adapter plus the row's role
     shared: dict[object, Tensor] = field(default_factory=dict)  # computed once, for all layers
     sliding: "Batch | None" = None  # the pass for sliding layers, if they have pages of their own
+    images: Sequence[ImageRows] = ()
 
     def __post_init__(self) -> None:
         if not any(segment.adapter for segment in self.segments):

@@ -28,7 +28,7 @@ class Encoder:
 
     logit_cap = None
     conditioning = None
-    window = None
+    window = vision = None
     slot_bytes = window_slot_bytes = 0  # it has no cache
 
     def __init__(

@@ -10,6 +10,7 @@ from denoised.worker.models.int4 import is_int4
 from denoised.worker.models.layer import ALL_ROWS, Layer, Norm
 from denoised.worker.models.lora import LowRank, Projection
 from denoised.worker.models.self_test import check_fused
+from denoised.worker.models.vision import Vision
 from denoised.worker.models.weights import (
     LARGEST_COPY,
     Piece,
@@ -106,6 +107,7 @@ class Transformer(LayerStack):
         self.head = Projection(head, _adapt_head(weights))
         self.has_adapters = bool(weights.adapters)
         self.conditioning = SelfConditioning(weights, self._embedding) if network.gemma else None
+        self.vision: Vision | None = None  # the loader adds it
         super().__init__(weights)
         self._norm = Norm(weights, "model.norm")
         weights.check_all_used()
@@ -115,6 +117,8 @@ class Transformer(LayerStack):
         x = self._embedding[batch.tokens].to(self.dtype)
         if self.conditioning is not None:
             x = self.conditioning(x, batch)
+        if self.vision is not None:
+            self.vision.fill(x, batch.images)
         return self._norm.add_and_norm(*self.run_layers(x, batch, rows))[1]
 
     def logits(self, batch: Batch, rows: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from denoised.worker.config.params import ResolvedParams
+from denoised.worker.messages import PromptImage
 
 Mask = NDArray[np.int64]  # a bit for each token, lowest first: 1 allows it
 # What fills a draft's masks: the model, the model through its drafting adapter, or `--drafter`.
@@ -31,6 +32,8 @@ class Span:
     # Positions that the pass leaves out. They have no row and no KV slot, so `stop` and `ends` do
     # not count them, but the rows after them keep their own positions in RoPE.
     skipped: range = range(0)
+    images: Sequence[PromptImage] = ()  # whose placeholders are all among its rows
+    anchors: Sequence[int] = ()  # where each row's sliding window reaches back from, if not itself
     stop: int = field(init=False)
 
     def __post_init__(self) -> None:

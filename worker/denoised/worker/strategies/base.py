@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from denoised.worker.config.card import ModelCard, Traits
 from denoised.worker.config.registry import Registry
 from denoised.worker.errors import JobError
-from denoised.worker.messages import Request
+from denoised.worker.messages import PromptImage, Request
 from denoised.worker.sampling.step import Decision, Span, StepInput
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ class Strategy(ABC):
         self.shift = int(card.decoding.shifted)  # row i predicts position i + shift
         self.origin = len(request.prompt)  # the output's first position
         self.tokens = request.prompt + request.final
+        self.images = request.images
         self.settled = len(self.tokens)  # the positions before this one are final
         self.cached = 0  # the positions before this one have exact keys and values in the cache
 
@@ -63,6 +64,13 @@ class Strategy(ABC):
     def sees(self, position: int) -> int:
         """The end of the positions that a cached position attends to."""
         return position + 1
+
+    def image_across(self, position: int) -> PromptImage | None:
+        """The image that a cut before this position would split. A pass reads an image whole."""
+        for image in self.images:
+            if image.start < position < image.stop:
+                return image
+        return None
 
     def can_recompute(self) -> bool:
         """Whether losing the cache now would leave the tokens unchanged."""

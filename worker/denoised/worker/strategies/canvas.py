@@ -29,6 +29,7 @@ class RandomCanvas(Strategy):
         assert self.params.max_denoising_steps is not None
         self._steps = self.params.max_denoising_steps
         self._vocab_size = card.vocab_size
+        self._vision = card.vision if card.vision and card.vision.bidirectional else None
         self._step = 0
         self._block: list[int] = []  # what the next pass reads
         self.best: list[int] = []  # the last pass's most likely tokens
@@ -101,6 +102,24 @@ class RandomCanvas(Strategy):
 
     def reusable(self) -> int:
         return 0 if self.params.cache_mode == "none" else self.base
+
+    def sees(self, position: int) -> int:
+        image = self.image_across(position + 1) if self.images and self._vision else None
+        return image.stop if image else position + 1
+
+    def prefix_span(self, stop: int) -> Span:
+        if image := self.image_across(stop):
+            stop = image.start if image.start > self.cached else image.stop
+        span = super().prefix_span(stop)
+        span.images = [image for image in self.images if span.start <= image.start < stop]
+        if span.images and self._vision:
+            # A row sees all of its image, even where that is longer than the sliding window.
+            span.anchors = anchors = list(range(span.start, stop))
+            for image in span.images:
+                last = image.start + self._vision.window - 1
+                for position in range(last, image.stop):
+                    anchors[position - span.start] = last
+        return span
 
     def make_guide(self, matcher: Matcher, score_tracker: ScoreTracker) -> "CanvasGuide":
         return CanvasGuide(self, matcher, score_tracker)

@@ -35,7 +35,7 @@ class GroupRunner(ModelRunner):
         leader, model, rows = self.leader, self.model, arrays["rows"]
         sizes = model.reductions(batch.rows, len(rows))
         with leader.in_step():
-            leader.send(Forward(replace(batch, sampling=None), rows))
+            leader.send(Forward(replace(batch, sampling=None, images=()), rows))
             work = partial(super().forward, batch, arrays)
             result = leader.group.run_pass(work, sizes, model.dtype)
             # On a GPU a follower answers once it has launched its kernels, so this is no wait for
