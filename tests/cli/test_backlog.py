@@ -28,7 +28,7 @@ def test_jobs_are_listed_and_aborted_by_user(here, bare, client, queue, start_wo
 
     first, *rest = json.loads(here.output("jobs", "--json"))
     facts = {"id": running.id, "state": "running", "user": "ann", "attempt": 1, "worker": "w0"}
-    assert first == facts | {"age_s": first["age_s"]}
+    assert first == facts | {"tenant": "default", "age_s": first["age_s"]}
     assert sorted(job["id"] for job in rest) == sorted(job["rid"] for job in waiting)
     assert listed(here, "--state", "running") == [running.id]
 
@@ -47,8 +47,8 @@ def test_jobs_are_listed_and_aborted_by_age_with_no_worker(here, bare, queue, st
     add_all(bare, queue, [generate("new"), generate("new"), {"type": "profile_stop"}, b"\xc1"])
 
     titles, first, second = here.output("jobs").splitlines()
-    assert titles.split() == ["Job", "State", "Age", "Attempt", "Worker", "User"]
-    assert first.split() == ["old", "queued", "60min", "0", "-", r"eve\x1b[2J\nforged"]
+    assert titles.split() == ["Job", "State", "Age", "Attempt", "Worker", "Tenant", "User"]
+    assert first.split() == ["old", "queued", "60min", "0", "-", "default", r"eve\x1b[2J\nforged"]
     assert second.startswith("new")
     assert "1 job to stop" in here.run("jobs", "--abort", "--older-than-s", 600).stderr
 

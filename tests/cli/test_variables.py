@@ -80,9 +80,8 @@ def test_a_line_that_would_lose_a_setting_stops_the_command(run, line):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_stops(run, name, tmp_path):
-    arguments = {"batch": ["a.txt", "b.jsonl"], "keys": ["list"], "webhooks": ["list"]}.get(
-        name, []
-    )
+    arguments = {"batch": ["a.txt", "b.jsonl"], "queues": ["remove", "a"]}.get(name, [])
+    arguments += ["list"] * (name in ("keys", "tenants", "webhooks"))
     arguments += ["a"] * (name in ("generate", "submit", "result", "abort"))
     done = run('DENOISED_QUEUE="a', name, *arguments, "--redis-url", f"unix://{tmp_path}/none")
     assert "Line 1 of .env" in refusal(done)

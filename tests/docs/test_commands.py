@@ -70,7 +70,8 @@ def test_the_plan_names_only_examples_that_exist():
 def idle_commands():
     """The real commands, which check their flags and then do nothing."""
     app = build_app()
-    for command in app.registered_commands:
+    groups = [app, *(group.typer_instance for group in app.registered_groups)]
+    for command in (command for group in groups for command in group.registered_commands):
         command.callback = with_flags(wraps(command.callback.__wrapped__)(lambda **_: None))
     return typer.main.get_command(app).commands
 
@@ -79,9 +80,12 @@ def idle_commands():
 def test_our_commands_accept_their_arguments(idle_commands, line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # away from the developer's .env
     _, name, *arguments = shlex.split(re.sub(r"^\w+=\$\((.*)\)$", r"\1", line))
-    context = idle_commands[name].make_context(name, arguments)
+    command = idle_commands[name]
+    if subcommands := getattr(command, "commands", None):
+        command = subcommands[arguments.pop(0)]
+    context = command.make_context(name, arguments)
     if plan.look_up(plan.NOT_RUN, line):  # the others may need their block's files and variables
-        idle_commands[name].invoke(context)
+        command.invoke(context)
 
 
 class Parsed(Exception):

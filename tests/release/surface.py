@@ -90,7 +90,11 @@ def _members(path, kind):
 
 def flags():
     """The manual has every flag (tests/docs/test_flags.py). Sampling flags follow `records`."""
-    commands = typer.main.get_command(build_app()).commands
+    commands = {
+        f"{name} {subcommand}".strip(): command
+        for name, group in typer.main.get_command(build_app()).commands.items()
+        for subcommand, command in getattr(group, "commands", {"": group}).items()
+    }
     everywhere = set.intersection(*({o.opts[0] for o in c.params} for c in commands.values()))
     for name, command in commands.items():
         for place, option in enumerate(command.params):

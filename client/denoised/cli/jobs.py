@@ -37,6 +37,7 @@ class JobOptions(BaseModel):
         default=None, description="The job's id. Submitting the same id again adds no second job."
     )
     priority: int = Field(default=0, description="Jobs above 0 start first, and below 0 last.")
+    tenant: str | None = Field(default=None, description="The tenant whose job it is.")
 
 
 def generate(

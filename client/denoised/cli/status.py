@@ -1,4 +1,4 @@
-"""The commands that inspect a queue: `status`, `jobs` and `dead`."""
+"""The commands that inspect a queue: `status`, `jobs` and `dead`. Also `queues remove`."""
 
 import asyncio
 import json
@@ -21,11 +21,15 @@ from denoised.client import (
     AsyncClient,
     DeadLetter,
     InvalidRequest,
+    JobInfo,
     OpenJob,
     QueueStatus,
     ServerUnavailable,
     WorkerInfo,
 )
+from denoised.client.connection import connection_of
+from denoised.client.status import likely_cause
+from denoised.protocol.records import NAME_RULE, is_name
 from denoised.store.settings import ConnectionSettings
 
 _WATCH_S = 1.0
@@ -161,6 +165,7 @@ _ABORTS_AT_ONCE = 1000
 
 class JobFilter(BaseModel):
     user: str | None = Field(default=None, description="Only this user's jobs.")
+    tenant: str | None = Field(default=None, description="Only this tenant's jobs.")
     older_than_s: float | None = Field(
         default=None,
         ge=0,
@@ -175,18 +180,32 @@ class JobFilter(BaseModel):
 def jobs(
     connection: Where,
     selection: Annotated[JobFilter, Flags()],
+    rid: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="Show this job, and why it is waiting.")
+    ] = None,
     abort: Annotated[bool, typer.Option("--abort", help="Abort the jobs that match.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the jobs as a JSON list.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON: a list, or with ID an object.")
+    ] = False,
 ) -> None:
-    """List the queued and running jobs, or abort them by user or age."""
+    """Show one job, or list or abort the queued and running ones."""
+    if rid is not None:
+        if abort or selection.model_dump(exclude_none=True):
+            raise UsageError("An ID goes with no filter. To abort one job: denoised abort ID.")
+        _show_job(*run_with(connection.located(), lambda client: _read_job(client, rid)), as_json)
+        return
     if abort and not selection.model_dump(exclude_none=True):
         raise UsageError(
-            "--abort needs --user, --older-than-s or --state. For every job: --older-than-s 0."
+            "--abort needs --user, --tenant, --older-than-s or --state. "
+            "For every job: --older-than-s 0."
         )
 
     async def work(client: AsyncClient) -> list[OpenJob]:
         listed = client.jobs(
-            user=selection.user, older_than_s=selection.older_than_s or 0.0, state=selection.state
+            user=selection.user,
+            older_than_s=selection.older_than_s or 0.0,
+            state=selection.state,
+            tenant=selection.tenant,
         )
         found = [job async for job in listed]
         found.sort(key=lambda job: (job.state != "running", -job.age_s))
@@ -200,9 +219,44 @@ def jobs(
     elif abort:
         note(f"Asked for {count(len(found), 'job')} to stop.")
     elif found:
-        print_rows(("Job", "State", "Age", "Attempt", "Worker", "User"), map(_job_row, found))
+        print_rows(
+            ("Job", "State", "Age", "Attempt", "Worker", "Tenant", "User"), map(_job_row, found)
+        )
     else:
         note("No open job matches.")
+
+
+async def _read_job(client: AsyncClient, rid: str) -> tuple[JobInfo, str | None]:
+    """A job, and why it is waiting if it is."""
+    job = await client.job(rid).info()
+    if job.state == "unknown":  # so is a plain XADD, until a worker has read it
+        tenant = await anext((one.tenant async for one in client.jobs() if one.id == rid), None)
+        if tenant is None:
+            raise CommandError(
+                f"Queue {client.queue} knows no job {rid}. It may have expired or been forgotten. "
+                "Check the id and --queue."
+            )
+        job = job.model_copy(update={"state": "queued", "tenant": tenant, "waits_for": "intake"})
+    return job, likely_cause(await client.status(), job) if job.waits_for else None
+
+
+def _show_job(job: JobInfo, cause: str | None, as_json: bool) -> None:
+    cause = cause and cause[0].upper() + cause[1:]
+    if as_json:
+        print(json.dumps(job.model_dump(mode="json") | {"why_waiting": cause}), flush=True)
+        return
+    progress = None
+    if job.last_progress_s is not None:
+        progress = f"{ago(job.last_progress_s)} ago, at {count(job.final_tokens, 'token')}"
+    facts = {
+        "State": job.state,
+        "Lane": job.lane,
+        "Tenant": job.tenant,
+        "Worker": job.worker,
+        "Attempts": str(job.attempt),
+        "Last progress": progress,
+    }
+    print_rows(("Job", job.id), [*facts.items(), *([("Waiting", cause)] if cause else [])])
 
 
 async def _abort_jobs(client: AsyncClient, found: list[OpenJob]) -> None:
@@ -214,7 +268,7 @@ async def _abort_jobs(client: AsyncClient, found: list[OpenJob]) -> None:
 
 
 def _job_row(job: OpenJob) -> tuple[str | None, ...]:
-    return job.id, job.state, ago(job.age_s), str(job.attempt), job.worker, job.user
+    return job.id, job.state, ago(job.age_s), str(job.attempt), job.worker, job.tenant, job.user
 
 
 def dead(
@@ -271,3 +325,30 @@ async def _retry(client: AsyncClient, letter_ids: list[str], as_json: bool) -> N
             print("\n".join(job["rid"] for job in retried), flush=True)
     if refused := len(letter_ids) - len(retried):
         raise CommandError(f"Could not retry {count(refused, 'letter')} of {len(letter_ids):,}.")
+
+
+_NOT_REMOVED = {
+    "unknown": "does not exist. `denoised status --all` lists the queues.",
+    "workers": "has live workers. Stop them first. A killed one counts until its lease ends.",
+    "jobs": "has jobs that have not ended. A worker must end them, even if they are aborted.",
+}
+
+
+def remove(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The queue to remove.")],
+    connection: Where,
+) -> None:
+    """Remove a queue that has no workers and no open jobs. Its usage totals stay."""
+    if not is_name(name):
+        raise UsageError(f"NAME should be {NAME_RULE}.")
+
+    async def work(client: AsyncClient) -> str:
+        return await (link := connection_of(client)).call(link.store.remove_queue)
+
+    outcome = run_with(connection.located().model_copy(update={"queue": name}), work)
+    if outcome in _NOT_REMOVED:
+        raise CommandError(f"Queue {name} {_NOT_REMOVED[outcome]}")
+    note(f"Removed queue {name}.")
+
+
+queues = {"remove": remove}
