@@ -146,7 +146,7 @@ def _worker_table(workers: list[WorkerInfo]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for title in ("Worker", "Device"):
         table.add_column(title, overflow="fold")
-    for title in ("Jobs", "Tokens/s", "Steps/s", "KV"):
+    for title in ("Jobs", "Tokens/s", "Steps/s", "Tokens/pass", "KV"):
         table.add_column(title, justify="right")
     for worker in workers:
         table.add_row(
@@ -155,6 +155,7 @@ def _worker_table(workers: list[WorkerInfo]) -> Table:
             f"{worker.running}/{worker.max_batch}",
             f"{worker.tokens_per_s:,.1f}",
             f"{worker.steps_per_s:,.1f}",
+            f"{worker.tokens_per_pass:,.1f}",
             f"{worker.kv_used:.0%}",
         )
     return table

@@ -25,6 +25,7 @@ class WorkerInfo(_Info):
     tokens_per_s: float
     steps_per_s: float
     kv_used: float
+    tokens_per_pass: float = 0.0  # that one job gains from one pass of the model
     setup: dict[str, str] = {}  # what shapes its results besides the weights
     setup_hash: str | None = None  # as on its replies
     context_length: int | None = None  # None from a worker of the first release

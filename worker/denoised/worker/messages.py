@@ -149,6 +149,11 @@ class StepReport:
     draft_tokens: int = 0  # guesses that the pass verified
     accepted_draft_tokens: int = 0
 
+    @property
+    def job_passes(self) -> int:
+        """How many jobs had a pass of the model."""
+        return 0 if self.drafter else self.jobs
+
 
 @dataclass(frozen=True)
 class Load:

@@ -129,7 +129,7 @@ class Membership:
 
     def _presence(self) -> Presence:
         running = self._running
-        tokens_per_s, steps_per_s = running.meter.sample()
+        tokens_per_s, steps_per_s, tokens_per_pass = running.meter.sample()
         info = WorkerInfo(
             name=self._name,
             device=self._card.device,
@@ -140,6 +140,7 @@ class Membership:
             draining=self._claimer.draining,
             tokens_per_s=tokens_per_s,
             steps_per_s=steps_per_s,
+            tokens_per_pass=tokens_per_pass,
             kv_used=running.kv_used,
             setup=self._card.setup,
             setup_hash=self._card.setup_hash,

@@ -43,6 +43,9 @@ class JobTelemetry:
         if report.jobs:
             self.metrics.step_time.observe(report.seconds)
             self.metrics.batch_size.observe(report.jobs)
+            self.metrics.job_passes += report.job_passes
+            self.metrics.draft_tokens += report.draft_tokens
+            self.metrics.accepted_draft_tokens += report.accepted_draft_tokens
         if not (waiting := self._before_first_token):
             return
         for update in report.updates:

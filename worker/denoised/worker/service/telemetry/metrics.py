@@ -56,6 +56,7 @@ class Metrics:
         self.batch_size = Histogram("step_batch_size", "Jobs in one step.", _SIZES)
         self.endings: Counter[tuple[str, str]] = Counter()
         self.prompt_tokens = 0
+        self.job_passes = self.draft_tokens = self.accepted_draft_tokens = 0
         self.takeovers = 0
         self.leases_lost = 0
 
@@ -70,6 +71,9 @@ class Metrics:
             ("job_leases_lost", "Jobs that were taken away from this worker.", self.leases_lost),
             ("prompt_tokens", "Prompt tokens of the jobs started here.", self.prompt_tokens),
             ("output_tokens", "Tokens made final here.", tokens),
+            ("job_passes", "The model's passes, once for each job in them.", self.job_passes),
+            ("draft_tokens", "Guesses that the model has verified.", self.draft_tokens),
+            ("accepted_draft_tokens", "Guesses that it accepted.", self.accepted_draft_tokens),
         )
         return [
             *(each.read() for each in vars(self).values() if isinstance(each, Histogram)),
@@ -91,7 +95,8 @@ class Meter:
         self.steps = 0
         self.kv_used = 0.0
         self.tokens = 0
-        self._samples = deque([(time.monotonic(), 0, 0)])
+        self._job_passes = 0
+        self._samples = deque([(time.monotonic(), 0, 0, 0)])
         self._pass_sizes = deque([0], maxlen=_RECENT_PASSES)
         self._ended_at: deque[float] = deque(maxlen=max_batch)
 
@@ -99,6 +104,7 @@ class Meter:
         self.steps += 1
         self.kv_used = report.kv_used
         self.tokens += sum(len(u.tokens) for u in report.updates if isinstance(u, Progress))
+        self._job_passes += report.job_passes
         if report.jobs:
             self._pass_sizes.append(report.jobs)
 
@@ -114,12 +120,17 @@ class Meter:
             self._ended_at.popleft()
         return max(len(self._ended_at), *self._pass_sizes)
 
-    def sample(self) -> tuple[float, float]:
-        """Final tokens and steps a second, since a sample of a few seconds ago."""
+    def sample(self) -> tuple[float, float, float]:
+        """Final tokens a second, steps a second and a job's tokens a pass, of late."""
         now = time.monotonic()
         while len(self._samples) > 1 and self._samples[0][0] < now - _WINDOW_S:
             self._samples.popleft()
-        then, tokens, steps = self._samples[0]
-        self._samples.append((now, self.tokens, self.steps))
-        span_s = max(now - then, 1e-3)
-        return round((self.tokens - tokens) / span_s, 1), round((self.steps - steps) / span_s, 1)
+        then, tokens, steps, passes = self._samples[0]
+        self._samples.append((now, self.tokens, self.steps, self._job_passes))
+        span_s, tokens, passes = (
+            max(now - then, 1e-3),
+            self.tokens - tokens,
+            self._job_passes - passes,
+        )
+        per_pass = round(tokens / passes, 2) if passes else 0.0
+        return round(tokens / span_s, 1), round((self.steps - steps) / span_s, 1), per_pass
