@@ -9,9 +9,12 @@ import torch
 from llguidance import LLMatcher
 
 from benchmarks import shapes
+from denoised.worker.config.options import EngineOptions
+from denoised.worker.engine.load import load_core
+from denoised.worker.engine.ranks.leader import Leader
 from denoised.worker.kernels.platform import choose_platform
 from denoised.worker.kernels.self_test import relative_error
-from tests.support import cores, golden, kinds
+from tests.support import cores, golden, in_4_bits, kinds
 from tests.worker.kernels.cuda import checkpoints
 
 FP8_TOLERANCE = 0.12  # rounding the inputs gives 0.07, and one matrix's wrong scales 0.4
@@ -61,6 +64,36 @@ def golden_part():
     assert not report["without_graphs"], f"no graphs for {report['without_graphs']}"
 
 
+def ranks_part(devices):
+    """Two ranks on these devices: the golden cases, an adapter, 4 bits and FP8 blocks."""
+    settings = {"device": devices, "tensor_parallel": 2, "dtype": "float32"}
+    settings |= {"max_step_tokens": 64, "kv_tokens": 4096}
+    leader, failed = Leader(EngineOptions(model="any", **settings)), []
+
+    def load(**options):
+        return load_core(EngineOptions(**settings | options), leader=leader)
+
+    try:
+        for family in golden.FAMILIES:
+            cases = golden.cases(family)
+            got = cores.run(load(**golden.options(family)), [(c.prompt, c.params) for c in cases])
+            failed += [] if [g.tokens for g in got] == [c.tokens for c in cases] else [family]
+        yield {"families": len(golden.FAMILIES), "failed": failed}
+        with tempfile.TemporaryDirectory() as name:
+            options = {"model": str(checkpoints.with_adapter(Path(name))), "lora": [f"a={name}"]}
+            jobs = [(kinds.PROMPT, {"max_tokens": 16, "seed": 0, "logprobs": 0, "adapter_id": "a"})]
+            failed += [] if agree(load(**options), cores.load(**options), jobs) else ["lora"]
+        for name in in_4_bits.CHECKPOINTS:
+            pairs = in_4_bits.logit_pairs(load(model=str(in_4_bits.FOLDER / name)), name)
+            failed += [] if all((a - b).abs().max() < 1e-3 for a, b in pairs) else [name]
+        error = _fp8_error(load, "blocks of 128")[1]
+        failed += [] if error < FP8_TOLERANCE else ["fp8"]
+        yield {"fp8_logits_error": error, "failed": failed}
+    finally:
+        leader.stop()
+    assert not failed, f"two ranks give wrong results for {failed}"
+
+
 def kernels_part():
     platforms = {dtype: choose_platform(shapes.DEVICE, dtype) for dtype in ("float32", "bfloat16")}
     yield (report := {name: [*map(vars, b.checks.values())] for name, b in platforms.items()})
@@ -100,18 +133,23 @@ def lora_part():
 
 def fp8_part():
     """Checkpoints with each kind of scale, beside transformers on the weights they stand for."""
-    ids, faults = list(range(10, 40)), []
+    faults = []
     for scales in ("rows", "blocks of 128"):
-        with tempfile.TemporaryDirectory() as name:
-            checkpoints.mixture(folder := Path(name))
-            peer = checkpoints.widened_peer(folder, checkpoints.store_in_fp8(folder, scales))
-            core = load_tiny(model=folder, dtype="bfloat16")
-        logits = cores.logits(core, ids, list(range(1, len(ids) + 1)))
-        error = float(relative_error(logits, peer(torch.tensor([ids])).logits[0]))
+        core, error = _fp8_error(load_tiny, scales)
         report = {"logits_error": error, "as_stored": in_fp8(core), "graphs": has_graphs(core)}
         yield {scales: report}
         faults += [] if error < FP8_TOLERANCE and in_fp8(core) and has_graphs(core) else [scales]
     assert not faults, f"FP8 checkpoints with {faults} are wrong, widened or without graphs"
+
+
+def _fp8_error(load, scales):
+    ids = list(range(10, 40))
+    with tempfile.TemporaryDirectory() as name:
+        checkpoints.mixture(folder := Path(name))
+        peer = checkpoints.widened_peer(folder, checkpoints.store_in_fp8(folder, scales))
+        core = load(model=name, dtype="bfloat16")
+    logits = cores.logits(core, ids, list(range(1, len(ids) + 1)))
+    return core, float(relative_error(logits, peer(torch.tensor([ids])).logits[0]))
 
 
 def in_fp8(core):

@@ -25,6 +25,7 @@ from denoised.worker.messages import Failure
 from tests.support import cores
 
 PROMPT, PROMPT_IDS = 128, range(1000, 100_000)
+ONE_GPU_TWICE = "cuda:0,cuda:0"  # ranks that share a GPU use gloo
 SQUARE = 8192  # the side of the matmul that measures the card
 LLADA_JOB = {"temperature": 0, "max_tokens": 128, "max_denoising_steps": 16, "accept_threshold": 1}
 LOGITS_TOLERANCE = 0.3  # between two bfloat16 passes through 32 random layers; a wrong one gives 1
@@ -211,6 +212,7 @@ def main():
     started, card = time.perf_counter(), measure_card()
     report = {"card": card, "faults": []}
     has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
+    has_two = torch.cuda.device_count() > 1
     # A fault can break the CUDA context, so the figures that have goals come early.
     parts = [  # a key of the report, its work, and the gigabytes that it needs
         ("kernels", gpu_cases.kernels_part, 0),
@@ -223,6 +225,8 @@ def main():
         ("lora", gpu_cases.lora_part, 0),
         has_fp8 and ("fp8", gpu_cases.fp8_part, 0),
         has_fp8 and ("llada_8b_fp8_blocks", llada_blocks_part, 30),
+        ("two_ranks_gloo", partial(gpu_cases.ranks_part, ONE_GPU_TWICE), 0),
+        has_two and ("two_ranks_nccl", partial(gpu_cases.ranks_part, "cuda:0,cuda:1"), 0),
         ("full_size", full_size_part, 20),
         ("memory", memory_part, 16),
     ]

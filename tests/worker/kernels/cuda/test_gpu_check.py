@@ -65,6 +65,7 @@ def run(monkeypatch, tmp_path):
 
     cuda = SimpleNamespace(
         is_available=lambda: True,
+        device_count=lambda: 1,
         synchronize=lambda: None,
         get_device_name=lambda: "stand-in",
         get_device_capability=lambda: (9, 0),
@@ -83,6 +84,7 @@ def run(monkeypatch, tmp_path):
             "run_part": lambda part, _, real=gpu_check.run_part: real(part, 0),
             "PROMPT_IDS": range(10, 100),
             "SQUARE": 64,
+            "ONE_GPU_TWICE": "cpu",
         },
         shapes: {
             "DEVICE": STAND_IN,
@@ -106,6 +108,7 @@ def test_every_part_runs_and_passes(run):
     assert report["golden"]["cases"] == sum(len(golden.cases(name)) for name in golden.FAMILIES)
     assert report["sampling"] == dict.fromkeys(kinds.KINDS, True)
     assert report["fp8"]["blocks of 128"]["logits_error"] > 0.01  # which widened weights are not
+    assert report["two_ranks_gloo"]["families"] == len(golden.FAMILIES)
     assert report["full_size"] == {"llada": ["--device", STAND_IN]}
     assert report["memory"]["rows_when_short_of_memory"] <= 1000
     times = [

@@ -13,7 +13,8 @@ from denoised.worker.errors import LoadError
 from denoised.worker.models.architecture import Architecture, LayerShape
 
 # An MLP is cut at a multiple of one of these, since kernels and quantized formats work in groups.
-_COLUMN_UNITS = (128, 64, 32, 16, 8)
+_COLUMN_UNITS = (128, 64, 32)
+_LEAST_UNIT = 16  # which FP8 needs, so it is used even if the parts are uneven
 _MOST_UNEVEN = 1.05  # the widest rank's columns, over an equal share
 
 
@@ -51,7 +52,8 @@ class Partition:
             widths = [len(in_units(unit, rank)) for rank in range(self.size)]
             return min(widths) > 0 and max(widths) <= _MOST_UNEVEN * width / self.size
 
-        return in_units(next(filter(is_even, _COLUMN_UNITS), 1), self.rank)
+        least = _LEAST_UNIT if width >= _LEAST_UNIT * self.size else 1
+        return in_units(next(filter(is_even, _COLUMN_UNITS), least), self.rank)
 
     def experts(self, count: int) -> range:
         return _share(count, self.rank, self.size)
