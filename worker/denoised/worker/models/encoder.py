@@ -58,25 +58,24 @@ class Encoder:
 
         Sequences of the same length and adapter share a call, so that none is padded.
         """
-        groups = defaultdict(list)
+        groups, positions = defaultdict(list), batch.positions.tolist()
         for segment in batch.segments:
             own = torch.arange(segment.rows.start, segment.rows.stop)
-            groups[segment.keys, segment.adapter].append(own)
+            skips = positions[segment.rows.stop - 1] >= segment.keys  # under `suffix_window`
+            groups[segment.keys, segment.adapter, skips].append(own)
         logits = torch.empty(len(rows), self.vocab_size, device=rows.device)
-        for (_, adapter), group in groups.items():
+        for (_, adapter, skips), group in groups.items():
             self._adapters.choose(adapter)
             members = torch.stack(group).to(rows.device)
             wanted = torch.isin(rows, members)
             self._rows = torch.searchsorted(members.flatten(), rows[wanted])
-            inputs = self._inputs(batch.tokens[members], batch.positions[members])
+            inputs = {"input_ids": batch.tokens[members]}
+            if skips and self._takes_positions:
+                inputs["position_ids"] = batch.positions[members] + _first_position(self._model)
+                # With no mask, transformers takes a jump in positions for a new sequence.
+                inputs["attention_mask"] = torch.ones_like(members)
             logits[wanted] = self._model(**inputs).logits[0].float()
         return logits
-
-    def _inputs(self, tokens: Tensor, positions: Tensor) -> dict[str, Tensor]:
-        """The model numbers positions itself, unless `suffix_window` has left some out."""
-        if not self._takes_positions or bool((positions[:, -1] < positions.shape[1]).all()):
-            return {"input_ids": tokens}
-        return {"input_ids": tokens, "position_ids": positions + _first_position(self._model)}
 
     def _keep_rows(self, module: nn.Module, inputs: Any, output: Any) -> Any:
         """A forward hook that passes only the wanted rows on to the head."""
