@@ -32,6 +32,7 @@ COMMANDS = {
     "keys": ("keys", "Create, list and revoke tenants' API keys."),
     "webhooks": ("webhooks", "Add, list and remove the URLs that are told of endings."),
     "bench": ("bench", "Load a running queue, and report its throughput and latency."),
+    "tune": ("tune", "Compare decoding settings for speed and quality on your prompts."),
     "doctor": ("doctor", "Check this machine's device and kernels, and Redis."),
     "demo": ("demo", "Run a demo with two small models."),
 }
