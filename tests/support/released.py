@@ -292,8 +292,28 @@ def gemma_layer(kind):
     }
 
 
+def gemma_vision():
+    """Its `vision_config`, which is Gemma 4's, and the tensors of its tower and projection."""
+    config = dict(
+        model_type="gemma4_vision", hidden_size=1152, intermediate_size=4304, num_hidden_layers=27,
+        num_attention_heads=16, num_key_value_heads=16, head_dim=72, global_head_dim=72,
+        patch_size=16, pooling_kernel_size=3, position_embedding_size=10240, standardize=True,
+        rope_parameters=dict(rope_type="default", rope_theta=100.0), use_clipped_linears=False,
+    )
+    matrices = under("self_attn", attention(1152, 1152, 1152)) | under("mlp", mlp(1152, 4304))
+    layer = {name.replace(".weight", ".linear.weight"): shape for name, shape in matrices.items()}
+    layer |= norms(1152) | under("self_attn", weights(q_norm=(72,), k_norm=(72,)))
+    layer |= weights(pre_feedforward_layernorm=(1152,), post_feedforward_layernorm=(1152,))
+    tower = numbered("encoder.layers", [layer] * 27) | dict(std_bias=(1152,), std_scale=(1152,))
+    patches = weights(input_proj=(1152, 768)) | dict(position_embedding_table=(2, 10240, 1152))
+    tensors = under("vision_tower", tower | under("patch_embedder", patches))
+    tensors["embed_vision.embedding_projection.weight"] = 2816, 1152
+    return config, under("model.encoder", tensors)
+
+
 def diffusion_gemma():
-    """Its text tensors, as a public audit of its shard headers gives them."""
+    """Its tensors, as public audits of its shard headers give them."""
+    vision, vision_tensors = gemma_vision()
     kinds = (["sliding_attention"] * 5 + ["full_attention"]) * 5
     rope = dict(
         sliding_attention=dict(rope_type="default", rope_theta=1e4),
@@ -310,7 +330,7 @@ def diffusion_gemma():
     )
     config = dict(
         architectures=["DiffusionGemmaForBlockDiffusion"], model_type="diffusion_gemma",
-        canvas_length=256, tie_word_embeddings=True, text_config=text,
+        canvas_length=256, tie_word_embeddings=True, text_config=text, vision_config=vision,
     )
     generation = dict(
         max_denoising_steps=48, t_max=0.8, t_min=0.4, confidence_threshold=0.005,
@@ -322,8 +342,8 @@ def diffusion_gemma():
     tensors = under("model.decoder", body | numbered("layers", map(gemma_layer, kinds)))
     tensors |= numbered("model.encoder.language_model.layers", [{"layer_scalar": (1,)}] * 30)
     return Release(
-        {"google/diffusiongemma-26B-A4B-it": QUOTED}, "diffusion_gemma", config, tensors,
-        1047 - 356, 25_250_986_812, None, (1, 50, 106), generation,  # less the vision tower
+        {"google/diffusiongemma-26B-A4B-it": QUOTED}, "diffusion_gemma", config,
+        tensors | vision_tensors, 1047, 25_823_781_228, None, (1, 50, 106), generation,
     )
 
 

@@ -74,6 +74,15 @@ def test_logits_match_transformers(oracle, options, monkeypatch):
         assert logit_error(engine, oracle, parts, monkeypatch) < 1e-3
 
 
+@pytest.mark.slow
+def test_logits_match_on_two_ranks(oracle, monkeypatch):
+    engine = load(oracle.folder, tensor_parallel=2, max_step_tokens=64)
+    try:
+        assert logit_error(engine, oracle, CHATS["several"], monkeypatch) < 1e-3
+    finally:
+        engine._core.executor.runner.leader.stop()
+
+
 def test_logits_match_where_an_image_attends_causally(tmp_path, monkeypatch):
     oracle = Oracle(tmp_path, bidirectional=None)
     assert logit_error(load(tmp_path), oracle, CHATS["several"], monkeypatch) < 1e-3

@@ -9,6 +9,7 @@ import weakref
 from functools import cache
 
 import torch
+from torch.fx.experimental import _config as fx_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
@@ -39,6 +40,8 @@ class Card(TorchDispatchMode):
         monkeypatch.setattr(JITFunction, "__getitem__", lambda *_: lambda *_, **__: None)
         monkeypatch.setattr(CudaGraphRunner, "record", lambda _, work: self._record(work))
         monkeypatch.setattr(load, "choose_platform", _platform)
+        # The vision tower selects its rows by a mask, which holds no False.
+        monkeypatch.setattr(fx_config, "meta_nonzero_assume_all_nonzero", True)
 
     @property
     def free(self):
