@@ -30,10 +30,18 @@ def furnish(folder):
     copy_of("llada2_1", folder / "my-finetune")
     for name in ("adapters/sql", "my-org/legal"):
         _save_adapter(folder / name, llada)
+    _save_images(folder)
     for name, text in FILES.items():
         (folder / name).write_text(text)
     for name in ("benchmarks", "examples", "tests"):
         (folder / name).symlink_to(ROOT / name)
+
+
+def _save_images(folder):
+    from tests.support import images  # it imports transformers, which only the examples need
+
+    images.Oracle(folder / "google/diffusiongemma-26B-A4B-it")
+    images.picture(0).save(folder / "photo.jpg")
 
 
 def _save_adapter(folder, model):
