@@ -84,8 +84,10 @@ class Group:
             raise GroupError(f"An all-reduce failed: {first_line(error)}") from error
 
     def _sum(self, x: Tensor) -> Tensor:
-        self._backend.allreduce(x, timeout=_NO_TIMEOUT).wait()
-        return x
+        summed, options = x if self._uses_nccl else x.cpu(), dist.AllreduceOptions()
+        options.timeout = _NO_TIMEOUT
+        self._backend.allreduce([summed], options).wait()
+        return x if summed is x else x.copy_(summed)
 
 
 def _gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:

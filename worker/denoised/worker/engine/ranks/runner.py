@@ -57,7 +57,8 @@ class GroupRunner(ModelRunner):
         with self.leader.in_step():
             self.leader.send(MeasurePool(share, step_bytes))
             others: list[int] = self.leader.answers()
-        return min(super().pool_bytes(share, step_bytes) // self.leader.group.sharers, *others)
+        own = super().pool_bytes(share, step_bytes) // self.leader.group.sharers
+        return min([own, *others])
 
 
 def _require_memory(had_memory: list[bool]) -> None:
