@@ -9,7 +9,7 @@ import os
 import socket
 from pathlib import Path
 
-from benchmarks.scale import alone, timeline
+from benchmarks.scale import alone, tenants, timeline
 from benchmarks.scale.compare import BEST_SETTINGS, SETTINGS, compare
 from tests.support.server import RedisServer
 
@@ -18,6 +18,9 @@ ALONE = {
     "backlog": alone.backlog,
     "abort": alone.aborts,
     "steps": alone.steps,
+    "newcomer": tenants.newcomer,
+    "weights": tenants.weights,
+    "tenants": tenants.claims,
     "timeline": timeline.timeline,
 }
 PARTS = ["compare", *ALONE]

@@ -23,10 +23,13 @@ class Rig:
         self._processes = []
 
     def start_worker(self, **settings):
-        worker = self._fleet.start(wait=False, log_level="warning", max_waiting=10**6, **settings)
+        worker = self._fleet.start(
+            wait=False, max_waiting=10**6, **{"log_level": "warning"} | settings
+        )
         wait_for(lambda: self.client.status().workers)
         service = psutil.Process(worker.process.pid)
         self._processes = [service, *service.children()]
+        return worker
 
     def add_jobs(self, numbers, prompt="go", then=None, **sampling):
         """By bare XADD. The command `then` follows in the same pipeline."""

@@ -14,6 +14,7 @@ import redis
 
 from denoised.client import Client, JobFailed
 from tests.support.server import RedisServer
+from tests.support.shell import InProcess
 from tests.support.waiting import wait_for
 from tests.support.workers import Fleet
 
@@ -25,8 +26,11 @@ def bare_command(rid):
     return json.dumps({"type": "generate", "rid": rid, **given})
 
 
-def fill(client, bare, fleet):
+def fill(url, client, bare, fleet):
     commands = f"denoised:{{{QUEUE}}}:commands"
+    InProcess(Path.cwd(), DENOISED_REDIS_URL=url).output(
+        "tenants", "set", "acme", "--max-running", 0
+    )
     worker = fleet.start(max_batch=1, lease_s=1)
     client.submit("a", rid="finished", max_tokens=5, notify="feed", user="ann").result()
     try:
@@ -37,6 +41,7 @@ def fill(client, bare, fleet):
     wait_for(lambda: running.info().final_tokens == 3)
     for rid, priority in (("low", -1), ("normal", 0), ("high", 1), ("aborted", 0)):
         client.submit("a", rid=rid, max_tokens=4, priority=priority, notify="feed", user="bob")
+    client.submit("a", rid="acme", max_tokens=4, tenant="acme")
     client.job("aborted").abort()
     client.job("aborted").result()
     wait_for(lambda: bare.xlen(commands) == 0)
@@ -48,7 +53,7 @@ def fill(client, bare, fleet):
 
 def dump(bare):
     """The server's own serialisation, which later servers read. Passing keys are left out."""
-    keys = (key for key in sorted(bare.keys()) if not 0 <= bare.ttl(key) < 3600)
+    keys = (key for key in sorted(bare.keys()) if not 0 <= bare.ttl(key) < 600)
     return {key.decode(): base64.b64encode(bare.dump(key)).decode() for key in keys}
 
 
@@ -65,5 +70,5 @@ if __name__ == "__main__":
         Client(server.url, QUEUE) as client,
         redis.Redis.from_url(server.url) as bare,
     ):
-        fill(client, bare, fleet)
+        fill(server.url, client, bare, fleet)
         Path(sys.argv[1]).write_text(json.dumps(dump(bare), indent=1) + "\n")

@@ -54,7 +54,7 @@ def test_the_operator_s_acl_covers_its_scripts():
     scripts = ("layout", "save_settings", "copy_settings", *OPERATOR_SCRIPTS)
     needed = {command.lower() for script in scripts for command in commands_in(script)}
     # Only gateways record a webhook's failures.
-    assert needed - {"xadd", "hincrby"} <= set(re.findall(r"\+(\w+)", USERS["operator"]))
+    assert needed - {"hincrby"} <= set(re.findall(r"\+(\w+)", USERS["operator"]))
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,40 @@ def test_a_torn_append_only_file_repeats_no_event(server, bare, client, queue, s
 
     assert [event["text"] for event in read_events(bare, queue, job.id)] == ["", *"abc", "abc"]
     assert bare.xlen(key(queue, "done:feed")) == 1
+    assert [(row.aborted, row.completion_tokens) for row in client.usage()] == [(1, STALL_AFTER)]
+
+
+def test_a_torn_ending_that_is_replayed_while_its_job_runs_is_not_counted(
+    server, bare, client, queue, start_worker
+):
+    worker = start_worker(lease_s=1)
+    job = stalled(client, tenant="t")
+    job.abort()
+    job.result()
+    worker.kill()
+    tear(server, b"usage:")
+    server.start()
+    bare.hdel(key(queue, f"job:{job.id}"), "abort")  # so that it is still running at the replay
+    start_worker(lease_s=1)
+    wait_for(lambda: job.info().worker == "w1")
+    server.kill()
+    server.start()
+    assert client.usage() == []
+    job.abort()
+    job.result()
+    assert [(row.tenant, row.aborted) for row in client.usage()] == [("t", 1)]
+
+
+def test_a_turn_that_a_torn_write_removed_comes_back_after_the_restart(
+    server, bare, client, queue, start_worker
+):
+    start_worker(max_batch=1)
+    running, waiting = stalled(client), client.submit("go", tenant="t")
+    wait_for(lambda: bare.zrem(key(queue, "turns:normal"), "t"))
+    server.kill()
+    server.start()
+    running.abort()
+    assert waiting.result(30).tenant == "t"
 
 
 @pytest.mark.parametrize("before", [b"APPEND", b"HSET"])

@@ -1,5 +1,6 @@
 """Jobs through a Sentinel failover, and in a Cluster whose slots and primaries change."""
 
+import json
 import signal
 import time
 from contextlib import suppress
@@ -7,12 +8,13 @@ from contextlib import suppress
 import pytest
 import redis
 
-from denoised.client import Client, ServerError, ServerUnavailable
+from denoised.client import Client, RateLimited, ServerError, ServerUnavailable
 from tests.store.test_acls import USERS
 from tests.support.bare import key
 from tests.support.checks import Traffic, check_stream, stalled
 from tests.support.flavours import FLAVOURS, server_program
 from tests.support.scripted import STALL_AFTER, letters
+from tests.support.shell import InProcess
 from tests.support.topologies import PASSWORD, SENTINEL_PASSWORD, cluster, replicated, sentinel_set
 from tests.support.waiting import wait_for
 
@@ -156,3 +158,23 @@ def test_the_documented_acl_is_enough_in_a_cluster():
         url = f"redis+cluster://producer:PASSWORD@{servers.primaries[0].address}"
         with Client(url, "default") as client:
             assert client.submit("go").info().state == "queued"
+
+
+def test_a_tenants_limits_and_usage_reach_every_shard(start_worker, tmp_path):
+    with cluster(server_program("default")) as servers:
+        url = servers.url(servers.primaries[0])
+        shell = InProcess(tmp_path, DENOISED_REDIS_URL=url)
+        *earlier, later = (servers.queue_on(shard) for shard in range(3))
+        workers = [start_worker(redis_url=url, queue=name) for name in earlier]
+        shell.output("tenants", "set", "t", "--tokens-per-minute", 10)
+        workers.append(start_worker(redis_url=url, queue=later))
+        for name in (*earlier, later):
+            with Client(url, name) as client:
+                client.submit("go", tenant="t", max_tokens=8).result()
+                with pytest.raises(RateLimited):
+                    client.submit("go", tenant="t", max_tokens=8)
+        workers[-1].signal(signal.SIGTERM)
+        assert workers[-1].wait() == 0
+        shell.output("queues", "remove", later)
+        rows = json.loads(shell.output("usage", "--json"))
+        assert [row["completion_tokens"] for row in rows] == [8] * 3
