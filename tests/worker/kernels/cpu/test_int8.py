@@ -83,7 +83,7 @@ def test_a_masked_lm_that_cannot_be_rounded_is_refused(tmp_path):
     sizes = {"hidden_size": 32, "embedding_size": 16, "intra_bottleneck_size": 16}
     config = hf.MobileBertConfig(vocab_size=64, num_hidden_layers=1, **sizes)
     oracles.saved(hf.MobileBertForMaskedLM(config), tmp_path)
-    with pytest.raises(LoadError, match="int8 does not apply to MobileBertForMaskedLM"):
+    with pytest.raises(LoadError, match="quantize does not apply to MobileBertForMaskedLM"):
         cores.load(tmp_path, mask_token_id=4, quantize="int8")
 
 

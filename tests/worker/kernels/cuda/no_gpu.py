@@ -33,15 +33,15 @@ from denoised.worker.engine.scheduler import Scheduler
 from denoised.worker.kernels import cuda, self_test
 from denoised.worker.kernels.batch import adapter_key
 from denoised.worker.kernels.cpu import backends as cpu
-from denoised.worker.kernels.cuda import attention, experts, fp8_linear
-from denoised.worker.kernels.interface import Kernels
+from denoised.worker.kernels.cuda import attention, experts, fp8_linear, int4_linear
+from denoised.worker.kernels.interface import INT4_OPERATIONS, Kernels
 from denoised.worker.kernels.platform import Platform
-from denoised.worker.kernels.reference import fp8
+from denoised.worker.kernels.reference import fp8, int4
 from denoised.worker.models.checkpoint import Shards
 from denoised.worker.sampling.draws import Draws
 from denoised.worker.sampling.sampler import Sampler
 from denoised.worker.strategies.guide import under_masks
-from tests.support import cores, golden, kinds
+from tests.support import cores, golden, in_4_bits, kinds
 
 CPU = torch.device("cpu")
 GPU = torch.device("meta")  # a build of torch without CUDA cannot index even fake CUDA tensors
@@ -72,7 +72,7 @@ def compile_instead_of_launching(capability):
     """Returns the kernels, as they get compiled."""
     compiled = {}
     triton.runtime.driver.set_active(Driver(capability))
-    for module in (attention, experts, fp8_linear):
+    for module in (attention, experts, fp8_linear, int4_linear):
         module.shared_memory = lambda _: SHARED_MEMORY[capability]
 
     def launcher(function, grid):
@@ -91,11 +91,15 @@ def skip_self_tests():
     patch("denoised.worker.kernels.platform.measure_error", return_value=0.0).start()
 
 
+def without_int4(backends):
+    return {name: backend for name, backend in backends.items() if name not in INT4_OPERATIONS}
+
+
 def interpret_self_tests():
     errors = {"quantize": quantize_error()}
     # The interpreter's cast to FP8 loses that carry, so from here PyTorch does the rounding.
     fp8_linear.quantize = experts.quantize = fp8.quantize
-    for name, backend in cuda.list_backends(fp8=True).items():
+    for name, backend in without_int4(cuda.list_backends(fp8=True)).items():
         errors[name] = self_test.measure_error(name, backend, CPU, torch.float32)
     return errors
 
@@ -123,6 +127,74 @@ def interpret_checkpoint(folder):
     }
     skip_self_tests()
     return cores.logits(cores.load(folder), list(range(10, 40)), list(range(1, 31))).tolist()
+
+
+def pack_as_torch_does_on_cuda(given, inner_tiles):
+    """`_convert_weight_to_int4pack`, by the layout in PyTorch's int4mm.cu."""
+    assert inner_tiles == 2
+    codes = torch.stack([given >> 4, given & 15], 2).flatten(1).long()
+    packed = torch.zeros(len(codes) // 8, codes.shape[1] // 32, 32, 1, dtype=torch.long)
+    for lane in range(32):
+        for nibble, offset in enumerate((0, 8, 16, 24, 1, 9, 17, 25)):
+            packed[:, :, lane, 0] |= (
+                codes[lane // 4 :: 8, lane % 4 * 2 + offset :: 32] << 4 * nibble
+            )
+    return packed.int()
+
+
+def use_torch_layout():
+    """Integer weights with bfloat16 scales then take the layout that they have on a GPU."""
+    int4_linear._TORCH_DEVICES = ("cpu",)
+    torch._convert_weight_to_int4pack = pack_as_torch_does_on_cuda
+
+
+def interpret_int4():
+    use_torch_layout()
+    backends, errors = cuda.list_backends(fp8=False), {}
+    for scheme in self_test.Sizes().int4_schemes:
+        sizes = self_test.Sizes(hidden=128, expert_rows=(3, 20), int4_schemes=(scheme,))
+        for name in ("int4_linear", "int4_experts"):
+            error = self_test.measure_error(name, backends[name], CPU, torch.float32, sizes)
+            errors[f"{name} {scheme.kind}"] = error
+    return errors
+
+
+def interpret_int4_checkpoints():
+    """The largest error in each golden checkpoint's logits, with its 4-bit layers on Triton."""
+    use_torch_layout()
+    backends, errors = cuda.list_backends(fp8=False), {}
+    cpu.list_backends = lambda: {name: backends[name] for name in ("int4_linear", "int4_experts")}
+    skip_self_tests()
+    for name in in_4_bits.CHECKPOINTS:
+        core = cores.load(in_4_bits.FOLDER / name)
+        assert core.card.kernels["int4_linear"] == "triton"
+        got, wanted = next(in_4_bits.logit_pairs(core, name))
+        errors[name] = float((got - wanted).abs().max())
+    return errors
+
+
+def compile_int4(capability):
+    """At DiffusionGemma's widths. On meta tensors, PyTorch checks the arguments of its matmul."""
+    compiled = compile_instead_of_launching(int(capability))
+    inputs, calls = self_test.Inputs(GPU, torch.bfloat16), []
+    real = torch._weight_int4pack_mm
+    torch._weight_int4pack_mm = lambda *given: calls.append(len(given[0])) or real(*given)
+    schemes = int4.Int4Scheme("nvfp4", 16), int4.Int4Scheme("asymmetric", 32), int4.OWN_SCHEME
+    for scheme, rows in zip(schemes, (300, 32, 256), strict=True):
+
+        def weight(*shape, scheme=scheme):
+            empty = torch.empty(shape, device=GPU)
+            return self_test.in_int4(inputs, scheme, torch.bfloat16, empty)
+
+        x, shares = inputs.normal(rows, 2816), inputs.normal(rows, 2).float()
+        layer = int4_linear.linear(weight(64, 2816), None)
+        assert layer(x).shape == (rows, 64)
+        if scheme.kind == "asymmetric":
+            assert layer(x[:8]).shape == (8, 64)
+        experts.experts(weight(2, 1408, 2816), weight(2, 2816, 704), "gelu")(
+            x, shares.long(), shares
+        )
+    return {"kernels": _sizes(compiled), "rows_for_torch": calls}
 
 
 def quantize_error():
@@ -159,7 +231,7 @@ def interpret_controls():
 
 def compile_self_tests(capability):
     compiled = compile_instead_of_launching(int(capability))
-    for operation, backend in cuda.list_backends(fp8=capability == "90").items():
+    for operation, backend in without_int4(cuda.list_backends(fp8=capability == "90")).items():
         for dtype in (torch.bfloat16,) if "fp8" in operation else (torch.bfloat16, torch.float32):
             list(self_test.run_case(operation, backend, self_test.Inputs(CPU, dtype)))
     return _sizes(compiled)

@@ -85,6 +85,29 @@ def test_the_kernels_for_fp8_blocks_compile_at_real_widths(capability):
     assert all(size > 0 and shared <= SHARED_MEMORY[capability] for _, size, shared in compiled)
 
 
+@pytest.mark.slow
+def test_the_4_bit_kernels_match_the_reference_under_the_interpreter():
+    errors = check("interpret_int4", interpret=True)
+    assert len(errors) == 8
+    assert all(error < 1e-5 for error in errors.values()), errors
+
+
+def test_the_4_bit_kernels_give_the_golden_logits():
+    errors = check("interpret_int4_checkpoints", interpret=True)
+    assert len(errors) == 5
+    assert all(error < 1e-3 for error in errors.values()), errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_the_4_bit_kernels_compile_at_real_widths(capability):
+    result = check("compile_int4", capability)
+    compiled = result["kernels"]
+    assert {"_multiply_int4", "_multiply"} <= {name for name, _, _ in compiled}
+    assert all(size > 0 and shared <= SHARED_MEMORY[capability] for _, size, shared in compiled)
+    assert result["rows_for_torch"] == [8]
+
+
 @pytest.mark.parametrize("capability", ["80", "90"])
 def test_every_kernel_compiles_ahead_of_time(capability):
     compiled = check("compile_self_tests", capability)

@@ -44,8 +44,8 @@ class EngineOptions(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="auto is the fastest type that the hardware runs natively."
     )
-    quantize: Literal["none", "int8", "fp8"] = Field(
-        "none", description="Rounds weights and inputs: int8 on x86 CPUs, fp8 on Ada or later."
+    quantize: Literal["none", "int8", "int4", "fp8"] = Field(
+        "none", description="Rounds weights: int8 on x86, int4 on x86 or CUDA, fp8 on Ada or later."
     )
     reference_kernels: bool = Field(
         False, description="Compute with plain PyTorch alone, which is several times slower."

@@ -13,6 +13,8 @@ from denoised.worker.kernels.platform import choose_platform
 def examine(device_name: str, dtype_name: str) -> dict[str, Any]:
     """Raises LoadError if there is no such device."""
     platform = choose_platform(device_name, dtype_name)
+    for operation in platform.deferred:
+        platform.try_deferred(operation)
     if platform.device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(platform.device)
         name = f"{torch.cuda.get_device_name(platform.device)}, compute capability {major}.{minor}"

@@ -33,7 +33,7 @@ from denoised.worker.models.lora import find_drafting_adapter, read_adapters, re
 from denoised.worker.models.partition import WHOLE, check_divides
 from denoised.worker.models.quantization import Quantization, read_quantization
 from denoised.worker.models.recognition import recognise
-from denoised.worker.models.self_test import retest_kernels
+from denoised.worker.models.self_test import prepare_int4, retest_kernels
 from denoised.worker.models.transformer import Transformer
 from denoised.worker.models.vision import Vision, has_vision
 from denoised.worker.models.vocabulary import load_vocabulary
@@ -111,7 +111,10 @@ def load_model(
     logger().info("model defaults", **defaults)
     if network is not None:
         retest_kernels(platform, network, quantization, partition)
-    drafter = _load_drafter(drafter_config, platform) if drafter_config else None
+    prepare_int4(platform, network, quantization)
+    if options.quantize == "none" and platform.tuned("w4a8_linear"):
+        card = replace(card, quantize="int8 inputs")
+    drafter = _load_drafter(drafter_config, platform, options) if drafter_config else None
     quantization = quantization.for_platform(platform)
     adapters += read_drafting_adapter(drafting_adapter)
 
@@ -152,9 +155,11 @@ def _drafter_config(options: EngineOptions, target: Architecture | None) -> Draf
         return read_drafter(options.drafter, target, fp8=options.quantize == "fp8")
 
 
-def _load_drafter(config: DrafterConfig, platform: Platform) -> Drafter:
+def _load_drafter(config: DrafterConfig, platform: Platform, options: EngineOptions) -> Drafter:
     with _blaming_drafter(config.spec.name):
         retest_kernels(platform, config.network, config.quantization)
+        stored = replace(config.quantization, rounds_inputs=_may_round_inputs(options))
+        prepare_int4(platform, config.network, stored)
         return Drafter(config, platform, Shards(config.folder.shards()))
 
 
@@ -211,16 +216,22 @@ def _check_extra_args_model(strategy: type[Strategy]) -> None:
 def _describe(
     family: Family, config: Config, options: EngineOptions
 ) -> tuple[Architecture | None, Quantization]:
-    asked = options.quantize == "fp8"
+    asked, to_int4 = options.quantize == "fp8", options.quantize == "int4"
     if family.network is None:
         config.require(quantization_config=None)
         if asked:
             raise LoadError("--quantize fp8 does not apply to masked LMs.")
-        return None, Quantization()
+        return None, Quantization(to_int4=to_int4, rounds_inputs=True)
     try:
-        return family.network(config), read_quantization(config, asked=asked)
+        network, stored = family.network(config), read_quantization(config, asked=asked)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise LoadError(f"config.json has a value of the wrong form: {error!r}") from error
+    return network, replace(stored, to_int4=to_int4, rounds_inputs=_may_round_inputs(options))
+
+
+def _may_round_inputs(options: EngineOptions) -> bool:
+    """`--dtype float32` alone asks for a 4-bit checkpoint's exact results."""
+    return options.dtype != "float32" or options.quantize != "none"
 
 
 def _context_length(family: Family, limit: int, asked: int | None) -> int:

@@ -6,19 +6,25 @@ A tuned backend is used only if it matches the reference kernel in a self-test.
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from denoised.runtime.logs import logger
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels import gpu
 from denoised.worker.kernels.cpu import backends
 from denoised.worker.kernels.interface import (
+    INT4_OPERATIONS,
     OPERATIONS,
     REFERENCE,
     KernelBackend,
     Kernels,
 )
+from denoised.worker.kernels.reference import int4
+from denoised.worker.kernels.reference.experts import Experts
+from denoised.worker.kernels.reference.rowwise import Activation, Linear, StoredWeight
 from denoised.worker.kernels.self_test import TOLERANCE, Sizes, coarsest_dtype, measure_error
 
 
@@ -45,6 +51,8 @@ class Platform:
     kernels: Kernels = field(default_factory=Kernels)
     checks: dict[str, SelfTestResult] = field(default_factory=_untested)  # by operation
     row_fp8_fault: str | None = None  # why FP8 with a scale for each row must not run here
+    # The 4-bit backends. Each scheme compiles anew, so they are tested only for a model's own.
+    deferred: dict[str, KernelBackend] = field(default_factory=dict)
 
     def tuned(self, *operations: str) -> bool:
         """Whether all these operations run on tuned backends."""
@@ -70,9 +78,13 @@ class Platform:
         if self.tuned(operation):
             self.try_backend(operation, self.kernels.backend(operation), sizes)
 
-    def substitute(self, operation: str, source: str, label: str) -> None:
+    def try_deferred(self, operation: str, sizes: Sizes | None = None) -> None:
+        if operation in self.deferred:
+            self.try_backend(operation, self.deferred[operation], sizes)
+
+    def substitute(self, operation: str, source: str, label: str, **changes: Any) -> None:
         """Run `operation` on the backend of a quantized one, such as `int8_linear`."""
-        backend = self.kernels.backend(source)
+        backend = replace(self.kernels.backend(source), **changes)
         name = f"{label}, {backend.name}"
         check = replace(self.checks[source], operation=operation, backend=name)
         self._use(replace(backend, name=name), check)
@@ -162,6 +174,47 @@ def use_int8(platform: Platform) -> None:
     _use_int16_attention(platform)
 
 
+def use_int4(platform: Platform, sizes: Sizes, *, rounds_inputs: bool) -> list[str]:
+    """Self-test and use the backends for 4-bit weights. Returns the operations that have none."""
+    layers = ("linear", "experts") if sizes.expert_widths else ("linear",)
+    for layer in layers:
+        if rounds_inputs:
+            platform.try_deferred(f"w4a8_{layer}", sizes)
+        if rounds_inputs and platform.tuned(f"w4a8_{layer}"):
+            platform.substitute(f"int4_{layer}", f"w4a8_{layer}", "int8 inputs")
+        else:
+            platform.try_deferred(f"int4_{layer}", sizes)
+    untuned = [f"int4_{layer}" for layer in layers if not platform.tuned(f"int4_{layer}")]
+    if untuned and platform.kernels.graph_safe:  # their reference kernels use the host
+        platform.substitute("experts", "experts", "no graphs", graph_safe=False)
+    return untuned
+
+
+def quantize_to_int4(platform: Platform) -> None:
+    """After `use_int4`, quantize every layer that is built from now on, but for the head."""
+    platform.try_deferred("int4_round")
+    kernels = platform.kernels
+
+    def rounded(weight: Tensor | StoredWeight) -> int4.Int4Tensor:
+        parts = [weight] if isinstance(weight, Tensor) else weight.parts
+        return int4.quantize(parts, platform.device, kernels.int4_round)
+
+    def linear(weight: Tensor | StoredWeight, bias: Tensor | None) -> Linear:
+        return kernels.int4_linear(rounded(weight), bias)
+
+    def experts(gate_up: StoredWeight, down: StoredWeight, activation: Activation) -> Experts:
+        first, second = (rounded(stack).stacked(stack.shape[0]) for stack in (gate_up, down))
+        return kernels.int4_experts(first, second, activation)
+
+    traits = {"packs_weights": True, "quantizes": True}
+    platform.substitute("linear", "int4_linear", "int4", run=linear, **traits)
+    if platform.tuned("int4_experts"):
+        platform.substitute("experts", "int4_experts", "int4", run=experts, **traits)
+    if platform.tuned("int8_linear"):
+        platform.substitute("tied_linear", "int8_linear", "int8")
+    _use_int16_attention(platform)
+
+
 def _tune_cpu(platform: Platform) -> None:
     candidates = backends.list_backends()
     if platform.dtype == torch.bfloat16 and _prefers_onednn(candidates):
@@ -191,7 +244,9 @@ def _tune_cuda(platform: Platform) -> None:
 
 def _try_all(platform: Platform, candidates: dict[str, KernelBackend]) -> None:
     for operation, backend in candidates.items():
-        if platform.dtype in backend.dtypes:
+        if operation in INT4_OPERATIONS:
+            platform.deferred[operation] = backend
+        elif platform.dtype in backend.dtypes:
             platform.try_backend(operation, backend)
 
 

@@ -137,14 +137,15 @@ def _tune_linears(model: Any, kernels: Kernels) -> None:
     reads_weights = model(input_ids=table.new_zeros(1, 8, dtype=torch.long)).logits.isnan().any()
     if reads_weights and kernels.backend("linear").quantizes:
         raise LoadError(
-            f"--quantize int8 does not apply to {type(model).__name__}, "
+            f"--quantize does not apply to {type(model).__name__}, "
             "which reads its layers' weights directly."
         )
+    head = model.get_output_embeddings() if kernels.backend("linear").quantizes else None
     for layer in layers:
         if reads_weights:
             layer.weight = weights[layer]
-        elif weights[layer] is table and not copy_is_small:
-            vars(layer)["forward"] = kernels.tied_linear(table, layer.bias)
+        elif layer is head or (weights[layer] is table and not copy_is_small):
+            vars(layer)["forward"] = kernels.tied_linear(weights.pop(layer), layer.bias)
         else:
             vars(layer)["forward"] = kernels.linear(weights.pop(layer), layer.bias)
 

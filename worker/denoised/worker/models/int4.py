@@ -21,10 +21,6 @@ COMPRESSED_FORMATS = ("nvfp4-pack-quantized", "pack-quantized")
 # Scales for rounding activations and the KV cache, which stay in the model's type here.
 UNUSED = r"\.(input_scale|input_global_scale|k_scale|v_scale)$"
 _NVFP4 = Int4Scheme("nvfp4", 16)
-_TENSORS = (
-    *("weight", "weight_packed", "weight_shape", "weight_zero_point"),
-    *("weight_scale", "weight_scale_2", "weight_global_scale"),
-)
 
 
 @dataclass(frozen=True)
@@ -70,12 +66,6 @@ def _scheme(weights: Config, nvfp4: bool) -> Int4Scheme:
 def is_int4(weights: "Weights", module: str) -> bool:
     names = (f"{module}.weight_scale", f"{module}.weight_packed")
     return weights.quantization.int4 is not None and any(map(weights.shape, names))
-
-
-def skip_int4(weights: "Weights", module: str) -> None:
-    """Let the checkpoint have this module's tensors, although they are not read."""
-    for name in _TENSORS:
-        weights.skip(f"{module}.{name}")
 
 
 def read_int4(weights: "Weights", module: str, rows: int, inputs: int) -> Int4Tensor:

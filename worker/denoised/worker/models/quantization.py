@@ -1,12 +1,13 @@
 """A checkpoint's quantization format, and whether this device keeps its matrices in that format.
 
-`--quantize int8` and `int4` are not decided here. They swap the kernels for ones that quantize.
+`--quantize int8` and `int4` swap the kernels for ones that quantize the weights they are given.
 """
 
 from dataclasses import dataclass, replace
 
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.platform import Platform
+from denoised.worker.kernels.reference.int4 import OWN_SCHEME, Int4Scheme
 from denoised.worker.models.config import Config
 from denoised.worker.models.int4 import (
     COMPRESSED_FORMATS,
@@ -25,6 +26,12 @@ class Quantization:
     block: tuple[int, int] | None = None  # the rows and columns that share a stored scale
     native: bool = False  # the device multiplies FP8; otherwise stored FP8 is dequantized
     int4: Int4Format | None = None  # the checkpoint has 4-bit matrices, which always stay so
+    to_int4: bool = False  # `--quantize int4`
+    rounds_inputs: bool = False  # 4-bit layers may round their inputs, as a CPU's fastest do
+
+    @property
+    def int4_schemes(self) -> tuple[Int4Scheme, ...]:
+        return (self.int4.schemes if self.int4 else ()) + (OWN_SCHEME,) * self.to_int4
 
     @property
     def held_block(self) -> tuple[int, int] | None:

@@ -1,10 +1,14 @@
 """The self-tests that need a model: kernels at its own sizes on a GPU, fused layers on a CPU."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from denoised.runtime.logs import logger
+from denoised.worker.errors import LoadError
 from denoised.worker.kernels.batch import FEW_QUERIES, PAGE
-from denoised.worker.kernels.platform import Platform, run_self_test
+from denoised.worker.kernels.platform import Platform, quantize_to_int4, run_self_test, use_int4
 from denoised.worker.kernels.self_test import HeadSizes, Inputs, Sizes, relative_error, whole_batch
 from denoised.worker.models.architecture import Architecture
 from denoised.worker.models.layer import ALL_ROWS, Layer
@@ -13,6 +17,7 @@ from denoised.worker.models.quantization import Quantization
 from denoised.worker.models.weights import Weights
 
 DEVICE = "cuda"  # the device type that is retested: a CPU runs the same code at any size
+_TILE_ROWS = (3, 75, 300)  # one for each size of tile
 
 
 def retest_kernels(
@@ -38,8 +43,8 @@ def retest_kernels(
         heads=tuple(heads),
         prompts=(3, max(70, FEW_QUERIES // min(head.queries for head in heads))),
         hidden=network.hidden_size,
-        expert_widths=tuple({layer.mixture.width for layer in network.layers if layer.mixture}),
-        expert_rows=(3, 75, 300),  # one for each size of tile
+        expert_widths=_expert_widths(network),
+        expert_rows=_TILE_ROWS,
         block=quantization.held_block,
     )
     platform.retest("attend", sizes)
@@ -49,6 +54,40 @@ def retest_kernels(
         platform.retest("experts", sizes)
         if quantization.asked or quantization.stored:
             platform.retest("fp8_experts", sizes)
+
+
+def _expert_widths(network: Architecture) -> tuple[int, ...]:
+    return tuple({layer.mixture.width for layer in network.layers if layer.mixture})
+
+
+def prepare_int4(
+    platform: Platform, network: Architecture | None, quantization: Quantization
+) -> None:
+    """After `retest_kernels`, self-test and use any 4-bit kernels that the model needs.
+
+    Raises LoadError if `--quantize int4` cannot run. A masked LM has no `network`.
+    """
+    if not quantization.int4_schemes:
+        return
+    sizes = Sizes(int4_schemes=quantization.int4_schemes)
+    widths = _expert_widths(network) if network else ()
+    if network and platform.device.type == DEVICE:
+        sizes = replace(sizes, hidden=network.hidden_size, expert_rows=_TILE_ROWS)
+    elif widths:
+        widths = sizes.expert_widths
+    sizes = replace(sizes, expert_widths=widths)
+    untuned = use_int4(platform, sizes, rounds_inputs=quantization.rounds_inputs)
+    if untuned and quantization.to_int4:
+        failure = platform.checks[untuned[0]].failure
+        raise LoadError(
+            f"--quantize int4 cannot be used, as a kernel failed its check: {failure}."
+            if failure
+            else "--quantize int4 needs CUDA, or x86 with AVX2 and a C compiler."
+        )
+    if untuned:
+        logger().warning("4-bit weights will run on slow reference kernels", operations=untuned)
+    if quantization.to_int4:
+        quantize_to_int4(platform)
 
 
 @torch.inference_mode()

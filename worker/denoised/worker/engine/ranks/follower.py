@@ -18,7 +18,7 @@ from denoised.worker.engine.ranks.messages import (
 )
 from denoised.worker.models.checkpoint import Shards
 from denoised.worker.models.lora import read_adapters, read_drafting_adapter
-from denoised.worker.models.self_test import retest_kernels
+from denoised.worker.models.self_test import prepare_int4, retest_kernels
 from denoised.worker.models.transformer import LayerStack
 from denoised.worker.models.weights import Weights
 
@@ -53,6 +53,7 @@ class Follower:
         source = Shards(call.weights) if isinstance(call.weights, list) else call.weights
         with refusing_too_large(options, platform):
             retest_kernels(platform, network, call.quantization, partition)
+            prepare_int4(platform, network, call.quantization)
             weights = Weights(
                 *(source, network, platform.kernels, platform.device, platform.dtype),
                 call.quantization.for_platform(platform),

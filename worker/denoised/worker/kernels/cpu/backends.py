@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from denoised.runtime.logs import logger
-from denoised.worker.kernels.cpu import build, instructions, layers, ops
+from denoised.worker.kernels.cpu import build, instructions, int4, layers, ops
 from denoised.worker.kernels.cpu.instructions import Instructions
 from denoised.worker.kernels.interface import KernelBackend
 from denoised.worker.kernels.reference import int8
@@ -42,10 +42,15 @@ def c_backends(kind: Instructions) -> dict[str, KernelBackend]:
     quantized = partial(backend, packs_weights=True, quantizes=True)
     attend = ops.Attention(library)
     found = {
-        "linear": exact(partial(layers.Linear, library, False)),
+        "linear": exact(partial(layers.linear, library, False)),
         "experts": exact(partial(layers.experts, library, False)),
-        "int8_linear": quantized(partial(layers.Linear, library, True)),
+        "int8_linear": quantized(partial(layers.linear, library, True)),
         "int8_experts": quantized(partial(layers.experts, library, True)),
+        "int4_linear": backend(partial(int4.linear, library, False)),
+        "int4_experts": backend(partial(int4.experts, library, False)),
+        "w4a8_linear": backend(partial(int4.linear, library, True)),
+        "w4a8_experts": backend(partial(int4.experts, library, True)),
+        "int4_round": backend(partial(int4.round_rows, library)),
         "route": backend(partial(ops.route, library)),
         "norm": backend(partial(ops.norm, library)),
         "add_norm": backend(partial(ops.add_norm, library)),

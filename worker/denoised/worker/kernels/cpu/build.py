@@ -25,7 +25,7 @@ _TORCH_LIBRARY = "libtorch_cpu.so"  # importing torch has loaded it, so its name
 _LIMIT_S = 300
 _FLAGS = "-O2 -std=gnu11 -shared -fPIC -fopenmp -fno-math-errno -fno-strict-aliasing"
 # The compiler's default may target this exact CPU, and a cache can be moved to another.
-_AVX2 = "-march=x86-64 -mavx2 -mfma"
+_AVX2 = "-march=x86-64 -mavx2 -mfma -mf16c"
 _AVX512 = "-mavx512f -mavx512bw -mavx512dq -mavx512vl"
 # The arguments of each function after the number of threads: l(ong), p(ointer), d(ouble).
 _SIGNATURES = {
@@ -33,6 +33,7 @@ _SIGNATURES = {
     "gate": "lllpllp",
     "column_sums": "lllplp",
     "pack": "lplpl",
+    "round_int4": "lllppppp",
     "linear": "lplplp",
     "route": "llllppp",
     "experts": "lppllllpppp",

@@ -5,6 +5,7 @@ import math
 import mmap
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +25,7 @@ from denoised.worker.kernels.reference import int8
 from denoised.worker.kernels.reference.experts import Experts
 from denoised.worker.kernels.reference.rowwise import Activation, FusedGateLinear, StoredWeight
 
-_FLOAT32, _BFLOAT16, _INT8, _BF16_DOT = range(4)  # see matmul.c
+FLOAT32, BFLOAT16, INT8, BF16_DOT, GROUPED_INT8 = range(5)  # see matmul.c
 _CHUNK_WORDS = 16
 _PIECE = 1 << 20  # values that are tested for a lossless cast at once
 _SUMMED_ROWS = 256  # in float32; their sums are then added in float64
@@ -33,15 +34,24 @@ _HUGE_PAGE = 2 << 20
 Weight = Tensor | StoredWeight
 
 
-class _Matrix(ctypes.Structure):
+class Matrix(ctypes.Structure):
     """`Matrix` in matmul.c, which describes the layout."""
 
     _fields_ = (
         *((name, ctypes.c_long) for name in ("kind", "inputs", "outputs", "words", "strips")),
         *((name, ctypes.c_void_p) for name in ("weights", "bias")),
         *((name, ctypes.c_long) for name in ("block", "levels")),
-        *((name, ctypes.c_void_p) for name in ("mean", "balance", "scales", "offsets")),
+        *((name, ctypes.c_void_p) for name in ("mean", "balance", "scales", "offsets", "int4")),
     )
+
+
+class Packed(Protocol):
+    """A weight of any kind, ready for the C matmul."""
+
+    inputs: int
+    outputs: int
+    is_int8: bool
+    address: int  # of its `Matrix`
 
 
 class PackedWeight:
@@ -57,17 +67,18 @@ class PackedWeight:
         if isinstance(weight, Tensor):
             weight = StoredWeight([weight], weight.shape, weight.dtype)
         self.outputs, self.inputs = weight.shape[-2:]
+        self.is_int8 = use_int8
         lanes, parts = library.instructions.lanes, _as_c_matrices(weight.parts)
         part, multiple = self.outputs // (1 + halves), panel_size(lanes) // (1 + halves)
         rows = torch.cat([*map(_row_addresses, parts)])
         # The address of each weight row, or 0 for padding: [strips, lanes].
         strips = _pad(rows.view(-1, part), multiple).view(-1, lanes)
 
-        kind = _INT8 if use_int8 else _lossless_kind(library, parts, weight.dtype)
-        per_word = {_INT8: 4, _BF16_DOT: 2}.get(kind, 1)  # inputs in a 32-bit word
+        kind = INT8 if use_int8 else _lossless_kind(library, parts, weight.dtype)
+        per_word = {INT8: 4, BF16_DOT: 2}.get(kind, 1)  # inputs in a 32-bit word
         words = math.ceil(self.inputs / per_word / _CHUNK_WORDS) * _CHUNK_WORDS
-        stored_words = words // 2 if kind == _BFLOAT16 else words
-        self._arrays = {"weights": _allocate(strips.numel() * stored_words)}
+        stored_words = words // 2 if kind == BFLOAT16 else words
+        self._arrays = {"weights": allocate(strips.numel() * stored_words)}
         if bias is not None:
             self._arrays["bias"] = _pad(bias.float().view(-1, part), multiple)
         if use_int8:
@@ -78,7 +89,7 @@ class PackedWeight:
                 "scales": torch.empty(strips.shape),
                 "offsets": torch.empty(strips.shape, dtype=torch.int32),
             }
-        self._matrix = _Matrix(
+        self._matrix = Matrix(
             *(kind, self.inputs, self.outputs, words),
             strips=len(strips) * self.outputs // len(rows),
             block=int8.block_size(4 * words) if use_int8 else 0,
@@ -108,10 +119,10 @@ def _row_addresses(matrix: Tensor) -> Tensor:
 def _lossless_kind(library: Library, parts: list[Tensor], dtype: torch.dtype) -> int:
     """Choose bfloat16 wherever it loses nothing, as with most checkpoints. It halves the reads."""
     if dtype == torch.bfloat16:
-        return _BF16_DOT if library.instructions.bf16 else _BFLOAT16
+        return BF16_DOT if library.instructions.bf16 else BFLOAT16
     wide = (part for part in parts if part.dtype != torch.bfloat16)
     pieces = (piece for part in wide for piece in part.split(max(1, _PIECE // part.shape[1])))
-    return _BFLOAT16 if all(p.bfloat16().float().equal(p) for p in pieces) else _FLOAT32
+    return BFLOAT16 if all(p.bfloat16().float().equal(p) for p in pieces) else FLOAT32
 
 
 def _column_statistics(library: Library, first: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -124,7 +135,7 @@ def _column_statistics(library: Library, first: Tensor, rows: Tensor) -> tuple[T
     return (first[0] + offset).float(), (squares - offset.square()).float()
 
 
-def _allocate(words: int) -> Tensor:
+def allocate(words: int) -> Tensor:
     """Allocate int32 words, in huge pages if possible. Small ones cost more time than packing."""
     if 4 * words < _HUGE_PAGE:
         return torch.empty(words, dtype=torch.int32)
@@ -145,14 +156,10 @@ def _pad(x: Tensor, multiple: int) -> Tensor:
 class Linear(FusedGateLinear):
     """A linear layer on the C matmul."""
 
-    def __init__(
-        self, library: Library, use_int8: bool, weight: Weight, bias: Tensor | None
-    ) -> None:
-        self._library, lanes = library, library.instructions.lanes
-        self._weight = PackedWeight(library, weight, use_int8, bias, halves=False)
-        self.address, self._use_int8 = self._weight.address, use_int8
+    def __init__(self, library: Library, weight: Packed) -> None:
+        self._library, self._weight, self.address = library, weight, weight.address
         # The gate can be fused only if no padding moves the second half of the outputs.
-        self.fuses_gate = not weight.shape[0] % panel_size(lanes)
+        self.fuses_gate = not weight.outputs % panel_size(library.instructions.lanes)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._multiply(x, 0, self._weight.outputs)
@@ -163,7 +170,7 @@ class Linear(FusedGateLinear):
         return self._multiply(x, ACTIVATIONS[activation], self._weight.outputs // 2)
 
     def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        return gate(self._library, gate_up, activation, self._use_int8)
+        return gate(self._library, gate_up, activation, self._weight.is_int8)
 
     def _multiply(self, x: Tensor, activation: int, outputs: int) -> Tensor:
         shape, weight = x.shape, self._weight
@@ -180,12 +187,22 @@ class Linear(FusedGateLinear):
         return out
 
 
+def linear(library: Library, use_int8: bool, weight: Weight, bias: Tensor | None) -> Linear:
+    return Linear(library, PackedWeight(library, weight, use_int8, bias, halves=False))
+
+
 def experts(
     library: Library, use_int8: bool, gate_up: Weight, down: Weight, activation: Activation
 ) -> Experts:
-    """Build a mixture of experts that runs in one C call."""
     first = PackedWeight(library, gate_up, use_int8, None, halves=True)
-    second, count = PackedWeight(library, down, use_int8, None, halves=False), down.shape[0]
+    second = PackedWeight(library, down, use_int8, None, halves=False)
+    return packed_experts(library, first, second, down.shape[0], activation)
+
+
+def packed_experts(
+    library: Library, first: Packed, second: Packed, count: int, activation: Activation
+) -> Experts:
+    """Build a mixture of `count` experts that runs in one C call."""
 
     def run(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         assert x.shape == (len(chosen), first.inputs) and shares.shape == chosen.shape

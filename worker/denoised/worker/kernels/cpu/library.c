@@ -10,6 +10,7 @@
 #include "rowwise.c"
 #include "matmul.c"
 #include "pack.c"
+#include "int4.c"
 #include "experts.c"
 #include "attention.c"
 #include "layer.c"

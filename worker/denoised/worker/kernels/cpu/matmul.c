@@ -11,10 +11,13 @@
 // ---- Packing the input ----
 
 // How a weight is stored and multiplied. BFLOAT16 weights are widened and multiplied with float32
-// inputs. BF16_DOT are bfloat16 on both sides, and use the CPU's bfloat16 dot product.
-enum { FLOAT32, BFLOAT16, INT8, BF16_DOT };
+// inputs. BF16_DOT are bfloat16 on both sides, and use the CPU's bfloat16 dot product. For a
+// 4-bit weight it is the input's type alone: FLOAT32, or GROUPED_INT8 with a scale for 32 values.
+enum { FLOAT32, BFLOAT16, INT8, BF16_DOT, GROUPED_INT8 };
 enum { TILE_ROWS = 6, PANEL = LANES / 4 };
 enum { CHUNK_WORDS = LINE / 4 };
+
+typedef struct Int4 Int4;
 
 // A packed weight, or a stack of them of one shape. `PackedWeight` in layers.py fills it in.
 typedef struct {
@@ -28,6 +31,7 @@ typedef struct {
   const float *mean, *balance;
   const Floats *scales;  // [weights, strips]
   const Ints *offsets;   // what shifting the input to unsigned bytes adds to each sum
+  const Int4 *int4;      // for 4-bit weights only: see int4.c
 } Matrix;
 
 // For a row of int8 input: its scale, and its product with the weight's mean row.
@@ -39,14 +43,23 @@ typedef struct {
 typedef struct {
   int32_t *tiles;        // [tiles, chunks, TILE_ROWS, CHUNK_WORDS]
   RowScale *row_scales;  // [slots], for int8
+  float *group_scales;   // [tiles, 2 * chunks, TILE_ROWS] for GROUPED_INT8, else NULL
 } Inputs;
 
 static long inputs_bytes(const Matrix *m, long slots) {
-  return round_up(slots * (m->words * 4 + sizeof(RowScale)), LINE);
+  const long scales = m->kind == GROUPED_INT8 ? m->words / 8 * sizeof(float) : 0;
+  return round_up(slots * (m->words * 4 + sizeof(RowScale) + scales), LINE);
 }
 
 static Inputs inputs_at(char *bytes, const Matrix *m, long slots) {
-  return (Inputs){(int32_t *)bytes, (RowScale *)(bytes + slots * m->words * 4)};
+  RowScale *row_scales = (RowScale *)(bytes + slots * m->words * 4);
+  float *group_scales = m->kind == GROUPED_INT8 ? (float *)(row_scales + slots) : NULL;
+  return (Inputs){(int32_t *)bytes, row_scales, group_scales};
+}
+
+INLINE float *group_scale(Inputs inputs, long words, long slot, long group) {
+  const long row = slot % TILE_ROWS;
+  return inputs.group_scales + (slot - row) * (words / 8) + group * TILE_ROWS + row;
 }
 
 INLINE int32_t *row_of(Inputs inputs, long words, long slot) {
@@ -74,6 +87,16 @@ INLINE Floats mix_lanes(Floats v) {
   return v;
 }
 
+// The Hadamard transform across `count` vectors, lane by lane.
+INLINE void mix_vectors(const int count, Floats *v) {
+  UNROLLED for (int step = 1; step < count; step *= 2)
+    UNROLLED for (int i = 0; i < count; i++) {
+      if (i & step) continue;
+      Floats a = v[i], b = v[i + step];
+      v[i] = a + b, v[i + step] = a - b;
+    }
+}
+
 // Balances and rotates a row, `block` vectors at a time. Returns its largest magnitude and shift.
 INLINE RowScale rotate_row(const int block, const Matrix *m, const void *x, int bf16,
                            Floats *rotated) {
@@ -87,12 +110,7 @@ INLINE RowScale rotate_row(const int block, const Matrix *m, const void *x, int 
       shifts[i % 2] += given * mean[first + i];
       v[i] = mix_lanes(given * balance[first + i]);
     }
-    UNROLLED for (int step = 1; step < block; step *= 2)
-      UNROLLED for (int i = 0; i < block; i++) {
-        if (i & step) continue;
-        Floats a = v[i], b = v[i + step];
-        v[i] = a + b, v[i + step] = a - b;
-      }
+    mix_vectors(block, v);
     UNROLLED for (int i = 0; i < block; i++)
       peaks[i % 2] = larger_magnitude(peaks[i % 2], rotated[first + i] = v[i]);
   }
@@ -119,11 +137,14 @@ NOINLINE RowScale quantize_row(const Matrix *m, const void *x, int bf16, int32_t
   return (RowScale){found.scale / m->levels, found.shift};
 }
 
+static void pack_int4_row(const Matrix *m, const void *x, int bf16, Inputs to, long slot);
+
 // Writes one row to a slot, in the type that `m` multiplies.
 static void pack_row(const Matrix *m, const void *x, int bf16, Inputs to, long slot) {
   const long words = m->words, inputs = m->inputs;
   int32_t *row = row_of(to, words, slot);
-  if (m->kind == INT8) to.row_scales[slot] = quantize_row(m, x, bf16, row);
+  if (m->int4) pack_int4_row(m, x, bf16, to, slot);
+  else if (m->kind == INT8) to.row_scales[slot] = quantize_row(m, x, bf16, row);
   else if (m->kind == BF16_DOT)
     for (long i = 0; i < 2 * words; i += 2 * LANES) {
       Ints *pairs = word_of(row, i / 2);
@@ -140,13 +161,15 @@ static void pack_row(const Matrix *m, const void *x, int bf16, Inputs to, long s
 static void copy_row(long words, Inputs from, long source, Inputs to, long slot) {
   int32_t *given = row_of(from, words, source), *row = row_of(to, words, slot);
   to.row_scales[slot] = from.row_scales[source];
+  for (long group = 0; to.group_scales && group < words / 8; group++)
+    *group_scale(to, words, slot, group) = *group_scale(from, words, source, group);
   for (long word = 0; word < words; word += LANES) *word_of(row, word) = *word_of(given, word);
 }
 
 // ---- The micro-kernel: one tile times one panel, with all the sums in registers ----
 
-enum { DEPTH = 9 };                // chunks of a panel that stay in the L1 cache
-enum { WIDENING = BF16_DOT + 1 };  // as BFLOAT16, and keeps the float32 weights for later tiles
+enum { DEPTH = 9 };                    // chunks of a panel that stay in the L1 cache
+enum { WIDENING = GROUPED_INT8 + 1 };  // as BFLOAT16, and keeps the float32 weights for later tiles
 
 typedef struct {
   const Ints *strips[PANEL];
@@ -280,12 +303,18 @@ INLINE long strip_of(const Matmul *p, long weight, long panel, int s) {
   return weight * strips + panel * each + s % each + s / each * strips / 2;
 }
 
+// The words of a weight that meet `words` of the input.
+INLINE long stored_words(const Matrix *m, unsigned long words) {
+  if (m->int4) return m->kind == FLOAT32 ? words / 8 : words / 2;
+  return m->kind == BFLOAT16 ? words / 2 : words;
+}
+
 INLINE Panel panel_at(const Matmul *p, long weight, long n, long chunk) {
   const Matrix *m = p->matrix;
   Panel panel;
   UNROLLED for (int s = 0; s < PANEL; s++) {
     long word = strip_of(p, weight, n, s) * m->words + chunk * CHUNK_WORDS;
-    panel.strips[s] = m->weights + (m->kind == BFLOAT16 ? word / 2 : word);
+    panel.strips[s] = m->weights + stored_words(m, word);
   }
   return panel;
 }
@@ -386,6 +415,8 @@ NOINLINE void multiply_group(const Matmul *p, Band band, long first, long stop, 
   }
 }
 
+static void multiply_int4_group(const Matmul *p, Band band, long first, long stop, Panel after);
+
 // A run of a band's tiles, numbered by panel and then by row. It may start and end inside a panel.
 static void multiply_run(const Matmul *p, Band band, long from, long to, Panel next) {
   const long tiles = ceil_div(band.rows, TILE_ROWS);
@@ -401,12 +432,14 @@ static void multiply_run(const Matmul *p, Band band, long from, long to, Panel n
       stop = first + ceil_div(whole, ceil_div(whole, GROUP));
     }
     from = stop * tiles;
-    multiply_group(p, part, first, stop, from < to ? panel_at(p, band.weight, stop, 0) : next);
+    const Panel after = from < to ? panel_at(p, band.weight, stop, 0) : next;
+    (p->matrix->int4 ? multiply_int4_group : multiply_group)(p, part, first, stop, after);
   }
 }
 
 // A band's cost for each panel, in rows. Reading a panel from memory sets a floor for few rows.
 INLINE long cost_of(const Matmul *p, Band band) {
+  if (p->matrix->int4) return band.rows + 6;
   return max(band.rows, p->matrix->kind >= INT8 ? 30 : 15) + 6;
 }
 

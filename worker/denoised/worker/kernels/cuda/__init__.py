@@ -6,7 +6,14 @@ Importing this package imports Triton, so do it only once a GPU has been chosen.
 
 from functools import partial
 
-from denoised.worker.kernels.cuda import attention, experts, fp8_linear, rowwise, scores
+from denoised.worker.kernels.cuda import (
+    attention,
+    experts,
+    fp8_linear,
+    int4_linear,
+    rowwise,
+    scores,
+)
 from denoised.worker.kernels.interface import KernelBackend
 
 
@@ -15,6 +22,8 @@ def list_backends(fp8: bool) -> dict[str, KernelBackend]:
     backend = partial(KernelBackend, graph_safe=True)
     found = {
         "experts": backend("triton-grouped", experts.experts),
+        "int4_linear": backend("triton", int4_linear.linear),
+        "int4_experts": backend("triton-grouped", experts.experts),
         "route": backend("triton", experts.route),
         "blend": backend("triton", experts.blend),
         "norm": backend("triton", rowwise.norm),

@@ -12,9 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from denoised.worker.kernels.cuda.fp8_linear import add_product, block_steps, quantize
+from denoised.worker.kernels.cuda.int4_linear import kernel_arguments, load_int4, rotated
 from denoised.worker.kernels.cuda.rowwise import activate, normed, row_block, shared_memory
 from denoised.worker.kernels.reference.experts import Experts
 from denoised.worker.kernels.reference.fp8 import Fp8Tensor
+from denoised.worker.kernels.reference.int4 import Int4Tensor
 from denoised.worker.kernels.reference.rowwise import Activation
 
 
@@ -145,7 +147,7 @@ def _group(
 def _multiply(
     xs: tl.tensor,  # [rows, INPUTS] for gate and up, [pairs, INPUTS] for down
     x_scales: tl.tensor,  # one for each row of `xs` in FP8, else None
-    weights: tl.tensor,  # [EXPERTS, 2 * OUTPUTS or OUTPUTS, INPUTS]
+    weights: tl.tensor,  # [EXPERTS, 2 * OUTPUTS or OUTPUTS, INPUTS], or None in 4 bits
     weight_scales: tl.tensor,  # one for each output or HEIGHT x WIDTH block in FP8, else None
     outs: tl.tensor,  # [pairs, OUTPUTS]
     order: tl.tensor,  # [pairs], from `_group`
@@ -162,6 +164,12 @@ def _multiply(
     PAIR_BLOCK: tl.constexpr,
     OUTPUT_BLOCK: tl.constexpr,
     INPUT_BLOCK: tl.constexpr,
+    codes: tl.tensor = None,  # these are for 4-bit weights: see `load_int4`
+    scales: tl.tensor = None,
+    zeros: tl.tensor = None,
+    row_scales: tl.tensor = None,
+    GROUP: tl.constexpr = None,
+    FP4: tl.constexpr = None,
 ) -> None:
     """Multiply one tile of one expert's pairs: by gate and up if `shares` is None, else by down.
 
@@ -187,19 +195,29 @@ def _multiply(
 
     steps = tl.arange(0, INPUT_BLOCK)
     x_at = xs + rows[None, :] * INPUTS + steps[:, None]
-    weight_at = weights + lines[:, None] * INPUTS + steps[None, :]
+    if codes is None:
+        weight_at = weights + lines[:, None] * INPUTS + steps[None, :]
     out = tl.zeros([OUTPUT_BLOCK, PAIR_BLOCK], tl.float32)
     up = tl.zeros([OUTPUT_BLOCK, PAIR_BLOCK], tl.float32)
     for start in range(0, INPUTS, INPUT_BLOCK):
         inside = (steps < INPUTS - start) | (INPUTS % INPUT_BLOCK == 0)
         x = tl.load(x_at + start, inside[:, None], 0.0)
-        weight = tl.load(weight_at + start, inside[None, :], 0.0)
+        if codes is None:
+            weight = tl.load(weight_at + start, inside[None, :], 0.0)
+        else:
+            weight = load_int4(
+                codes, scales, zeros, lines, start, INPUTS, GROUP, FP4, None, INPUT_BLOCK
+            ).to(x.dtype)
         out = add_product(out, weight, x, weight_scales, lines, start, INPUTS, HEIGHT, WIDTH)
         if GATED:
-            ups = tl.load(weight_at + OUTPUTS * INPUTS + start, inside[None, :], 0.0)
-            up = add_product(
-                up, ups, x, weight_scales, lines + OUTPUTS, start, INPUTS, HEIGHT, WIDTH
-            )
+            later = lines + OUTPUTS
+            if codes is None:
+                ups = tl.load(weight_at + OUTPUTS * INPUTS + start, inside[None, :], 0.0)
+            else:
+                ups = load_int4(
+                    codes, scales, zeros, later, start, INPUTS, GROUP, FP4, None, INPUT_BLOCK
+                ).to(x.dtype)
+            up = add_product(up, ups, x, weight_scales, later, start, INPUTS, HEIGHT, WIDTH)
     if WIDTH is not None:
         x_scale = tl.load(x_scales + rows)[None, :]
         out, up = out * x_scale, up * x_scale
@@ -208,6 +226,10 @@ def _multiply(
         out *= x_scale * tl.load(weight_scales + lines)[:, None]
         if GATED:
             up *= x_scale * tl.load(weight_scales + OUTPUTS + lines)[:, None]
+    elif row_scales is not None:
+        out *= tl.load(row_scales + lines)[:, None]
+        if GATED:
+            up *= tl.load(row_scales + OUTPUTS + lines)[:, None]
     if GATED:
         out = activate(out, GELU) * up
     else:
@@ -216,27 +238,31 @@ def _multiply(
     tl.store(outs + pairs[None, :] * OUTPUTS + outputs[:, None], out, wanted)
 
 
-def experts(
-    gate_up: Tensor | Fp8Tensor, down: Tensor | Fp8Tensor, activation: Activation
-) -> Experts:
+Stack = Tensor | Fp8Tensor | Int4Tensor
+
+
+def experts(gate_up: Stack, down: Stack, activation: Activation) -> Experts:
     count, hidden, width = (down.values if isinstance(down, Fp8Tensor) else down).shape
+    if isinstance(down, Int4Tensor):
+        width = down.inputs
 
     def run(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         pairs = chosen.numel()
         order, counts = (x.new_empty(size, dtype=torch.int32) for size in (pairs, count))
         _group[(count,)](chosen, order, counts, pairs, 2048, num_warps=8)
 
-        def multiply(
-            x: Tensor, weight: Tensor | Fp8Tensor, size: int, shares: Tensor | None
-        ) -> Tensor:
+        def multiply(x: Tensor, weight: Stack, size: int, shares: Tensor | None) -> Tensor:
             out = x.new_empty(pairs, size)
-            operands: tuple[Tensor, Tensor | None, Tensor, Tensor | None]
+            operands: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
             if isinstance(weight, Fp8Tensor):
                 rounded = quantize(x)
                 operands = rounded.values, rounded.scales, weight.values, weight.scales
+                steps = block_steps(weight)
+            elif isinstance(weight, Int4Tensor):
+                x = rotated(x, weight.balance)
+                operands, steps = (x, None, None, None), block_steps(x) | kernel_arguments(weight)
             else:
-                operands = x, None, weight, None
-            steps = block_steps(weight)
+                operands, steps = (x, None, weight, None), block_steps(weight)
             tuning = _tuning(pairs / count, x, gated=shares is None, blocks=bool(steps["WIDTH"]))
             tiles = pairs // tuning["PAIR_BLOCK"] + min(pairs, count)
             _multiply[(tiles * triton.cdiv(size, tuning["OUTPUT_BLOCK"]),)](
