@@ -8,7 +8,7 @@ import pytest
 import redis
 
 from denoised.client import JobFailed
-from denoised.gateway.openai.offline import prepare
+from denoised.gateway.batches.lines import prepare
 from tests.gateway.web import CHAT, COMPLETIONS, http, ignored, post, refusal, said
 from tests.support.waiting import wait_for
 
@@ -254,7 +254,7 @@ def test_a_bad_chat_names_its_field(gateway, code, param, given):
         ({"max_tokens": 0}, (400, "invalid_request", "max_tokens")),
         ({"prompt": ["a"] * 65, "n": 2}, (400, "invalid_request", "n")),
         ({"prompt": "a" * 5000, "stream": True}, (400, "context_length_exceeded", "prompt")),
-        ({"prompt": "a" * 300_000, "n": 128}, (400, "invalid_request", None)),
+        ({"prompt": "a" * 1_200_000, "n": 128}, (400, "invalid_request", None)),
         ({"n": 128, "logprobs": 20, "max_tokens": 400}, (400, "invalid_request", "logprobs")),
         ({"prompt": [1] * 4097}, (400, "context_length_exceeded", "prompt")),
         ({"model": "other"}, (404, "model_not_found", "model")),
@@ -338,7 +338,7 @@ def test_a_batch_line_s_error_uses_the_caller_s_names_too(gateway, shared_site):
 
 
 def test_other_routes_and_methods_get_the_error_body(gateway):
-    for path in ("/v1/embeddings", "/v1/audio/speech", "/start_profile", "/v1/files"):
+    for path in ("/v1/embeddings", "/v1/audio/speech", "/start_profile", "/v1/uploads"):
         assert refusal(answer := post(gateway, path)) == (404, "not_found", None)
         assert answer.headers["x-request-id"]
     assert refusal(answer := http.get(gateway.url + CHAT))[0] == 405

@@ -51,7 +51,10 @@ def test_a_sampling_parameter_s_description_is_in_the_document(monkeypatch):
 
 def test_every_example_body_is_accepted(gateway, parrot, document):
     for path, methods in document["paths"].items():
-        if body := methods.get("post", {}).get("requestBody"):
+        # These two need a file.
+        if path not in ("/v1/files", "/v1/batches") and (
+            body := methods.get("post", {}).get("requestBody")
+        ):
             example = body["content"]["application/json"]["example"]
             assert post(gateway, path, model=parrot, **example).status_code == 200, path
 

@@ -147,11 +147,13 @@ def keys():
 
 def routes():
     from denoised.gateway.app import build_app
+    from denoised.gateway.batches.scheduler import BatchScheduler
     from denoised.gateway.core import Gateway
     from denoised.gateway.settings import GatewaySettings
     from denoised.gateway.tgis.generation_pb2 import DESCRIPTOR
 
-    api = build_app(Gateway(GatewaySettings()))
+    gateway = Gateway(GatewaySettings())
+    api = build_app(gateway, BatchScheduler(gateway))
     while not hasattr(api, "openapi"):  # the layers around it
         (api,) = (value for name, value in vars(api).items() if name.strip("_") == "app")
     for path, methods in api.openapi()["paths"].items():

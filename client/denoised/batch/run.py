@@ -79,7 +79,7 @@ class Batch:
     """Runs the rows of `source`, and writes their results to `output`.
 
     `submit_options` are keywords of `submit`, for the rows that do not set them. The two readers
-    are in `denoised.gateway.openai`. `read_openai_line` is needed only if `source.is_openai`.
+    are in `denoised.gateway`. `read_openai_line` is needed only if `source.is_openai`.
     """
 
     def __init__(

@@ -58,7 +58,7 @@ def batch(
 
 def _openai_line_reader() -> OpenAILineReader:
     require_extra("gateway")
-    from denoised.gateway.openai.offline import read_batch_line
+    from denoised.gateway.batches.lines import read_batch_line
 
     return read_batch_line
 

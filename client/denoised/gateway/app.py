@@ -12,6 +12,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from denoised.gateway import diffulex, playground, responses
+from denoised.gateway.batches.scheduler import BatchScheduler
+from denoised.gateway.batches.serving import batches_router, files_router
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import GatewayError, invalid, no_worker
 from denoised.gateway.openai import (
@@ -30,7 +32,7 @@ from denoised.runtime.gauges import Backlog, queue_gauges
 _EXPOSED_HEADERS = ("x-request-id", "x-ignored-params", "x-should-retry", "retry-after")
 
 
-def build_app(gateway: Gateway) -> ASGIApp:
+def build_app(gateway: Gateway, batches: BatchScheduler) -> ASGIApp:
     """Build the ASGI application. A request passes `AccessLog`, CORS, then admission."""
     api = FastAPI(
         title="Denoised",
@@ -54,6 +56,8 @@ def build_app(gateway: Gateway) -> ASGIApp:
         playground,
     ):
         api.include_router(module.router(gateway))
+    api.include_router(files_router(gateway, batches))
+    api.include_router(batches_router(gateway, batches))
     registry = CollectorRegistry()
     api.include_router(_operations_router(gateway, registry))
     add_docs(api, needs_key=lambda: gateway.keys.required)
@@ -123,7 +127,7 @@ class _GatewayCollector:
 
     def collect(self) -> list[Metric]:
         registry = self._gateway.registry
-        statuses = registry.statuses() if self.reachable else []
+        statuses = registry.backlogs() if self.reachable else []
         backlogs = {
             s.queue: Backlog(s.waiting, s.running, s.dead, s.oldest_wait_s, len(s.workers))
             for s in statuses

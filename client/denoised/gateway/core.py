@@ -11,12 +11,13 @@ from typing import Any, Self
 import structlog
 
 from denoised.client import DenoisedError, Reply
+from denoised.client.connection import Connection
 from denoised.gateway.auth import ApiKeys, Caller
 from denoised.gateway.errors import GatewayError, TooManyRequests, no_worker, timed_out, translate
 from denoised.gateway.group import JobGroup, JobRequest
 from denoised.gateway.limits import check_bounds
 from denoised.gateway.memory import MemoryBudget, charged, offload
-from denoised.gateway.queue import Queue
+from denoised.gateway.queue import RECONNECT_S, Queue
 from denoised.gateway.registry import Model, ModelRegistry
 from denoised.gateway.settings import GatewaySettings
 from denoised.gateway.tenants import LimitsReader, TenantLimits
@@ -33,6 +34,8 @@ class Gateway:
         self.settings = settings
         self.keys = ApiKeys(settings)
         self.registry = ModelRegistry(settings)
+        in_no_queue = settings.model_copy(update={"queue": settings.keys.shared.queue})
+        self.shared = Connection(in_no_queue, RECONNECT_S)  # for files, batches and the like
         self.memory = MemoryBudget(settings.max_buffer_bytes)
         self.stopping = asyncio.Event()  # set when the drain begins
         self._limits = LimitsReader(settings)
@@ -55,6 +58,7 @@ class Gateway:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self.registry.close()
+        await self.shared.close()
         await self.keys.close()
         await self._limits.close()
 
@@ -66,13 +70,13 @@ class Gateway:
         """A tenant's limits as they are now. Its models need no `queue`. Raises GatewayError."""
         return await self._limits.read(tenant, queue.name if queue else None)
 
-    async def find(self, caller: Caller, name: str | None) -> Model:
+    async def find(self, caller: Caller, name: str | None, *, may_wait: bool = False) -> Model:
         """Route a request to a model that the caller's tenant may use. Raises GatewayError."""
         limits = await self.limits(caller.tenant)
         if name:
             limits.check_model(name)
         try:
-            model = await self.registry.find(name)
+            model = await self.registry.find(name, may_wait=may_wait)
         except GatewayError as error:
             if error.param == "model" and limits.settings.models is not None:
                 # The registry's message lists models that are not this tenant's to see.
@@ -95,7 +99,7 @@ class Gateway:
 
         The jobs are then erased from Redis, each as it ends, unless `keep`.
         """
-        job_requests = await self._admit(model, caller, job_requests)
+        job_requests = await self.admit(model, caller, job_requests)
         check = partial(check_bounds, job_requests, model.info, self.settings.max_body_bytes)
         await offload(check, charged() * len(job_requests))
         async with self._open_group(model.queue, _ids(job_requests)) as group:
@@ -109,7 +113,7 @@ class Gateway:
 
     async def submit(self, model: Model, caller: Caller, job_request: JobRequest) -> None:
         """Submit a job that outlives its request. Raises GatewayError."""
-        await self._send(model.queue, await self._admit(model, caller, [job_request]))
+        await self._send(model.queue, await self.admit(model, caller, [job_request]))
 
     @asynccontextmanager
     async def follow(self, queue: Queue, rid: str) -> AsyncIterator[JobGroup]:
@@ -129,12 +133,15 @@ class Gateway:
         for group in self._groups:
             group.fail(GatewayError("unavailable", "The gateway is stopping. Try again."))
 
-    async def _admit(
+    async def admit(
         self, model: Model, caller: Caller, job_requests: Sequence[JobRequest]
     ) -> list[JobRequest]:
         """Give the jobs their model and caller, and check them against the tenant's limits."""
         limits = await self._limits.read(caller.tenant, model.queue.name, again=True)
-        job_requests = [_with_caller(job_request, model, caller) for job_request in job_requests]
+        job_requests = [
+            with_caller(job_request.on(model.info.name, model.adapter), caller)
+            for job_request in job_requests
+        ]
         for options in (job_request.options for job_request in job_requests):
             limits.check(options.get("adapter_id") or model.name, options.get("priority", 0))
         return job_requests
@@ -239,9 +246,9 @@ async def _refuse_unless_started(group: JobGroup) -> None:
             group.fail(no_worker())
 
 
-def _with_caller(job_request: JobRequest, model: Model, caller: Caller) -> JobRequest:
-    """A copy with its model, a rid, and the caller's tenant and label."""
-    job_request = job_request.on(model.info.name, model.adapter)
+def with_caller(job_request: JobRequest, caller: Caller) -> JobRequest:
+    """A copy with a rid, and the caller's tenant and label."""
+    job_request = JobRequest(job_request.prompt, job_request.options.copy())
     job_request.options["rid"] = job_request.options.get("rid") or uuid.uuid4().hex
     job_request.options["user"] = caller.label(job_request.options.get("user"))
     job_request.options["tenant"] = caller.tenant

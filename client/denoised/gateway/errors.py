@@ -20,7 +20,8 @@ from denoised.protocol.records import RecordError
 
 Code = (
     ErrorCode
-    | Literal["invalid_api_key", "forbidden", "not_found", "unavailable", "timeout", "aborted"]
+    | Literal["invalid_api_key", "forbidden", "not_found", "conflict"]
+    | Literal["unavailable", "timeout", "aborted"]
 )
 
 ERROR_GRACE_S = 2.0  # extra time after a deadline, for the error to reach the caller
@@ -48,6 +49,10 @@ class TooManyRequests(GatewayError):
     """This gateway is full, though the queue may not be."""
 
 
+class NoWorker(GatewayError):
+    """Redis answers, but shows no worker for the request."""
+
+
 class TenantAtLimit(GatewayError):
     """The caller's tenant has too many waiting jobs, or has used its tokens for now."""
 
@@ -69,7 +74,7 @@ def unsupported(message: str, param: str | None = None) -> GatewayError:
 
 
 def no_worker() -> GatewayError:
-    return GatewayError("unavailable", "No worker is running. Try again later.")
+    return NoWorker("unavailable", "No worker is running. Try again later.")
 
 
 def redis_unavailable() -> GatewayError:

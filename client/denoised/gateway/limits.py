@@ -42,7 +42,7 @@ def _check_totals(
         rule = f"{MAX_GROWTH} times max_body_bytes"
         raise invalid(f"{jobs} take over {limit} bytes, the limit ({rule}). Split it.")
     if (
-        count := sum(_max_logprobs(job_request, model) for job_request in job_requests)
+        count := sum(max_logprobs(job_request, model) for job_request in job_requests)
     ) > _MAX_LOGPROBS:
         raise invalid(
             f"{jobs} could give {count} token scores; the limit is {_MAX_LOGPROBS}. "
@@ -51,7 +51,7 @@ def _check_totals(
         )
 
 
-def _max_logprobs(job_request: JobRequest, model: ModelInfo) -> int:
+def max_logprobs(job_request: JobRequest, model: ModelInfo) -> int:
     """Return an upper bound on the number of logprobs that a job gives."""
     options, prompt, context = job_request.options, job_request.prompt, model.context_length
     wanted = options.get("max_tokens")

@@ -19,7 +19,7 @@ from denoised.gateway.tokenizer import ModelTokenizer
 
 _OVERDUE_S = 2.0  # how long a caller waits for a poll
 _HANG_S = 5.0  # how long a new request waits for a Redis that does not answer
-_FAIL_FAST_S, _RECONNECT_S = 0.25, 60.0  # how long calls retry: of new requests, and of open ones
+_FAIL_FAST_S, RECONNECT_S = 0.25, 60.0  # how long calls retry: of new requests, and of open ones
 _LARGE_BYTES, _SLOWEST_BYTES_PER_S = 2**16, 2**17
 _WATCHED_GAP_S = 1.5  # a longer gap between reads is an outage, which silences workers too
 _UNREAD = ServerUnavailable("It has not been read yet.")
@@ -97,7 +97,7 @@ class Queue:
     def __init__(self, settings: GatewaySettings, name: str) -> None:
         url, prefix = settings.redis_url, settings.key_prefix
         self.name = name
-        self.client = AsyncClient(url, name, key_prefix=prefix, reconnect_s=_RECONNECT_S)
+        self.client = AsyncClient(url, name, key_prefix=prefix, reconnect_s=RECONNECT_S)
         self.connection = connection_of(self.client)
         self.poller = Poller(f"queue {name}", self._read)
         self.status: QueueStatus | None = None  # the last that could be read

@@ -83,6 +83,12 @@ class ModelRegistry:
         """Every queue that answers, by name, with or without workers, as last read."""
         return [queue.status for queue in self.queues() if queue.status]
 
+    def backlogs(self) -> list[QueueStatus]:
+        """The same, and the default queue even before Redis has a key of it."""
+        default = self._default_queue
+        is_new = default.name not in self._listed and not default.poller.error
+        return self.statuses() + ([default.status] if is_new and default.status else [])
+
     def models(self) -> list[Model]:
         """The models and adapters that have workers, as last read: the default, then by queue."""
         served = {model.name: model for model in self._known() if model.queue.slots}
@@ -103,11 +109,16 @@ class ModelRegistry:
         """The names of the queues' models, with or without workers, and without adapters."""
         return list(dict.fromkeys(model.info.name for model in self._known()))
 
-    async def find(self, name: str | None) -> Model:
-        """Route a request. No name means the default model. Raises GatewayError."""
+    async def find(self, name: str | None, *, may_wait: bool = False) -> Model:
+        """Route a request. No name means the default model. Raises GatewayError.
+
+        Work that `may_wait` also goes to a queue that has had workers, and has none now.
+        """
         if not (found := self._serving(name)):
             await self.refresh()
             if not (found := self._serving(name)):
+                if may_wait and (idle := self._without_workers(name)):
+                    return idle
                 raise self._refusal(name or self._default_name())
         return random.choices(found, [_routing_weight(model.queue) for model in found])[0]
 
@@ -118,6 +129,12 @@ class ModelRegistry:
             if name not in self._listed and not self.all_shards_up:
                 raise redis_unavailable()
         return self._queues[name] if name in self._listed else None
+
+    def queue_named(self, name: str) -> Queue:
+        """A queue that stored work names, whether or not it has been found yet."""
+        if name not in self._queues:
+            self._queues[name] = Queue(self._settings, name)
+        return self._queues[name]
 
     def _known(self) -> list[Model]:
         models = []
@@ -142,6 +159,12 @@ class ModelRegistry:
     def _serving(self, name: str | None) -> list[Model]:
         name = name or self._default_name()
         return [model for model in self._known() if model.name == name and model.queue.slots]
+
+    def _without_workers(self, name: str | None) -> Model | None:
+        """Always the same queue, so that waiting work wakes one fleet. The default one is first."""
+        name = name or self._default_name()
+        known = [one for one in self._known() if one.name == name and not one.queue.poller.error]
+        return min(known, key=lambda model: model.queue is not self._default_queue, default=None)
 
     def _refusal(self, name: str | None) -> GatewayError:
         """Why no queue can serve this model. It counts the request in `turned_away`."""
@@ -193,8 +216,7 @@ class ModelRegistry:
         found: set[str] = set()
 
         def note(name: str) -> None:
-            if name not in self._queues:
-                self._queues[name] = Queue(self._settings, name)
+            self.queue_named(name)
             self._listed.add(name)
             found.add(name)
 

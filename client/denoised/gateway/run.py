@@ -19,6 +19,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from denoised.gateway import tgis
 from denoised.gateway.app import build_app
+from denoised.gateway.batches.scheduler import BatchScheduler
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import ERROR_GRACE_S, CannotStart
 from denoised.gateway.settings import GatewaySettings
@@ -172,8 +173,12 @@ async def _serve(settings: GatewaySettings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
 
-    async with Gateway(settings) as gateway, WebhookSender(settings, gateway.registry):
-        http = HttpListener(build_app(gateway), settings)
+    async with (
+        Gateway(settings) as gateway,
+        WebhookSender(settings, gateway.registry),
+        BatchScheduler(gateway) as batches,
+    ):
+        http = HttpListener(build_app(gateway, batches), settings)
         grpc = await tgis.start(gateway, http.address) if settings.grpc else None
         listeners: list[HttpListener | tgis.GrpcListener] = [http, grpc] if grpc else [http]
         http.start()

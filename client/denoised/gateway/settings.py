@@ -72,6 +72,20 @@ class GatewaySettings(ConnectionSettings):
     drain_s: float = Field(
         default=25.0, ge=0, allow_inf_nan=False, description="Time to finish requests on SIGTERM."
     )
+    files_url: str | None = Field(
+        default=None,
+        min_length=1,
+        repr=False,  # it may hold a password
+        description="The folder or fsspec URL for /v1/files, which all gateways must share. "
+        "Default: `files` in --data-dir.",
+    )
+    max_file_bytes: int = Field(default=2**29, ge=1, lt=2**53, description="The largest upload.")
+    batch_lease_s: float = Field(
+        default=10.0,
+        ge=0.5,
+        le=3600,
+        description="How long after a gateway is lost another one goes on with its batches.",
+    )
     keep_replies: bool = Field(
         default=False, description="Leave delivered replies in Redis until they expire."
     )
@@ -127,6 +141,10 @@ class GatewaySettings(ConnectionSettings):
     def needs_tenant_keys(self) -> bool:
         """Whether only keys from `keys create` can guard an address that others may reach."""
         return not (self.api_key or self.no_auth or is_loopback(self.host))
+
+    @property
+    def files_location(self) -> str:
+        return self.files_url or str(self.data_dir / "files")
 
     @property
     def runs_gateway(self) -> bool:

@@ -13,7 +13,7 @@ _MODULES = {
     "worker": ("torch", "transformers", "safetensors", "psutil", "llguidance", "opentelemetry"),
     "gateway": (
         *("fastapi", "uvicorn", "httptools", "grpc", "grpc_health", "grpc_reflection"),
-        *("httpx2", "standardwebhooks"),
+        *("httpx2", "standardwebhooks", "fsspec", "python_multipart"),
     ),
     "files": ("pyarrow", "python_calamine"),
 }

@@ -163,7 +163,7 @@ def test_resuming_through_another_gateway_after_a_gateway_and_a_worker_died(site
 
         wait_for(lambda: not sdk.models.list().data)
         with pytest.raises(openai.InternalServerError, match="No worker") as refused:
-            sdk.responses.create(input="hi", background=True)
+            sdk.responses.create(input="hi")
         assert refused.value.status_code == 503 and refused.value.response.headers["retry-after"]
         sdk.responses.delete(name)
         assert not keys_of(bare, name)

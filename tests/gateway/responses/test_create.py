@@ -240,7 +240,7 @@ def test_what_has_no_effect_is_reported(responses):
         service_tier="flex",
         extra_body={"block_size": 4, "stop": "c"},
     )
-    ignored = {"reasoning.summary", "text.verbosity", "include", "service_tier", "block_size"}
+    ignored = {"reasoning.summary", "text.verbosity", "include", "block_size"}
     assert set(raw.headers["x-ignored-params"].split(", ")) == ignored | {"reasoning.effort"}
     assert raw.parse().output_text == "ab"
 

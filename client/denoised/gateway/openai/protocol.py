@@ -304,7 +304,11 @@ class GenerationRequest(SamplingRequest):
         reject_unsupported(self.nvext.model_extra or {}, at="nvext.")
         ctx.ignore(self._ignored_fields())
         options: SubmitOptions = {"skip_special_tokens": True, **super().options(ctx)}
-        options["stream"], options["priority"] = self.stream, self.nvext.agent_hints.priority
+        options["stream"] = self.stream
+        if self.service_tier is None:
+            options["priority"] = self.nvext.agent_hints.priority
+        elif self.nvext.agent_hints.priority:
+            ctx.ignore(["nvext.agent_hints.priority"])
         options["return_prompt"] = bool(self.annotations)
         if self.nvext.greed_sampling:
             options["temperature"], options["top_p"] = 0.0, 1.0
@@ -439,6 +443,7 @@ class _Response(BaseModel):
     created: int
     model: str
     system_fingerprint: str | None
+    service_tier: Literal["flex", "default", "priority"] | None = None
     usage: UsageInfo
     nvext: dict[Literal["timing", "worker_id"], dict[str, float | None]] = {}
 

@@ -95,6 +95,7 @@ class RequestState:
             "object": kind,
             "created": int(self._began_s),
             "model": self._model_name,
+            **self.body.tier(),
         }
 
     async def events(self, gateway: Gateway, model: Model) -> Events:

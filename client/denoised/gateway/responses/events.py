@@ -7,7 +7,7 @@ replays a job must give the same numbers, ids and contents.
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import Any, Protocol
 
 from denoised.client import Delta, Error, Reply, ServingEvent
 from denoised.gateway.errors import GatewayError, from_event
@@ -16,7 +16,7 @@ from denoised.gateway.group import JobGroup
 from denoised.gateway.memory import charge, charged, offload
 from denoised.gateway.openai.serving import token_logprobs, was_cut_short
 from denoised.gateway.openai.serving_chat import chat_output
-from denoised.gateway.responses.store import StoredResponse
+from denoised.gateway.responses.store import ResponseRecord, StoredResponse
 from denoised.gateway.web.request import RequestContext
 from denoised.gateway.web.response import EventStream, JsonArray, error_body, frame
 from denoised.protocol.events import TokenDetail, Usage
@@ -136,10 +136,23 @@ class MessageItem(OutputItem):
         return {"part": {"type": "output_text"} | text}
 
 
+class Recorded(Protocol):
+    """A response's names and its record. One that answers a batch's line is not stored."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def rid(self) -> str: ...
+    @property
+    def record(self) -> ResponseRecord: ...
+    @property
+    def background(self) -> bool: ...
+
+
 class ResponseEventBuilder:
     """Builds a response object, and its numbered stream events, from its job's events."""
 
-    def __init__(self, stored: StoredResponse) -> None:
+    def __init__(self, stored: Recorded) -> None:
         self.ended = False
         self.cancelled = False  # set it before the job's ending is passed to `apply`
         self._stored = stored

@@ -41,6 +41,7 @@ _INCLUDE_LOGPROBS = "message.output_text.logprobs"
 
 _Key = Annotated[str, Field(max_length=64)]
 _Value = Annotated[str, Field(max_length=512)]
+Metadata = Annotated[dict[_Key, _Value], Field(max_length=16, fail_fast=True)]
 
 # The models from here on only describe the responses in the OpenAPI document.
 _ItemStatus = Literal["in_progress", "completed", "incomplete"]
@@ -193,12 +194,17 @@ class ResponsesRequest(SamplingRequest):
     include: Items[str] = Field(default=[])
     top_logprobs: int = Field(default=0, ge=0, le=20)
     chat_template_kwargs: dict[str, Any] = Field(default={})
-    metadata: dict[_Key, _Value] = Field(default={}, max_length=16, fail_fast=True)
+    metadata: Metadata = Field(default={})
 
     def items(self) -> list[Item]:
         return (
             [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         )
+
+    def instructed(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Put the instructions before a conversation."""
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        return system + messages
 
     def token_limit(self) -> int | None:
         return self.max_output_tokens or self.max_tokens
@@ -236,6 +242,7 @@ class ResponsesRequest(SamplingRequest):
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "text": {"format": self.text.format.echo()},
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
+            **self.tier(),
         }
 
     def _templated(self) -> ChatTemplateFields:

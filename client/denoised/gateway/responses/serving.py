@@ -3,15 +3,16 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
 from fastapi import APIRouter, Query, Request, Response
 
-from denoised.client import DenoisedError, InvalidRequest
+from denoised.client import Conflict, DenoisedError, InvalidRequest
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import GatewayError, invalid
 from denoised.gateway.group import JobGroup, JobRequest
+from denoised.gateway.idempotency import KEY_DOCS, Idempotency, Made
 from denoised.gateway.memory import offload
 from denoised.gateway.queue import promptly
 from denoised.gateway.registry import Model
@@ -34,8 +35,14 @@ from denoised.gateway.responses.protocol import (
     check_size,
     messages_of,
 )
-from denoised.gateway.responses.store import ResponseRecord, StoredResponse, load
-from denoised.gateway.web.request import RequestContext, get_context, request_docs
+from denoised.gateway.responses.store import ResponseRecord, StoredResponse, load, read
+from denoised.gateway.web.request import (
+    IDEMPOTENCY_KEY,
+    RequestContext,
+    get_context,
+    read_json,
+    request_docs,
+)
 from denoised.gateway.web.response import JsonResponse, json_response, response_docs
 from denoised.gateway.web.sampling import read_request
 from denoised.protocol.commands import WEBHOOKS_ONLY
@@ -52,15 +59,27 @@ def router(gateway: Gateway) -> APIRouter:
     async def find(request: Request, response_id: str) -> StoredResponse:
         return await load(gateway.registry, get_context(request).caller, response_id)
 
+    async def current(
+        ctx: RequestContext, stored: StoredResponse, stream: bool, after: int = -1
+    ) -> Response:
+        if stream:
+            following = gateway.follow(stored.queue, stored.rid)
+            events = ResponseStream(stored, ctx, after)
+            return events.stream(following, keep_alive_s, foreground=False)
+        builder = await read_so_far(stored)
+        return await json_response(builder.response, {"cache-control": "no-store"})
+
     @routes.post(
         "",
-        openapi_extra=request_docs(ResponsesRequest),
+        openapi_extra=request_docs(ResponsesRequest) | KEY_DOCS,
         responses=response_docs(ResponseObject, streams=True),
     )
     async def create_response(request: Request) -> Response:
         """Answer an input, now or in the background."""
         ctx = get_context(request)
-        body = await offload(lambda: read_request(ctx, ResponsesRequest))
+        body, key = await _read(gateway, request)
+        if key:
+            return await current(ctx, await create_once(gateway, ctx, body, key), body.stream)
         new = await NewResponse.prepare(gateway, ctx, body)
         if body.background and not body.stream:
             await new.submit()
@@ -83,14 +102,7 @@ def router(gateway: Gateway) -> APIRouter:
         ctx, stored = get_context(request), await find(request, response_id)
         known = {"stream", "starting_after"} if stream else {"stream"}
         ctx.ignore(name for name in request.query_params if name not in known)
-        if stream:
-            following = gateway.follow(stored.queue, stored.rid)
-            return ResponseStream(stored, ctx, starting_after).stream(
-                following, keep_alive_s, foreground=False
-            )
-        return await json_response(
-            (await read_so_far(stored)).response, {"cache-control": "no-store"}
-        )
+        return await current(ctx, stored, stream, starting_after)
 
     @routes.post("/{response_id}/cancel", responses=response_docs(ResponseObject))
     async def cancel_response(request: Request, response_id: str) -> Response:
@@ -106,6 +118,51 @@ def router(gateway: Gateway) -> APIRouter:
         return JsonResponse({"id": response_id, "object": "response", "deleted": True})
 
     return routes
+
+
+async def _read(gateway: Gateway, request: Request) -> tuple[ResponsesRequest, Idempotency | None]:
+    """A request's body and, if it is for the background, any idempotency key."""
+    ctx = get_context(request)
+    given = await offload(lambda: read_json(ctx)) if IDEMPOTENCY_KEY in request.headers else None
+    body = await offload(lambda: read_request(ctx, ResponsesRequest, given))
+    key = None if given is None else await Idempotency.of(gateway, request, given)
+    if key and not body.background:
+        await key.earlier()  # it raises if the key has made a background response
+        return body, None
+    ctx.ignored.pop(IDEMPOTENCY_KEY, None)
+    return body, key
+
+
+async def create_once(
+    gateway: Gateway, ctx: RequestContext, body: ResponsesRequest, key: Idempotency
+) -> StoredResponse:
+    """The background response that this key stands for, started if need be. Raises GatewayError.
+
+    A failure undoes nothing, since another request with the key may have been given the response.
+    """
+    if made := await key.earlier():
+        queue = gateway.registry.queue_named(made.queue)
+        if stored := await read(queue, ctx.caller, made.id, None):
+            await key.confirm(made)
+            return stored
+        if made.is_confirmed:
+            message = "The response that this Idempotency-Key made was deleted, or has expired."
+            raise GatewayError("not_found", message)
+    new = await NewResponse.prepare(gateway, ctx, body)
+    # A request that is refused for what it asks must not use its key up.
+    (job_request,) = await gateway.admit(new.model, ctx.caller, [new.job_request])
+    submission, record = await offload(job_request.submission), new.stored.record
+    own = Made(id=new.stored.rid, created_at=record.created_at, queue=new.model.queue.name)
+    if (made := await key.reserve(own)).id != own.id:
+        job_request.options["rid"] = made.id
+        submission = await offload(job_request.submission)
+    queue = gateway.registry.queue_named(made.queue)
+    stored = StoredResponse(queue, made.id, replace(record, created_at=made.created_at))
+    with suppress(Conflict):  # the job is there, and another version of the gateway has built it
+        await queue.submit(submission)
+    await stored.save()
+    await key.confirm(made)
+    return stored
 
 
 @dataclass(frozen=True)
@@ -131,14 +188,13 @@ class NewResponse:
             raise invalid("input should not be empty.", "input")
         await offload(lambda: check_size(messages, max_bytes))
         await offload(lambda: check_call_ids(messages))
-        model = await gateway.find(ctx.caller, body.model)
+        model = await gateway.find(ctx.caller, body.model, may_wait=body.background)
         settings = {"model": model.name} | await offload(body.echo)
         record = ResponseRecord(owner=ctx.caller.owner, settings=settings, messages=messages)
         options["rid"] = rid = f"resp_{ctx.id}"
         if body.background:
             options["notify"] = WEBHOOKS_ONLY
-        system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-        prompt = system + messages
+        prompt = body.instructed(messages)
         if body.truncation == "auto":
             prompt = await truncate(model, prompt, options)
         job_request = JobRequest(prompt, options)

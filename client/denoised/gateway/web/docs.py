@@ -75,6 +75,6 @@ def _complete(document: dict[str, Any], *, needs_key: bool) -> dict[str, Any]:
             route["responses"].pop("422", None)
             if needs_key and not is_public(path):
                 route["security"] = [{"apiKey": []}]
-            if body := route.get("requestBody"):
-                schemas |= body["content"]["application/json"]["schema"].pop("$defs", {})
+            for content in route.get("requestBody", {}).get("content", {}).values():
+                schemas |= content["schema"].pop("$defs", {})
     return document

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import ERROR_GRACE_S, GatewayError, timed_out
 from denoised.gateway.memory import COPIES, charge
-from denoised.gateway.web.request import RequestContext
+from denoised.gateway.web.request import IDEMPOTENCY_KEY, RequestContext
 from denoised.gateway.web.response import HttpError, error_response
 from denoised.runtime.machine import is_allowed_host
 
@@ -20,6 +20,7 @@ _PUBLIC_PATHS = (*_PROBES, "/", "/docs", "/openapi.json", "/favicon.ico")
 _PUBLIC_FOLDER = "/static/"
 
 _BODY_SILENCE_S = 30.0
+_FORM_BYTES = 2**16  # what an upload's body may have besides its file
 _DISCONNECTED_DEADLINE = 0.0  # the deadline that a request gets when its caller disconnects
 
 _DISCONNECTED_STATUS = 499  # nginx's status for a caller that disconnected before the response
@@ -105,6 +106,9 @@ class AdmissionMiddleware:
         try:
             async with asyncio.timeout(limit_s + ERROR_GRACE_S) as limit:
                 await self._admit(scope, receive, ctx)
+                if _is_upload(scope):  # too large to hold, so its route reads it
+                    await self._app(scope, self._upload(scope, receive), send_and_note)
+                    return
                 watcher = asyncio.create_task(_expire_on_disconnect(receive, limit))
                 try:
                     await self._app(scope, _receive_nothing, send_and_note)
@@ -127,7 +131,10 @@ class AdmissionMiddleware:
             self._check_host(headers)
         if needs_key:
             self._check_origin(headers)
-            ctx.body = await self._read_body(headers, receive)
+            if IDEMPOTENCY_KEY in headers:  # a route that honours it takes this back
+                ctx.ignore([IDEMPOTENCY_KEY])
+            if not _is_upload(scope):
+                ctx.body = await self._read_body(headers, receive)
             ctx.trace(headers.get("traceparent"))
 
     def _check_host(self, headers: Headers) -> None:
@@ -149,23 +156,49 @@ class AdmissionMiddleware:
             raise GatewayError("forbidden", "Pages of this origin may not call (cors_origin).")
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
-        limit, length = self._settings.max_body_bytes, headers.get("content-length", "")
-        body = bytearray()
-        while not length.isdecimal() or int(length) <= limit:
-            try:
-                async with asyncio.timeout(_BODY_SILENCE_S):
-                    message = await receive()
-            except TimeoutError:
-                raise HttpError(408, "The body stopped short.", {"connection": "close"}) from None
-            if message["type"] == "http.disconnect":
-                raise _Disconnected
+        limit, body = self._settings.max_body_bytes, bytearray()
+        refusal = f"The body has more than {limit} bytes, the limit (max_body_bytes)."
+        receive = _limited(receive, headers, limit, refusal)
+        while True:
+            message = await receive()
             body += (piece := message.get("body", b""))
-            if len(body) > limit:
-                break
             charge(COPIES * len(piece))
             if not message.get("more_body", False):
                 return bytes(body)
-        raise HttpError(413, f"The body has more than {limit} bytes, the limit (max_body_bytes).")
+
+    def _upload(self, scope: Scope, receive: Receive) -> Receive:
+        limit = self._settings.max_file_bytes
+        return _limited(receive, Headers(scope=scope), limit + _FORM_BYTES, too_large(limit))
+
+
+def too_large(max_file_bytes: int) -> str:
+    return f"The file has more than {max_file_bytes} bytes, the limit (max_file_bytes)."
+
+
+def _is_upload(scope: Scope) -> bool:
+    return (scope["method"], scope["path"]) == ("POST", "/v1/files")
+
+
+def _limited(receive: Receive, headers: Headers, max_bytes: int, refusal: str) -> Receive:
+    """A `receive` for a body, which raises if that is too large, stalls or is broken off."""
+    length, size = headers.get("content-length", ""), 0
+    if length.isdecimal() and int(length) > max_bytes:
+        raise HttpError(413, refusal)
+
+    async def receive_within_limits() -> Message:
+        nonlocal size
+        try:
+            async with asyncio.timeout(_BODY_SILENCE_S):
+                message = await receive()
+        except TimeoutError:
+            raise HttpError(408, "The body stopped short.", {"connection": "close"}) from None
+        if message["type"] == "http.disconnect":
+            raise _Disconnected
+        if (size := size + len(message.get("body", b""))) > max_bytes:
+            raise HttpError(413, refusal)
+        return message
+
+    return receive_within_limits
 
 
 def is_public(path: str) -> bool:

@@ -21,6 +21,8 @@ from denoised.protocol.records import check_values, container_counter, explain, 
 if TYPE_CHECKING:  # `denoised batch` imports this to read messages, and may have no Starlette
     from starlette.requests import Request
 
+IDEMPOTENCY_KEY = "idempotency-key"  # the header
+
 _MAX_IGNORED = 32
 
 log = structlog.get_logger()
@@ -109,7 +111,7 @@ _B = TypeVar("_B", bound=Body)
 def read_json(ctx: RequestContext) -> dict[str, Any]:
     """Parse the body, within the limits of a queue command. Raises GatewayError or RecordError."""
     body, ctx.body = ctx.body, b""  # free it early: the request may last an hour
-    _check_counts(body)
+    check_counts(body)
     try:
         given = from_json(body, allow_inf_nan=False, cache_strings=len(body) <= _SLICE)
     except ValueError as error:
@@ -153,7 +155,7 @@ def _slices(body: bytes) -> Iterator[bytes]:
         yield part
 
 
-def _check_counts(body: bytes) -> None:
+def check_counts(body: bytes) -> None:
     """Limit the number of values before parsing, by counting the punctuation outside strings."""
     if len(body) <= _MAX_CONTAINERS:
         return

@@ -34,6 +34,7 @@ _STATUS: dict[Code, int] = {
     "model_not_found": 404,
     "adapter_not_found": 404,
     "not_found": 404,
+    "conflict": 409,
     "overloaded": 429,
     "internal": 500,
     "aborted": 500,
@@ -47,6 +48,7 @@ _HEADERS = {
     429: {"retry-after": "2"},
     503: {"retry-after": "2"},
     # OpenAI's SDK would retry these twice, and a job that crashes a worker would crash more.
+    409: {"x-should-retry": "false"},
     500: {"x-should-retry": "false"},
     504: {"x-should-retry": "false"},
 }

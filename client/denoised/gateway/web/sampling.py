@@ -32,6 +32,9 @@ _REFERENCE_SCRIPT_NAMES = {
     "block_length": "block_size",
 }
 _NOT_OFFERED = ("audio", "web_search_options", "moderation")
+# OpenAI's service tiers: the one that each of its names stands for, and that one's priority.
+_TIERS = {"flex": "flex", **dict.fromkeys(("priority", "fast", "ultrafast"), "priority")}
+_PRIORITIES = {"flex": -1, "default": 0, "priority": 1}
 _SWITCH = {"on": True, "off": False, "auto": None}
 
 
@@ -177,6 +180,12 @@ class SamplingRequest(ConstraintFields, _SamplingFields):
     model: str | None = Field(default=None, description="A model or an adapter; else the default.")
     stream: bool = False
     user: str | None = Field(default=None, max_length=1000)
+    service_tier: (
+        Literal["auto", "default", "scale", "flex", "priority", "fast", "ultrafast"] | None
+    ) = Field(
+        default=None,
+        description="The lane: flex is the low one, and priority, fast and ultrafast the high one.",
+    )
     cache_salt: str | None = Field(
         default=None,
         min_length=1,
@@ -203,6 +212,12 @@ class SamplingRequest(ConstraintFields, _SamplingFields):
     def token_limit(self) -> int | None:
         return self.max_tokens
 
+    def tier(self) -> dict[str, str]:
+        """The key `service_tier` of an answer, if the request has one."""
+        return (
+            {"service_tier": _TIERS.get(self.service_tier, "default")} if self.service_tier else {}
+        )
+
     def request_field_name(self, name: str) -> str:
         """Return this request's name for a job's field, for errors and `x-ignored-params`."""
         others = () if name in self.model_fields_set else self.SOURCES.get(name, ())
@@ -221,6 +236,7 @@ class SamplingRequest(ConstraintFields, _SamplingFields):
         given = self.model_dump(include=self.model_fields_set & SamplingParams.model_fields.keys())
         given |= {"user": self.user, "traceparent": ctx.traceparent, "cache_salt": self.cache_salt}
         given["structured_outputs"] = self.constraint(ctx, given.get("structured_outputs"))
+        given["priority"] = _PRIORITIES.get(self.tier().get("service_tier", ""))
         if (limit := self.token_limit()) is not None:
             given["max_tokens"] = min(limit, 2**62)  # a worker lowers it to what fits
         if isinstance(self.thinking, Thinking):
