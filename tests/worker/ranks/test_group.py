@@ -23,14 +23,26 @@ from tests.support.workers import has_ended
 from tests.worker.kernels.cuda import checkpoints
 
 IDS, CAUSAL = list(range(10, 40)), list(range(1, 31))
-THREE_HEADS = {"llada", "llada_moe"}
+# Four ranks are more than these models' KV heads.
+also_on_four = pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 
 
-@pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.slow)])
-def leader(request):
-    leader = Leader(EngineOptions(model="any", device="cpu", tensor_parallel=request.param))
-    yield leader
-    leader.stop()
+@pytest.fixture
+def size():
+    return 2
+
+
+@pytest.fixture(scope="module")
+def leaders():
+    sizes = {n: EngineOptions(model="any", device="cpu", tensor_parallel=n) for n in (2, 4)}
+    yield (leaders := {size: Leader(options) for size, options in sizes.items()})
+    for leader in leaders.values():
+        leader.stop()
+
+
+@pytest.fixture
+def leader(leaders, size):
+    return leaders[size]
 
 
 @pytest.fixture
@@ -49,15 +61,14 @@ def in_group(leader, monkeypatch):
     return call
 
 
-@pytest.mark.parametrize("family", golden.FAMILIES)
-def test_golden_cases_give_their_tokens(family, leader, in_group):
-    if family in THREE_HEADS and len(leader.devices) == 4:
-        pytest.skip("4 does not divide it")
+@pytest.mark.parametrize("family", golden.MODELS)
+def test_golden_cases_give_their_tokens(family, in_group):
     core, cases = in_group(cores.load, **golden.options(family)), golden.cases(family)
     outcomes = cores.run(core, [(case.prompt, case.params) for case in cases])
     assert [outcome.tokens for outcome in outcomes] == [case.tokens for case in cases]
 
 
+@also_on_four
 @pytest.mark.parametrize("name", in_4_bits.CHECKPOINTS)
 def test_4_bit_checkpoints_give_the_golden_logits(name, in_group):
     for got, wanted in in_4_bits.logit_pairs(in_group(cores.load, in_4_bits.FOLDER / name), name):
@@ -65,9 +76,7 @@ def test_4_bit_checkpoints_give_the_golden_logits(name, in_group):
 
 
 @pytest.mark.parametrize("scheme", ["rows", "oblong blocks"])
-def test_fp8_checkpoints_give_transformers_logits(scheme, leader, in_group, tmp_path):
-    if len(leader.devices) == 4:
-        pytest.skip("it has two experts")
+def test_fp8_checkpoints_give_transformers_logits(scheme, in_group, tmp_path):
     checkpoints.mixture(tmp_path)
     peer = checkpoints.widened_peer(tmp_path, checkpoints.store_in_fp8(tmp_path, scheme))
     got = cores.logits(in_group(cores.load, tmp_path), IDS, CAUSAL)
@@ -83,12 +92,22 @@ def test_rounded_weights_are_about_as_exact_as_on_one_rank(options, in_group):
     assert 0 < divided < 1.5 * alone
 
 
-@pytest.mark.parametrize("kind", ["canvas", "draft"])
-def test_grammars_and_controls_give_one_ranks_tokens_and_fingerprint(kind, in_group):
-    (alone, params), model = kinds.setup(kind), kinds.KINDS[kind][0]
-    divided = in_group(kinds.core_of.__wrapped__, model)
+@also_on_four
+def test_grammars_and_controls_give_one_ranks_tokens_and_fingerprint(in_group):
+    alone, params = kinds.setup("canvas")
+    divided = in_group(kinds.core_of.__wrapped__, "gemma")
     assert agree(divided, alone, controlled_jobs(params))
     assert divided.card.fingerprint == alone.card.fingerprint
+
+
+@pytest.mark.parametrize("kind", ["drafter", "self-speculation"])
+def test_drafts_are_accepted_as_on_one_rank(kind, in_group):
+    """A wrong draft changes no token, so the passes are compared."""
+    model = kinds.KINDS[kind][0]
+    both = kinds.core_of(model), in_group(kinds.core_of.__wrapped__, model)
+    jobs = [(case.prompt, case.params) for case in golden.cases(model) if case.rounds]
+    alone, divided = ([outcome.nfe for outcome in cores.run(core, jobs)] for core in both)
+    assert jobs and divided == alone
 
 
 def test_the_fingerprint_covers_the_other_ranks_experts(in_group):
@@ -98,6 +117,7 @@ def test_the_fingerprint_covers_the_other_ranks_experts(in_group):
     )
 
 
+@also_on_four
 def test_adapters_give_one_ranks_tokens(in_group, tmp_path):
     options = {"model": checkpoints.with_adapter(tmp_path), "lora": [f"a={tmp_path}"]}
     params = {"max_tokens": 8, "temperature": 0, "logprobs": 0}
@@ -128,8 +148,7 @@ def short_of_memory(pid):
 
 def test_a_follower_that_runs_out_of_memory_halves_the_batch(leader, in_group, tmp_path):
     """Its first MLP needs 128 MiB for these 512 rows, more than the heap keeps spare."""
-    width = 32_768 * len(leader.devices)
-    config = hf.LlamaConfig(**oracles.DECODER | {"intermediate_size": width})
+    config = hf.LlamaConfig(**oracles.DECODER | {"intermediate_size": 65_536})
     oracles.saved(hf.LlamaForCausalLM(config), tmp_path, scale=0.02)
     core = in_group(cores.load, tmp_path, reference_kernels=True, kv_tokens=2048)
     jobs = [([5 + n] * 15, {"max_tokens": 1, "temperature": 0, "logprobs": 0}) for n in range(34)]
@@ -173,7 +192,7 @@ def test_a_followers_refusal_reaches_the_user_and_leaves_no_process(tmp_path):
     (tmp_path / "config.json").symlink_to(golden.GOLDEN / "sdar_moe" / "config.json")
     before = set(psutil.Process().children())
     with pytest.raises(LoadError, match=f"{stray}, which nothing uses"):
-        Engine(**options | {"model": tmp_path})
+        Engine(**options | {"model": tmp_path}, defaults={"block_size": 4})
     assert set(psutil.Process().children()) <= before
 
 

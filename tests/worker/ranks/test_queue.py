@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from tests.support import golden
+from tests.support import cores, golden, in_4_bits
 from tests.support.checks import check_stream
 from tests.support.tiny_models import build_chat_model
 from tests.support.waiting import wait_for
@@ -15,7 +15,7 @@ from tests.support.workers import has_ended
 slow = pytest.mark.slow
 JOB = {"max_tokens": 400, "temperature": 1, "seed": 7, "ignore_eos": True}
 THREE_HEADS = {"llada", "llada_moe"}
-MATRIX = [(f, n) for f in golden.FAMILIES for n in (2, 4) if n == 2 or f not in THREE_HEADS]
+MATRIX = [(f, n) for f in golden.MODELS for n in (2, 4) if n == 2 or f not in THREE_HEADS]
 
 
 def ranks_of(worker):
@@ -33,11 +33,19 @@ def test_golden_cases_come_back_through_the_queue(family, size, start_worker, cl
     assert [job.result(timeout=120).token_ids for job in jobs] == [case.tokens for case in cases]
 
 
+@slow
+def test_diffusion_gemma_in_4_bits_gives_one_ranks_tokens(start_worker, client):
+    folder, params = in_4_bits.FOLDER / "gemma_ct_int4", JOB | {"max_tokens": 24}
+    job = client.submit(prompt := list(range(10, 40)), **params)
+    start_worker(folder, dtype="float32", tensor_parallel=4)
+    assert job.result(120).token_ids == cores.run_one(cores.load(folder), prompt, **params).tokens
+
+
 @pytest.mark.parametrize(
     ("rank", "number", "cause"),
     [
-        (1, signal.SIGSTOP, "Rank 1 has been frozen for 4 s"),
-        pytest.param(1, signal.SIGKILL, "Rank 1 was killed", marks=slow),
+        (1, signal.SIGKILL, "Rank 1 was killed"),
+        pytest.param(1, signal.SIGSTOP, "Rank 1 has been frozen for 4 s", marks=slow),
         pytest.param(0, signal.SIGSTOP, "Rank 0 has been frozen for 4 s", marks=slow),
         pytest.param(0, signal.SIGKILL, "The engine was killed", marks=slow),
     ],
