@@ -75,6 +75,14 @@ def test_4_bit_checkpoints_give_the_golden_logits(name, in_group):
         assert (got - wanted).abs().max() < 1e-3
 
 
+@pytest.mark.parametrize("name", ["qwen3_int4_asymmetric", "gemma_ct_nvfp4"])
+def test_the_fast_4_bit_path_is_about_as_exact_as_on_one_rank(name, in_group):
+    options = {"model": in_4_bits.FOLDER / name, "dtype": "auto"}
+    both = cores.load(**options), in_group(cores.load, **options)
+    alone, divided = (relative_error(*next(in_4_bits.logit_pairs(core, name))) for core in both)
+    assert divided < max(1.5 * alone, 1e-4)
+
+
 @pytest.mark.parametrize("scheme", ["rows", "oblong blocks"])
 def test_fp8_checkpoints_give_transformers_logits(scheme, in_group, tmp_path):
     checkpoints.mixture(tmp_path)
@@ -83,7 +91,9 @@ def test_fp8_checkpoints_give_transformers_logits(scheme, in_group, tmp_path):
     assert relative_error(got, peer(torch.tensor([IDS])).logits[0]) < 1e-5
 
 
-@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"dtype": "bfloat16"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"quantize": "int8"}, {"quantize": "int4"}, {"dtype": "bfloat16"}], ids=str
+)
 def test_rounded_weights_are_about_as_exact_as_on_one_rank(options, in_group):
     exact = cores.logits(cores.load(**golden.options("sdar")), IDS, CAUSAL)
     options = golden.options("sdar") | options
