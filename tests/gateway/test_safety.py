@@ -115,7 +115,7 @@ def test_a_body_may_reach_the_limit_but_not_pass_it(guarded):
 def test_a_large_body_is_refused_unread_and_headers_have_an_end(gateway):
     head = b"POST /generate HTTP/1.1\r\nHost: localhost\r\n"
     with socket.create_connection(("127.0.0.1", gateway.port), timeout=60) as connection:
-        connection.sendall(head + b"Content-Length: 9000000\r\n\r\n")
+        connection.sendall(head + b"Content-Length: 60000000\r\n\r\n")
         assert connection.recv(12) == b"HTTP/1.1 413"
     with socket.create_connection(("127.0.0.1", gateway.port), timeout=60) as connection:
         connection.sendall(b"GET /live HTTP/1.1\r\nCookie: ")

@@ -5,16 +5,15 @@ from dataclasses import replace
 import pytest
 
 from denoised.worker.errors import LoadError
-from denoised.worker.messages import Failure
+from denoised.worker.messages import Failure, PromptImage
 from tests.support import cores
+from tests.support.in_4_bits import as_nvidia
 from tests.support.released import RELEASES, mlp, numbered
 
 pytest.importorskip("triton")
 from tests.worker.kernels.cuda import checkpoints
-from tests.worker.kernels.cuda.simulated import Card, start
+from tests.worker.kernels.cuda.simulated import CARDS, Card, start
 
-# GiB that CUDA reports for the smallest common card of each size: RTX 4060, RTX 4070, L4, RTX 5090.
-CARDS = {8: 7.6, 12: 11.6, 24: 22.0, 32: 31.3}
 LLADA, GEMMA = "GSAI-ML/LLaDA-8B-Instruct", "google/diffusiongemma-26B-A4B-it"
 CONTROLS = {"temperature": 0.7, "top_p": 0.9, "typical_p": 0.9, "logprobs": 5}
 
@@ -70,9 +69,23 @@ def test_diffusion_gemma_in_fp8_starts_on_32_gb(stored, tmp_path, monkeypatch):
     release, options = release_of(GEMMA), {} if stored else {"quantize": "fp8"}
     with Card(CARDS[32], monkeypatch) as card:
         core = start(GEMMA, in_fp8(release) if stored else release, tmp_path, **options)
-        assert core.card.context_length >= 12_000
+        assert core.card.context_length >= 50_000
         reports = step_without_running_out(card, core, [(32, CONTROLS)] * 16, steps=2)
         assert min(report.jobs for report in reports) >= 3
+
+
+@pytest.mark.slow
+def test_diffusion_gemma_in_nvfp4_starts_on_24_gb_with_its_vision_tower(tmp_path, monkeypatch):
+    with Card(CARDS[24], monkeypatch) as card:
+        core = start(GEMMA, as_nvidia(release_of(GEMMA)), tmp_path)
+        assert core.card.context_length >= 16_000
+        step_without_running_out(card, core, [(32, CONTROLS)] * 16, steps=2)
+        # Its longest job, with an image.
+        length, image = core.card.context_length // 256 * 256 - 256, bytes(3 * 960 * 672)
+        request = cores.request(core, 0, [7] * length, **CONTROLS, max_denoising_steps=1)
+        core.add(replace(request, images=[PromptImage(1, 281, 960, 672, image, b"")]))
+        refusals = card.refusals
+        assert cores.finish(core, {})["0"].reason and card.refusals == refusals
 
 
 @pytest.mark.slow

@@ -24,7 +24,12 @@ from tests.support.in_4_bits import dtype_of
 
 META, GIB = torch.device("meta"), 2**30
 CONTEXT_BYTES = 0.75 * GIB  # what CUDA and its libraries are taken to need for themselves
+# GiB that CUDA reports for the smallest common card of each size in GB: the RTX 4060, RTX 4070,
+# RTX 4080, L4, RTX 5090, L40S and H100.
+CARDS = {8: 7.6, 12: 11.6, 16: 15.5, 24: 22.0, 32: 31.3, 48: 44.3, 80: 79.1}
 aten = torch.ops.aten
+# The vision tower selects its rows by a mask, which holds no False.
+fx_config.meta_nonzero_assume_all_nonzero = True
 
 
 class Card(TorchDispatchMode):
@@ -40,8 +45,6 @@ class Card(TorchDispatchMode):
         monkeypatch.setattr(JITFunction, "__getitem__", lambda *_: lambda *_, **__: None)
         monkeypatch.setattr(CudaGraphRunner, "record", lambda _, work: self._record(work))
         monkeypatch.setattr(load, "choose_platform", _platform)
-        # The vision tower selects its rows by a mask, which holds no False.
-        monkeypatch.setattr(fx_config, "meta_nonzero_assume_all_nonzero", True)
 
     @property
     def free(self):
@@ -119,9 +122,14 @@ def _hollow(shape, dtype):
     return torch.empty((), dtype=dtype).expand(shape)
 
 
-def start(name, release, folder, **options):
-    """The engine for a release, with default flags but for `options`."""
+def saved(name, release, folder):
     (folder := folder / name).mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(release.config))
     (folder / "generation_config.json").write_text(json.dumps(release.generation))
-    return load.load_core(EngineOptions(model=str(folder), **options), OnHost(release.tensors))
+    return folder
+
+
+def start(name, release, folder, **options):
+    """The engine for a release, with default flags but for `options`."""
+    options = EngineOptions(model=str(saved(name, release, folder)), **options)
+    return load.load_core(options, OnHost(release.tensors))
