@@ -18,6 +18,9 @@ ENTRYPOINT ["denoised"]
 # No torch. It also has the commands that need no model, such as `status`.
 FROM base AS gateway
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$(echo /wheel/*.whl)[gateway]"
+# Uploaded files go here. A new volume takes this folder's owner.
+RUN install --directory --owner denoised /data
+ENV DENOISED_DATA_DIR=/data
 # On this address it starts only with DENOISED_API_KEY or DENOISED_NO_AUTH.
 ENV DENOISED_HOST=0.0.0.0
 EXPOSE 8000 8033

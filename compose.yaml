@@ -57,6 +57,7 @@ services:
       DENOISED_NO_AUTH: "true"  # remove it if you publish the ports beyond loopback
       DENOISED_ALLOWED_HOST: ${DENOISED_ALLOWED_HOST:-gateway}
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:8033:8033"]
+    volumes: [files:/data]  # uploads and the results of batches
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/live')"]
       interval: 10s
@@ -89,4 +90,5 @@ services:
 
 volumes:
   queue:
+  files:
   models:

@@ -81,6 +81,7 @@ def test_a_service_runs_a_command_that_the_cli_accepts(settings_from, name):
     else:
         host, ports = settings.host, [settings.port, settings.grpc_port]
         assert service["ports"] == [f"127.0.0.1:{port}:{port}" for port in ports]
+        assert service["volumes"] == [f"files:{Path(settings.files_location).parent}"]
     assert (host, instructions(stage, "EXPOSE")) == ("0.0.0.0", [" ".join(map(str, ports))])
     assert f":{ports[0]}/" in service["healthcheck"]["test"][-1]
     assert int(instructions(stage, "USER")[-1]) != 0

@@ -11,6 +11,8 @@ import pytest
 
 from denoised.client import Client, JobFailed, ServerError, Snapshot
 from tests.gateway import web
+from tests.gateway.batches.sdk import ended, prompts, start, texts
+from tests.gateway.responses.sdk import connect
 from tests.support.bare import add, generate, key
 from tests.support.checks import check_stream, stalled
 from tests.support.flavours import FLAVOURS, server_program
@@ -48,6 +50,13 @@ def test_an_acl_covers_even_the_rarest_branch_of_its_scripts(user):
     needed = {command.lower() for script in scripts for command in commands_in(script)}
     assert len(scripts) > 5
     assert needed <= set(re.findall(r"\+(\w+)", USERS[user]))
+
+
+def test_the_gateway_s_acl_covers_the_scripts_of_files_and_batches():
+    source = (ROOT / "protocol/denoised/store/files.py").read_text()
+    scripts = set(re.findall(r'\.run\(\s*"(\w+)"', source))
+    needed = {command.lower() for script in scripts for command in commands_in(script)}
+    assert len(scripts) > 3 and needed <= set(re.findall(r"\+(\w+)", USERS["gateway"]))
 
 
 def test_the_operator_s_acl_covers_its_scripts():
@@ -131,6 +140,10 @@ def use_the_gateway(gateway):
         "text"
     ] == letters(16)
     assert post("/v1/completions", prompt="go", max_tokens=16, stream=True).endswith(b"[DONE]\n\n")
+    with connect(gateway) as sdk:
+        batch = ended(sdk, start(sdk, prompts("go"), extra_headers={"Idempotency-Key": "k"}))
+        assert texts(sdk, batch) == [(0, letters(5))]
+        assert all(sdk.files.delete(file.id).deleted for file in sdk.files.list())
     assert "PASSWORD" not in gateway.output
 
 

@@ -91,10 +91,15 @@ def test_a_bad_line_goes_to_the_error_file_and_stops_no_other(ada, stored):
         (line("fails", prompt="fail"), "fails", "internal"),
     ]
     content = line("0", prompt="a", max_tokens=1) + "".join(text for text, *_ in bad)
-    batch = ended(ada, start(ada, content + line("1", prompt="b", max_tokens=2)))
+    batch = ended(
+        ada,
+        start(ada, content + line("1", prompt="b", max_tokens=2, colour=1, service_tier="fast")),
+    )
     assert (batch.status, texts(ada, batch)) == ("completed", [(0, "a"), (1, "ab")])
     assert errors(ada, batch) == [(name, code) for _, name, code in bad]
     assert batch.request_counts.failed == len(bad)
+    ignored = [one["response"].get("ignored_params") for one in records(ada, batch.output_file_id)]
+    assert ignored == [None, ["colour", "service_tier"]]
     assert " --" not in ada.files.content(batch.error_file_id).text
     wait_for(lambda: not (stored / batch.id).exists())
 

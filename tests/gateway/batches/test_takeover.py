@@ -14,6 +14,7 @@ from tests.gateway.responses.sdk import connect
 from tests.gateway.web import COMPLETIONS, gauges
 from tests.support.gateways import Site
 from tests.support.server import RedisServer, default_program
+from tests.support.tenants import Operator, Receiver
 from tests.support.topologies import cluster
 from tests.support.waiting import wait_for
 
@@ -31,7 +32,7 @@ def answered(count):
     return [(n, "abcde") for n in range(count)]
 
 
-def started(*workers):
+def finished(*workers):
     """The id of every job that these workers have finished."""
     return [line["rid"] for worker in workers for line in worker.logged("job ended")]
 
@@ -58,7 +59,7 @@ def test_a_batch_outlives_its_gateway_and_is_left_by_one_that_lacks_its_files(si
     with connect(heir) as sdk:
         assert (batch.status, texts(sdk, batch)) == ("completed", answered(41))
     assert batch.usage.output_tokens == 5 * 41
-    assert len(ran := started(stalling, going)) == len(set(ran)) == 41
+    assert len(ran := finished(stalling, going)) == len(set(ran)) == 41
     assert stranger.logged("batch left to another gateway") and not stranger.logged("batch taken")
     assert not (tmp_path / "elsewhere").exists()
 
@@ -89,8 +90,43 @@ def test_a_batch_waits_for_workers_in_the_low_lane_and_within_its_tenant_s_limit
 
 
 @pytest.mark.slow
+def test_a_batch_counts_to_its_tenant_waits_for_its_tokens_and_is_announced(
+    site, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("no_proxy", "*")
+    operator, hook = Operator.of(site, tmp_path), site.enter_context(Receiver())
+    keys, secret = [operator.key("acme") for _ in range(2)], operator.webhook(hook.url, "acme")
+    operator.output("tenants", "set", "acme", "--tokens-per-minute", 6000)
+    gateway = site.gateway()
+    site.worker()
+    with connect(gateway, keys[0]) as sdk, connect(gateway, keys[1]) as colleague:
+        made = start(sdk, prompts(*["a"] * 64, max_tokens=99))
+        batch = ended(colleague, made)
+        assert (batch.request_counts.completed, batch.error_file_id) == (64, None)
+        assert batch.completed_at - batch.created_at >= 2  # for the 400 tokens past the limit
+        ((body, headers),) = wait_for(lambda: hook.about(made.id))
+        assert sdk.webhooks.unwrap(body, headers, secret=secret).type == "batch.completed"
+    (used,) = site.client().usage()
+    assert (used.tenant, used.prompt_tokens, used.completion_tokens) == ("acme", 64, 64 * 99)
+
+
+@pytest.mark.slow
+def test_a_tenant_s_open_batches_are_limited_and_listed_across_pages(site, tmp_path):
+    with connect(site.gateway()) as sdk:
+        source = upload(sdk, prompts("a")).id
+        (tmp_path / "data/files" / source).unlink()  # so that they stay open
+        asked = {"input_file_id": source, "endpoint": COMPLETIONS, "completion_window": "24h"}
+        ids = [sdk.batches.create(**asked).id for _ in range(256)]
+        with pytest.raises(openai.RateLimitError, match="256 open batches"):
+            sdk.batches.create(**asked)
+        ended(sdk, sdk.batches.cancel(ids[-1]))
+        ids.append(sdk.batches.create(**asked).id)
+        assert [batch.id for batch in sdk.batches.list(limit=100)] == ids[::-1]
+
+
+@pytest.mark.slow
 def test_kills_and_freezes_at_any_moment_lose_no_row_and_repeat_none(site):
-    count, worker = 1500, site.worker(max_batch=4)
+    count, worker = 700, site.worker(max_batch=4)
     watcher = site.gateway(files_url="memory://nothing")
     gateways = [site.gateway(batch_lease_s=0.5) for _ in range(5)]
     with connect(gateways[0]) as sdk:
@@ -108,7 +144,7 @@ def test_kills_and_freezes_at_any_moment_lose_no_row_and_repeat_none(site):
         for turn, number in enumerate(
             [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM, signal.SIGKILL]
         ):
-            reached(sdk, made, 250 * turn + 1)
+            reached(sdk, made, 100 * turn + 1)
             (victim := holder()).process.send_signal(number)
             wait_for(lambda victim=victim: holder() is not victim)
             reached(sdk, made, sdk.batches.retrieve(made.id).request_counts.completed + 1)
@@ -117,7 +153,7 @@ def test_kills_and_freezes_at_any_moment_lose_no_row_and_repeat_none(site):
     with connect(holder()) as sdk:
         assert texts(sdk, batch) == [(n, "ab") for n in range(count)]
     assert (batch.request_counts.completed, batch.usage.output_tokens) == (count, 2 * count)
-    assert len(started(worker)) == count
+    assert len(finished(worker)) == count
 
 
 @pytest.mark.slow

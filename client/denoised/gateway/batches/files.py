@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 
 from denoised.client import DenoisedError
 from denoised.gateway.batches.protocol import FILE_PREFIX, FileObject, new_id
-from denoised.gateway.batches.storage import Storage
+from denoised.gateway.batches.storage import Storage, StorageError
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import GatewayError
 from denoised.gateway.queue import promptly
@@ -94,8 +94,8 @@ class Files:
 
     async def discard(self, name: str) -> None:
         """Remove bytes that nothing refers to. If that fails, a sweep removes them later."""
-        with suppress(GatewayError, DenoisedError):
-            if await self.storage.remove(name):
+        with suppress(DenoisedError):
+            if await self._try_to_remove(name):
                 await self._call(partial(self.store.drop, name))
 
     async def sweep(self) -> None:
@@ -106,8 +106,14 @@ class Files:
                 continue
             if now < self._not_found_at.get(due.name, -_LOOK_AGAIN_S) + _LOOK_AGAIN_S:
                 not_found_at[due.name] = self._not_found_at[due.name]
-            elif await self.storage.remove(due.name) or due.is_overdue:
+            elif await self._try_to_remove(due.name) or due.is_overdue:
                 await self._call(partial(self.store.drop, due.name))
             else:
                 not_found_at[due.name] = now
         self._not_found_at = not_found_at
+
+    async def _try_to_remove(self, name: str) -> bool:
+        try:
+            return await self.storage.remove(name)
+        except StorageError:  # one that cannot be removed must not hold up the others
+            return False

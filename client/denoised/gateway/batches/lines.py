@@ -121,6 +121,7 @@ def _response_job(ctx: RequestContext, request: ResponsesRequest) -> JobRequest:
         if is_given:
             raise unsupported(f"{name} is not supported in a batch. {advice}", name)
     options = request.options(ctx)
+    ctx.ignore(["store"] if request.store and "store" in request.model_fields_set else [])
     if not (messages := messages_of(items)):
         raise invalid("input should not be empty.", "input")
     check_call_ids(messages)
@@ -139,6 +140,7 @@ def _response(
     ctx: RequestContext, settings: dict[str, Any], replies: Sequence[Reply]
 ) -> dict[str, Any]:
     (reply,), rid = replies, f"resp_{ctx.id}"
+    ctx.ignore(reply.warnings)
     record = ResponseRecord(owner="", settings=settings, messages=[])
     builder = ResponseEventBuilder(_UnstoredResponse(rid, rid, record))
     # A batch's jobs do not stream, so the whole output is one delta.
@@ -160,6 +162,8 @@ def read_batch_line(
 
     def answered(status: int, body: Record) -> Record:
         response = {"status_code": status, "request_id": uuid.uuid4().hex, "body": body}
+        if ignored := list(prepared.ctx.ignored):  # a line has no `x-ignored-params`
+            response["ignored_params"] = ignored
         return line | {"response": response, "error": None}
 
     def unanswered(code: str, message: str) -> Record:

@@ -184,7 +184,7 @@ class BatchRun:
         queue, tenant = gateway.registry.queue_named(plan.queue), self._record.tenant
         self._limits = await gateway.limits(tenant, queue)
         options = RunOptions()
-        if max_waiting := self._limits.settings.max_waiting:
+        if (max_waiting := self._limits.settings.max_waiting) and not self._record.stop:
             # The rest is for the tenant's other requests, which are refused and do not wait.
             options.window = min(options.window, max(1, max_waiting // 2))
 
