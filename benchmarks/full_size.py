@@ -2,6 +2,7 @@
 
     python -m benchmarks.full_size --quantize int8
     python -m benchmarks.full_size --device cuda
+    python -m benchmarks.full_size --release google/diffusiongemma-26B-A4B-it --nvfp4 --steps 3
 
 It starts `denoised serve` on a cold page cache, streams chats through the queue, and aborts one.
 It needs Linux, Redis or Valkey on PATH, and room on disk for the weights.
@@ -27,6 +28,7 @@ import psutil
 from benchmarks import random_release
 from denoised.client import AsyncClient, Snapshot
 from denoised.store.settings import private_url
+from tests.support.in_4_bits import as_nvidia
 from tests.support.released import RELEASES
 from tests.support.waiting import wait_for
 from tests.support.workers import command_line, records_of
@@ -84,13 +86,21 @@ def memory_gb(process, field):
     return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) * 1024 / 1e9
 
 
-async def run_jobs(url, count):
+def beside(engine):
+    """The rest of `denoised serve`: the service, the gateway and Redis."""
+    return [other for other in psutil.Process().children(recursive=True) if other != engine]
+
+
+async def run_jobs(url, count, steps):
     """One job alone, then `count` together with one more that is aborted."""
+    limit = {"max_denoising_steps": steps} if steps else {}
 
     async def submit(number, **params):
         words = " ".join(f"w{1000 + 100 * number + n}" for n in range(PROMPT_WORDS))
         chat = [{"role": "user", "content": words}]
-        return await client.submit(chat, stream_mode="denoise", max_tokens=MAX_TOKENS, **params)
+        return await client.submit(
+            chat, stream_mode="denoise", max_tokens=MAX_TOKENS, **params | limit
+        )
 
     async def follow(job):
         steps = [time.perf_counter() async for e in job.events() if isinstance(e, Snapshot)]
@@ -98,7 +108,7 @@ async def run_jobs(url, count):
 
     async def abort(job):
         async for event in job.events():
-            if isinstance(event, Snapshot) and event.nfe >= STEPS_BEFORE_ABORT:
+            if isinstance(event, Snapshot) and event.nfe >= (1 if steps else STEPS_BEFORE_ABORT):
                 break
         asked = time.perf_counter()
         await job.abort()
@@ -118,7 +128,7 @@ async def run_jobs(url, count):
     }
 
 
-def measure(release, weights, flags, jobs):
+def measure(release, weights, flags, jobs, steps=None):
     """The figures. `weights` is the folder for the checkpoint."""
     shards = random_release.write(release, weights)
     read_s = cold_read_s(shards)
@@ -138,8 +148,9 @@ def measure(release, weights, flags, jobs):
             "resident_gb": resident,
             "peak_gb": peak,
             "peak_over_resident": peak / resident,
-            **asyncio.run(run_jobs(private_url(Path(folder, "data")), jobs)),
+            **asyncio.run(run_jobs(private_url(Path(folder, "data")), jobs, steps)),
             "peak_gb_after_jobs": memory_gb(engine, "VmHWM"),
+            "other_processes_gb": sum(memory_gb(other, "VmHWM") for other in beside(engine)),
         }
     assert loaded["tuned"].get("attend"), "the tuned kernels were not used"
     return figures | {name: value for name, value in loaded.items() if name in FROM_THE_LOG}
@@ -151,15 +162,21 @@ def main():
     parser.add_argument("--device", help="for `denoised serve`")
     parser.add_argument("--quantize", help="for `denoised serve`")
     parser.add_argument("--jobs", type=int, default=4, help="that run beside the one to abort")
+    parser.add_argument("--steps", type=int, help="for each block, at least 3. Fewer end sooner")
+    parser.add_argument("--nvfp4", action="store_true", help="DiffusionGemma as nvidia stores it")
     parser.add_argument("--keep", type=Path, help="a folder to keep the weights in, between runs")
     args = parser.parse_args()
+    release = NAMED[args.release]
+    if args.nvfp4 and release.family != "diffusion_gemma":
+        parser.error("--nvfp4 is for DiffusionGemma's --release")
     given = {"--device": args.device, "--quantize": args.quantize}
     flags = [word for pair in given.items() if pair[1] for word in pair]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `serve` is ended too
     # Not in /tmp, which may be memory.
     with tempfile.TemporaryDirectory(dir=".") as passing:
-        weights = (args.keep or Path(passing)) / args.release
-        figures = measure(NAMED[args.release], weights, flags, args.jobs)
+        weights = (args.keep or Path(passing)) / (args.release + "-NVFP4" * args.nvfp4)
+        release = as_nvidia(release) if args.nvfp4 else release
+        figures = measure(release, weights, flags, args.jobs, args.steps)
     for name, value in figures.items():
         print(f"{name:20}{f'{value:.2f}' if isinstance(value, float) else json.dumps(value)}")
     print(f"Goals on a CPU: load_over_read {LOAD_GOAL}, and peak_over_resident {PEAK_GOAL}.")

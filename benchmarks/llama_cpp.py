@@ -1,4 +1,4 @@
-"""Timing llama.cpp's `llama-diffusion-cli`, on a workload's weights converted to Q8_0."""
+"""Timing llama.cpp's `llama-diffusion-cli`, on a workload's weights converted to Q8_0 or Q4_0."""
 
 import re
 import subprocess
@@ -10,12 +10,11 @@ from gguf.quants import quantize
 
 from benchmarks.workloads import BLOCK, MASK, OUTPUT, PER_STEP
 
-_Q8 = gguf.GGMLQuantizationType.Q8_0
 _STEP = re.compile(r"(\d+)\.(\d+)\.(\d+)\.(\d+) I\s+diffusion step:")
 
 
-def convert(workload):
-    path = workload.folder / "q8_0.gguf"
+def convert(workload, rounding="Q8_0"):
+    path, stored = workload.folder / f"{rounding.lower()}.gguf", gguf.GGMLQuantizationType[rounding]
     if path.exists():
         return path
     config = workload.config
@@ -32,7 +31,7 @@ def convert(workload):
         if values.ndim == 1 or name.endswith("mlp.gate.weight"):
             writer.add_tensor(theirs, values)
         else:
-            writer.add_tensor(theirs, quantize(values, _Q8), raw_dtype=_Q8)
+            writer.add_tensor(theirs, quantize(values, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,16 +1,23 @@
-"""What bfloat16 and int8 cost in quality, against our float32, on real weights.
+"""What bfloat16, int8 and 4 bits cost in quality, against our float32, on real weights.
 
     python -m benchmarks.quality
 
 The text is the Python language reference that ships with the interpreter. A causal model predicts
 each next token, and a masked LM a random quarter of the tokens.
+
+`Q4_0` is llama.cpp's rounding of the matrices that int4 rounds. Its inputs and head stay exact,
+which flatters it. `--stored-as` first rounds a decoder to a 4-bit checkpoint, so that the figures
+are against that checkpoint's own exact results.
 """
 
 import argparse
 import math
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from pydoc_data.topics import topics
 
+import gguf
 import torch
 from transformers import AutoTokenizer
 
@@ -18,10 +25,16 @@ from benchmarks.workloads import SMOLLM2, TYPES
 from denoised.worker.config.options import EngineOptions
 from denoised.worker.engine.load import load_core
 from denoised.worker.kernels.cpu import instructions
-from tests.support import cores
+from denoised.worker.models.checkpoint import Folder, Shards
+from tests.support import cores, in_4_bits
 
 MODELS = (SMOLLM2, "answerdotai/ModernBERT-base")
-PRECISIONS = TYPES | {"int8 with bfloat16": {"dtype": "bfloat16", "quantize": "int8"}}
+PRECISIONS = TYPES | {
+    "int8 with bfloat16": {"dtype": "bfloat16", "quantize": "int8"},
+    "int4": {"dtype": "float32", "quantize": "int4"},
+    "Q4_0": {"dtype": "float32"},
+    "auto": {},
+}
 LENGTH = 256
 
 
@@ -31,6 +44,20 @@ class Figures:
     kl: float  # nats a token
     perplexity: float  # over float32's
     tokens: int
+
+
+class RoundedToQ4(Shards):
+    """A checkpoint whose matrices, but for the embedding and head, have been through Q4_0."""
+
+    def __init__(self, model, vocab_size):
+        super().__init__(Folder(model, None).shards())
+        self._vocab_size = vocab_size
+
+    def read(self, name):
+        tensor, kind = super().read(name), gguf.GGMLQuantizationType.Q4_0
+        if tensor.dim() != 2 or len(tensor) == self._vocab_size:
+            return tensor
+        return torch.from_numpy(gguf.dequantize(gguf.quantize(tensor.float().numpy(), kind), kind))
 
 
 def read_passages(tokenizer, count):
@@ -57,11 +84,12 @@ def predict(core, ids, seed):
 
 def measure(model, precisions, passages):
     def load(precision):
-        return load_core(
-            EngineOptions(model=model, device="cpu", max_batch=1, **PRECISIONS[precision])
-        )
+        options = EngineOptions(model=model, device="cpu", max_batch=1, **PRECISIONS[precision])
+        source = RoundedToQ4(model, reference.card.vocab_size) if precision == "Q4_0" else None
+        return load_core(options, source)
 
-    reference, others = load("float32"), {precision: load(precision) for precision in precisions}
+    reference = load("float32")
+    others = {precision: load(precision) for precision in precisions}
     sums, count = {precision: torch.zeros(3, dtype=torch.float64) for precision in precisions}, 0
     for seed, ids in enumerate(read_passages(AutoTokenizer.from_pretrained(model), passages)):
         exact, truth = predict(reference, ids, seed)
@@ -75,16 +103,28 @@ def measure(model, precisions, passages):
     return {f: Figures(same, kl, math.exp(loss), count) for f, (same, kl, loss) in means.items()}
 
 
+def measure_stored(model, kind, precisions, passages):
+    with tempfile.TemporaryDirectory() as temporary:
+        (folder := Folder(model, None)).shards()
+        stored = in_4_bits.store(folder.path, Path(temporary, kind), kind)
+        return measure(str(stored), precisions, passages)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument(
-        "--precisions", nargs="+", default=list(PRECISIONS)[1:], choices=list(PRECISIONS)[1:]
+        "--precisions", nargs="+", default=list(PRECISIONS)[1:-1], choices=list(PRECISIONS)[1:]
     )
     parser.add_argument("--passages", type=int, default=16, help=f"of {LENGTH} tokens")
+    parser.add_argument("--stored-as", choices=("nvfp4", "int4"))
     args = parser.parse_args()
     for model in args.models:
-        for precision, found in measure(model, args.precisions, args.passages).items():
+        if args.stored_as:
+            figures = measure_stored(model, args.stored_as, args.precisions, args.passages)
+        else:
+            figures = measure(model, args.precisions, args.passages)
+        for precision, found in figures.items():
             print(
                 f"{model}, {instructions.detect().name}, {precision}, {found.tokens} tokens: top-1 "
                 f"{found.agreement:.1%}, KL {found.kl:.4f}, perplexity {found.perplexity - 1:+.2%}",

@@ -3,10 +3,13 @@
 import json
 import math
 import zlib
+from functools import partial
 
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
+
+from tests.support.in_4_bits import dtype_of
 
 # LLaDA-8B's own index sorts its tensors by kind, so that every layer lies in all six shards.
 _LLADA_KINDS = "wte ln_f attn_out ff_out attn_norm ff_norm q_proj k_proj v_proj ff_proj up_proj"
@@ -24,7 +27,7 @@ def shard_layout(release):
         limit = _LLADA_SHARD_BYTES
     shards, size = [[]], 0
     for name in names:
-        size += (own := 2 * math.prod(release.tensors[name]))
+        size += (own := dtype_of(name, release.tensors).itemsize * math.prod(release.tensors[name]))
         if size > limit and shards[-1]:
             shards.append([])
             size = own
@@ -39,10 +42,10 @@ def write(release, folder):
     index = folder / "model.safetensors.index.json"
     if not index.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        pool = (torch.randn(_POOL, generator=torch.Generator().manual_seed(0)) * 0.02).bfloat16()
+        pools = _pools()
         for file, names in zip(files, layout, strict=True):
             save_file(
-                {name: _tensor(name, release.tensors[name], pool) for name in names}, folder / file
+                {name: _tensor(name, release.tensors, pools) for name in names}, folder / file
             )
         _write_settings(release, folder)
         homes = {name: file for file, names in zip(files, layout, strict=True) for name in names}
@@ -50,12 +53,26 @@ def write(release, folder):
     return [folder / file for file in files]
 
 
-def _tensor(name, shape, pool):
+def _pools():
+    """Weights, NVFP4's codes, and the bytes of its scales from 0.5 to 1.5."""
+    generator = torch.Generator().manual_seed(0)
+    draw = partial(torch.randint, size=(_POOL,), generator=generator, dtype=torch.uint8)
+    return {
+        torch.bfloat16: (torch.randn(_POOL, generator=generator) * 0.02).bfloat16(),
+        torch.uint8: draw(0, 256),
+        torch.float8_e4m3fn: draw(0x30, 0x3D),
+    }
+
+
+def _tensor(name, shapes, pools):
+    shape, dtype = shapes[name], dtype_of(name, shapes)
+    if not shape:  # NVFP4's overall scale, which makes its weights as large as the others
+        return torch.tensor(0.007, dtype=dtype)
     if len(shape) == 1:
         return torch.full(shape, 0.0 if name.endswith("bias") else 1.0, dtype=torch.bfloat16)
     generator, width = torch.Generator().manual_seed(zlib.crc32(name.encode())), shape[-1]
     starts = torch.randint(_POOL - width, (math.prod(shape[:-1]),), generator=generator)
-    return pool.unfold(0, width, 1).index_select(0, starts).view(shape)
+    return pools[dtype].unfold(0, width, 1).index_select(0, starts).view(dtype).view(shape)
 
 
 def _write_settings(release, folder):
