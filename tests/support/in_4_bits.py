@@ -1,10 +1,13 @@
-"""The golden 4-bit checkpoints, and a release's tensors as nvidia lays them out in NVFP4."""
+"""4-bit checkpoints: the golden ones, any model rounded plainly, and a release's layout."""
 
+import json
+import re
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from denoised.worker.engine.forward_batch import ROW_FIELDS, ForwardBatch
 from denoised.worker.kernels.batch import PAGE, Segment
@@ -19,6 +22,12 @@ MODELOPT = {
     "config_groups": {"group_0": {"weights": {"num_bits": 4, "type": "float", "group_size": 16}}},
     "kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"},
 }
+COMPRESSED_INT4 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {"group_0": {"weights": {"num_bits": 4, "type": "int", "group_size": 32}}},
+}
+_IN_A_LAYER = re.compile(r"\.\d+\.(.*_proj|attn_out|ff_out)\.weight$")
 
 
 def logit_pairs(core, name):
@@ -51,6 +60,43 @@ def _canvas_logits(core, prompt, canvas, earlier):
     batch = ForwardBatch(per_row, 1 + np.arange(-(-count // PAGE)), [segment], store=True)
     logits = runner.forward(batch, {"rows": positions[start:]})[0].float().cpu()
     return 30 * (logits / 30).tanh()
+
+
+def store(source, folder, kind):
+    """Copy a decoder's checkpoint, with its layers in modelopt's "nvfp4" or in "int4"."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model.*", "config.json"))
+    tensors, pack = load_file(source / "model.safetensors"), {"nvfp4": _nvfp4, "int4": _int4}[kind]
+    for name in [name for name in tensors if _IN_A_LAYER.search(name)]:
+        packed = pack(tensors.pop(name).float())
+        tensors |= {name + ending: tensor for ending, tensor in packed.items()}
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((source / "config.json").read_text())
+    config["quantization_config"] = MODELOPT if kind == "nvfp4" else COMPRESSED_INT4
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _nvfp4(weight):
+    groups = weight.unflatten(1, (-1, 16))
+    sizes = groups.abs()
+    overall = sizes.max() / 6 / 448
+    scales = (sizes.amax(2) / 6 / overall).clamp(2**-9, 448).to(torch.float8_e4m3fn)
+    sizes /= scales.float()[..., None] * overall
+    codes = (groups < 0).byte() << 3
+    for midpoint in (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5):
+        codes += sizes > midpoint
+    return {"": _in_pairs(codes), "_scale": scales, "_scale_2": overall}
+
+
+def _int4(weight):
+    groups = weight.unflatten(1, (-1, 32))
+    scales = (groups.abs().amax(2) / 7.5).clamp(min=1e-20).bfloat16()
+    codes = (groups / scales[..., None]).round().clamp(-8, 7).add(8).byte()
+    return {"_packed": _in_pairs(codes).view(torch.int32), "_scale": scales}
+
+
+def _in_pairs(codes):
+    return (codes[..., ::2] + 16 * codes[..., 1::2]).flatten(1)
 
 
 def as_nvidia(release):

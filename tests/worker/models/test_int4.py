@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.reference import int4
+from denoised.worker.models import gemma
 from denoised.worker.models import weights as loading
 from tests.support import cores, in_4_bits
 from tests.support.in_4_bits import CHECKPOINTS, FOLDER
@@ -31,7 +32,8 @@ def changed(name, folder, config=None, weights=None, tensors=None):
 
 @pytest.mark.parametrize("reference", [False, True], ids=["tuned", "reference"])
 @pytest.mark.parametrize("name", CHECKPOINTS)
-def test_float32_gives_the_golden_logits(name, reference):
+def test_float32_gives_the_golden_logits(name, reference, monkeypatch):
+    monkeypatch.setattr(gemma, "_WIDENED_ROWS", 48)  # so that its table has several pieces
     core = cores.load(FOLDER / name, reference_kernels=reference)
     for got, wanted in in_4_bits.logit_pairs(core, name):
         assert (got - wanted).abs().max() < 1e-3

@@ -156,7 +156,20 @@ def interpret_int4():
         for name in ("int4_linear", "int4_experts"):
             error = self_test.measure_error(name, backends[name], CPU, torch.float32, sizes)
             errors[f"{name} {scheme.kind}"] = error
-    return errors
+    return errors | {"torch's operator": torch_operator_error()}
+
+
+def torch_operator_error():
+    """Its CPU form takes the same scales and offsets, so it stands in with the same codes."""
+    inputs, scheme = self_test.Inputs(CPU, torch.bfloat16), int4.Int4Scheme("asymmetric", 32)
+    weight = self_test.in_int4(inputs, scheme, torch.bfloat16, torch.empty(64, 128))
+    codes = torch._convert_weight_to_int4pack_for_cpu(int4.unpack(weight.codes).int(), 1)
+    torch._weight_int4pack_mm = lambda x, _, *rest: torch._weight_int4pack_mm_for_cpu(
+        x, codes, *rest
+    )
+    x, bias = inputs.normal(8, 128), inputs.normal(64)
+    got, wanted = (build(weight, bias)(x) for build in (int4_linear.linear, int4.linear))
+    return float(self_test.relative_error(got, wanted))
 
 
 def interpret_int4_checkpoints():
@@ -174,7 +187,13 @@ def interpret_int4_checkpoints():
 
 
 def compile_int4(capability):
-    """At DiffusionGemma's widths. On meta tensors, PyTorch checks the arguments of its matmul."""
+    int4_linear._TORCH_DEVICES = (GPU.type,)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return _compile_int4(capability)
+
+
+def _compile_int4(capability):
+    """At DiffusionGemma's widths. On fake tensors, PyTorch checks the arguments of its matmul."""
     compiled = compile_instead_of_launching(int(capability))
     inputs, calls = self_test.Inputs(GPU, torch.bfloat16), []
     real = torch._weight_int4pack_mm

@@ -88,6 +88,7 @@ def test_the_kernels_for_fp8_blocks_compile_at_real_widths(capability):
 @pytest.mark.slow
 def test_the_4_bit_kernels_match_the_reference_under_the_interpreter():
     errors = check("interpret_int4", interpret=True)
+    assert errors.pop("torch's operator") < 1e-2  # in bfloat16
     assert len(errors) == 8
     assert all(error < 1e-5 for error in errors.values()), errors
 

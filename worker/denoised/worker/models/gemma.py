@@ -1,12 +1,18 @@
 """What DiffusionGemma adds to the transformer: its own layer, and self-conditioning."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from denoised.worker.kernels.batch import Batch
+from denoised.worker.kernels.interface import Kernels
+from denoised.worker.kernels.reference.rowwise import Linear
 from denoised.worker.models.layer import Attention, Mlp, Norm
 from denoised.worker.models.weights import Weights, load_experts
+
+_WIDENED_ROWS = 1024
 
 
 class GemmaLayer:
@@ -63,6 +69,27 @@ class _Experts:
         return self._experts(self._before(x), *routes)
 
 
+def narrow_head(kernels: Kernels, table: Tensor) -> Linear:
+    """A float32 head on an embedding table that stays in its stored 16 bits, to save 1.5 GB."""
+    if kernels.backend("tied_linear").quantizes:
+        return kernels.tied_linear(table, None)
+
+    def run(x: Tensor) -> Tensor:
+        logits = x.new_empty(len(x), len(table))
+        for some, piece in _widened(table):
+            logits[:, some] = kernels.tied_linear(piece, None)(x)
+        return logits
+
+    return run
+
+
+def _widened(table: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the table's rows in float32, a few at a time."""
+    for start in range(0, len(table), _WIDENED_ROWS):
+        some = slice(start, start + _WIDENED_ROWS)
+        yield some, table[some].float()
+
+
 class SelfConditioning:
     """Adds the last step's expected embedding to each of the decoder's token embeddings."""
 
@@ -72,7 +99,7 @@ class SelfConditioning:
         self._scale = float(torch.tensor(network.hidden_size**0.5, dtype=weights.dtype))
         self._memory_norm = Norm(weights, f"{name}.pre_norm")
         self._mlp = Mlp(weights, name, network.layers[0].width, "gelu", whole=True)
-        self._memory = embedding.new_zeros(1, network.hidden_size)
+        self._memory = embedding.new_zeros(1, network.hidden_size, dtype=weights.dtype)
 
     def allocate(self, rows: int) -> None:
         """Make room for this many rows, after row 0, which stays zero."""
@@ -80,7 +107,14 @@ class SelfConditioning:
 
     def remember(self, probabilities: Tensor, rows: Tensor) -> None:
         """Store the expected embeddings of `probabilities`, [n, vocabulary], at `rows`, [n]."""
-        self._memory.index_copy_(0, rows, probabilities @ self._embedding * self._scale)
+        table = self._embedding
+        if table.dtype == probabilities.dtype:
+            expected = probabilities @ table
+        else:
+            expected = probabilities.new_zeros(len(rows), table.shape[1])
+            for some, piece in _widened(table):
+                expected.addmm_(probabilities[:, some], piece)
+        self._memory.index_copy_(0, rows, expected * self._scale)
 
     def __call__(self, embedded: Tensor, batch: Batch) -> Tensor:
         x = embedded * self._scale

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from denoised.worker.kernels.batch import Batch
 from denoised.worker.kernels.reference.rowwise import Linear
-from denoised.worker.models.gemma import GemmaLayer, SelfConditioning
+from denoised.worker.models.gemma import GemmaLayer, SelfConditioning, narrow_head
 from denoised.worker.models.int4 import is_int4
 from denoised.worker.models.layer import ALL_ROWS, Layer, Norm
 from denoised.worker.models.lora import LowRank, Projection
@@ -135,6 +135,9 @@ def _load_vocabulary(weights: Weights) -> tuple[Tensor, Linear]:
     if network.tied:
         weights.skip("lm_head.weight")
         copy = weights.share(name) * narrow.itemsize / weights.dtype.itemsize
+        if weights.device.type == "cpu" and network.gemma and narrow != weights.dtype:
+            table = weights.take(name, *shape, dtype=narrow)
+            return table, narrow_head(weights.kernels, table)
         if weights.device.type != "cpu" or network.gemma or copy > LARGEST_COPY:
             table = weights.take(name, *shape)
             return table, weights.kernels.tied_linear(table, None)  # packing would copy it

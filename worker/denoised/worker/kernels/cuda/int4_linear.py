@@ -18,7 +18,7 @@ from denoised.worker.kernels.reference.int4 import Int4Tensor
 from denoised.worker.kernels.reference.rowwise import Linear
 
 _TORCH_GROUPS = (32, 64, 128, 256)
-_TORCH_DEVICES = ("cuda", "meta")  # its form for CPUs has another layout
+_TORCH_DEVICES = ("cuda",)  # its form for CPUs has another layout
 _TORCH_ROWS = 16  # the most that go to PyTorch's matmul
 _FEW_ROWS = 128  # up to this many, small tiles spread a matmul over more of the device
 

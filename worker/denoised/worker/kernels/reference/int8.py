@@ -68,7 +68,7 @@ def balance_of(variance: Tensor) -> Tensor:
     """The factor for each input channel, from the variance of the weight's columns, [inputs]."""
     # Random signs keep an input with a common offset from piling up in one channel.
     signs = torch.randint(2, variance.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return variance.clamp(min=_TINY) ** 0.25 * signs
+    return variance.clamp(min=_TINY) ** 0.25 * signs.to(variance.device)
 
 
 def round_input(x: Tensor, weight: Int8Weight) -> tuple[Tensor, Tensor]:
