@@ -28,6 +28,7 @@ TOUR = "docs/backend.md"
 _ONCE = "--rounds 1 --threads 1"
 SMALLEST = {
     r"^denoised bench": "--jobs 4",
+    r"^denoised tune": "--rows 2 --max-nfe 2",
     r"benchmarks\.batch_memory": "--rows 200",
     r"benchmarks\.chat": f"{_ONCE} --max-tokens 4",
     r"benchmarks\.denoise": f"{_ONCE} --steps 1 --llama-cpp ''",
@@ -37,6 +38,7 @@ SMALLEST = {
     r"benchmarks\.(profile_step|scaling)": _ONCE,
     r"benchmarks\.quality": "--passages 1 --precisions int8",
     r"benchmarks\.scale compare": "--jobs 20 --rounds 1 --queues denoised streams",
+    r"benchmarks\.suffix_window": f"{_ONCE} --layers 1",
     r"benchmarks\.through_queue": f"{_ONCE} --steps 2",
 }
 
@@ -55,6 +57,8 @@ PRINTS = {
     r"denoised doctor": r"^Device cpu",
     r"denoised result": r'^\{"type": "reply"',
     r"denoised status": r"0 waiting",
+    r"denoised tune": r"^The fastest within a loss of 2%",
+    r"benchmarks\.suffix_window": r"suffix_window 32: \d+ ms",
     r"reply:hello-1": r'"type": ?"reply", ?"rid": ?"hello-1"',
     r"reply:hello-2": r'"finish_reason": ?"aborted"',
     r"curl .*/v1/completions": r'"completion_tokens":8',

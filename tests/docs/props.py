@@ -16,6 +16,7 @@ from tests.support.workers import Fleet
 
 FILES = {
     "prompts.csv": "prompt\nName a colour.\nName a city.\n",
+    "questions.csv": "prompt,expected\nWhat is 6 times 7?,42\nWhat is half of 9?,4.5\n",
     "real.txt": "Name a colour.\nName a city.\n",
     "schemas.jsonl": '{"enum": ["yes", "no"]}\n',
 }

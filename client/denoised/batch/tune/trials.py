@@ -72,6 +72,10 @@ def usual_settings(used: Setting, max_tokens: int) -> Iterator[Setting]:
     """The settings worth trying on a model. `used` has the parameters that it runs with."""
     if "diffusion_eb_entropy_bound" in used:
         yield from _FOR_RANDOM_CANVAS
+    if "decoding_mode" in used:  # only one of its modes is approximate
+        for threshold in (1.0, *_THRESHOLDS):
+            yield {"decoding_mode": "diffusion", "accept_threshold": threshold}
+        return
     if "accept_threshold" not in used:
         return
     full_attention = "suffix_window" in used
