@@ -48,8 +48,9 @@ def has_graphs(core):
 def golden_part():
     """Float32 through the tuned kernels and the graphs: each case alone, then all together."""
     report = {"cases": 0, "failed": [], "without_graphs": []}
-    for family in golden.FAMILIES:
-        core, cases = load_tiny(**golden.options(family)), golden.cases(family)
+    for family in golden.MODELS:
+        cases = golden.cases(family)
+        core = load_tiny(**golden.options(family), always_draft=any(c.rounds for c in cases))
         jobs = [(case.prompt, case.params) for case in cases]
         for case, job, mixed in zip(cases, jobs, cores.run(core, jobs), strict=True):
             (alone,) = cores.run(core, [job])

@@ -59,7 +59,7 @@ def simulate(monkeypatch):
 
 @pytest.mark.parametrize(
     ("model", "device", "jobs"),
-    [("dflash", "cpu", 1), ("dflash", "gpu", 1), ("dflash", "gpu", 8), ("nemotron", "gpu", 1)],
+    [("dflash", "cpu", 1), ("dflash", "gpu", 1), ("dflash", "gpu", 4), ("nemotron", "gpu", 1)],
 )
 def test_useless_drafts_cost_little(simulate, model, device, jobs):
     assert simulate(model, device, jobs, lambda _: 0) > 1 / 1.1

@@ -21,6 +21,7 @@ from denoised.worker.kernels.self_test import relative_error
 from tests.support import cores, golden, in_4_bits, kinds, oracles
 from tests.support.workers import has_ended
 from tests.worker.kernels.cuda import checkpoints
+from tests.worker.strategies.test_block_drafts import check_rounds
 
 IDS, CAUSAL = list(range(10, 40)), list(range(1, 31))
 # Four ranks are more than these models' KV heads.
@@ -69,6 +70,12 @@ def test_golden_cases_give_their_tokens(family, in_group):
 
 
 @also_on_four
+@pytest.mark.parametrize("model", ["dflash", "nemotron"])
+def test_each_round_has_the_references_draft(model, in_group):
+    core = in_group(cores.load, **golden.options(model), always_draft=True)
+    check_rounds(core, golden.cases(model))
+
+
 @pytest.mark.parametrize("name", in_4_bits.CHECKPOINTS)
 def test_4_bit_checkpoints_give_the_golden_logits(name, in_group):
     for got, wanted in in_4_bits.logit_pairs(in_group(cores.load, in_4_bits.FOLDER / name), name):

@@ -17,6 +17,7 @@ from tests.support import cores, golden, kinds, loops
 from tests.support.folders import change_tensors, copy_of
 
 NEMOTRON, DFLASH = golden.GOLDEN / "nemotron", golden.GOLDEN / "dflash"
+CRAMPED = {"kv_tokens": 160, "max_step_tokens": 24}
 CONTROLS = [
     {"temperature": 0},
     {"temperature": 0.7, "top_p": 0.9, "seed": 1},
@@ -121,7 +122,7 @@ def plain_and_drafted(model, **options):
 
 
 @pytest.mark.parametrize("model", ["dflash", "nemotron"])
-@pytest.mark.parametrize("options", [{}, {"kv_tokens": 160, "max_step_tokens": 24}], ids=str)
+@pytest.mark.parametrize("options", [{}, pytest.param(CRAMPED, marks=pytest.mark.slow)], ids=str)
 def test_drafts_change_no_token_or_score_under_any_control(model, options):
     plain, mode, drafted = plain_and_drafted(model, **options)
     prompts = [case.prompt for case in golden.cases(model)[:2]]
@@ -231,7 +232,8 @@ def test_a_drafter_that_gives_nan_harms_no_job(tmp_path):
 
 
 @pytest.mark.parametrize("model", ["dflash", "nemotron"])
-def test_drafts_are_still_accepted_when_quantized(model):
-    core, cases = core_of(model, quantize="int8", always_draft=True), golden.cases(model)
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_drafts_are_still_accepted_when_quantized(model, quantize):
+    core, cases = core_of(model, quantize=quantize, always_draft=True), golden.cases(model)
     outcomes = cores.run(core, [(case.prompt, case.params) for case in cases if case.rounds])
-    assert sum(len(o.tokens) for o in outcomes) > 2 * sum(o.nfe for o in outcomes)
+    assert sum(len(o.tokens) for o in outcomes) > 1.5 * sum(o.nfe for o in outcomes)

@@ -105,7 +105,7 @@ def run(monkeypatch, tmp_path):
 def test_every_part_runs_and_passes(run):
     report, failure = run()
     assert (failure, report["faults"]) == (None, [])
-    assert report["golden"]["cases"] == sum(len(golden.cases(name)) for name in golden.FAMILIES)
+    assert report["golden"]["cases"] == sum(len(golden.cases(name)) for name in golden.MODELS)
     assert report["sampling"] == dict.fromkeys(kinds.KINDS, True)
     assert report["fp8"]["blocks of 128"]["logits_error"] > 0.01  # which widened weights are not
     assert report["two_ranks_gloo"]["families"] == len(golden.FAMILIES)

@@ -17,10 +17,11 @@ from denoised.worker.strategies.draft import count_hits
 
 _Array = NDArray[np.float64]
 
-# Each is one plan: draft every guess that is at least this likely to be accepted.
+# Each is one plan: draft every guess that is this likely to be accepted. The first drafts none.
 _CUTOFFS = np.array([1, 0.8, 0.6, 0.45, 0.3, 0.2, 0.1, 0.05, 1e-9])[:, None]
+_MARGIN = 1.1  # by which a plan must beat the first, as the best of several estimates is too good
 # Whole blocks that do not pay are still tried, or a drafter that became useful would go unnoticed.
-_TRIAL_SHARE = 0.02  # of the engine's time may be lost on them
+_TRIAL_SHARE = 0.01  # of the engine's time may be lost on them
 _TRIAL_S = 0.5  # and at most this much at once
 _PRIOR_GUESSES = 2  # the weight of the worker's acceptance rate in a job's
 _IDLE_PASSES = 8  # between plans while no job drafts
@@ -59,7 +60,9 @@ class PassTimes:
             return np.zeros_like(rows)
         seconds, sizes = zip(*points, strict=True)
         rising = np.minimum.accumulate(seconds[::-1])[::-1]
-        return np.interp(rows, [0, *sizes], [0, *rising]) * np.maximum(1, rows / (2 * sizes[-1]))
+        within = np.interp(rows, [0, *sizes], [0, *rising])
+        estimates: _Array = within * np.maximum(1, rows / (2 * sizes[-1]))
+        return estimates
 
     def _is_stale(self, size: int) -> bool:
         return self._passes - self._last_seen.get(size, -_TIMING_PASSES) >= _TIMING_PASSES
@@ -172,7 +175,8 @@ class DraftPlanner:
         whole = np.array([seq.strategy.max_draft_width for seq in jobs], np.float64)
 
         def expected_hits(widths: _Array) -> _Array:
-            return rates * (1 - rates**widths) / (1 - rates)
+            hits: _Array = rates * (1 - rates**widths) / (1 - rates)
+            return hits
 
         def per_pass(widths: _Array) -> tuple[_Array, _Array]:
             """The tokens and the seconds of each plan, given as [plans, jobs]."""
@@ -190,13 +194,13 @@ class DraftPlanner:
         tokens, seconds = per_pass(plans)
         if not seconds.all():
             return whole
-        best = np.argmin(seconds / tokens)
-        token_s = seconds[best] / tokens[best]
+        costs = seconds / tokens
+        best = costs.argmin() if costs.min() * _MARGIN < costs[0] else 0
         # Trial n gives a whole block to the first 2^n jobs.
         counts = 2 ** np.arange((len(jobs) - 1).bit_length() + 1)
         trials = np.where(np.arange(len(jobs)) < counts[:, None], whole, plans[best])
         tokens, seconds = per_pass(trials)
-        losses = (seconds - tokens * token_s).clip(0)
+        losses = (seconds - tokens * costs[best]).clip(0)
         affordable = losses <= self._trial_s
         affordable[0] |= self._trial_s == _TRIAL_S  # or a slow model would never have a trial
         chosen: _Array = plans[best]
