@@ -10,7 +10,8 @@ import typer
 from denoised.cli.errors import CommandError
 from denoised.cli.screen import ago, note, print_rows
 from denoised.cli.session import Where, check_tenant, run_on_store
-from denoised.store.api_keys import NOTICE_S, KeyStore, StoredKey, is_tenant_key
+
+# Each command imports the store itself: it loads redis-py, which --help does not need.
 
 
 def create(
@@ -18,6 +19,8 @@ def create(
     connection: Where,
 ) -> None:
     """Make a key for a tenant, and print it. It cannot be shown again."""
+    from denoised.store.api_keys import NOTICE_S, KeyStore
+
     check_tenant(tenant, "TENANT")
 
     async def work(store: KeyStore) -> None:
@@ -40,6 +43,8 @@ def list_keys(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
     """List the keys' ids and tenants."""
+    from denoised.store.api_keys import KeyStore
+
     found = run_on_store(connection, KeyStore, KeyStore.all)
     found = [key for key in found if tenant in (None, key.tenant)]
     if as_json:
@@ -56,6 +61,7 @@ def revoke(
     connection: Where,
 ) -> None:
     """Revoke a key. Its tenant keeps its responses, files and other keys."""
+    from denoised.store.api_keys import KeyStore, StoredKey, is_tenant_key
 
     async def work(store: KeyStore) -> StoredKey:
         stored = await (store.find(key) if is_tenant_key(key) else store.get(key))

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 from urllib.parse import urlsplit
 
 import typer
@@ -13,7 +13,10 @@ from denoised.cli.errors import CommandError, UsageError
 from denoised.cli.screen import count, note, print_rows
 from denoised.cli.session import Where, check_tenant, run_on_store
 from denoised.protocol.commands import DEFAULT_TENANT
-from denoised.store.webhooks import MAX_WEBHOOKS, WebhookStatus, WebhookStore
+
+# Each command imports the store itself: it loads redis-py, which --help does not need.
+if TYPE_CHECKING:
+    from denoised.store.webhooks import WebhookStatus
 
 _SHOWN_FAILURES = 5  # of each kind, for each webhook
 
@@ -31,6 +34,8 @@ def add(
     ] = DEFAULT_TENANT,
 ) -> None:
     """Post a tenant's endings to a URL. It prints the secret that signs them."""
+    from denoised.store.webhooks import MAX_WEBHOOKS, WebhookStore
+
     check_tenant(tenant, "--tenant")
     url = _checked_url(url)
     added = run_on_store(connection, WebhookStore, lambda store: store.add_webhook(tenant, url))
@@ -51,6 +56,8 @@ def list_webhooks(
     ] = False,
 ) -> None:
     """List the webhooks, and the events that they have failed to take."""
+    from denoised.store.webhooks import WebhookStore
+
     found = run_on_store(connection, WebhookStore, lambda store: store.list_webhooks(tenant))
     found = [replace(webhook, url=_without_login(webhook.url)) for webhook in found]
     if as_json:
@@ -73,6 +80,8 @@ def remove(
     connection: Where,
 ) -> None:
     """Remove a webhook, and drop its undelivered events."""
+    from denoised.store.webhooks import WebhookStore
+
     pending = run_on_store(connection, WebhookStore, lambda store: store.remove_webhook(webhook_id))
     if pending is None:
         raise CommandError("There is no such webhook. `denoised webhooks list` shows the ids.")
@@ -94,7 +103,7 @@ def _without_login(url: str) -> str:
     return parts._replace(netloc=f"***@{host}").geturl() if has_login else url
 
 
-def _failure_rows(webhook: WebhookStatus) -> Iterator[tuple[str, ...]]:
+def _failure_rows(webhook: "WebhookStatus") -> Iterator[tuple[str, ...]]:
     for state, given_up in (("retrying", False), ("given up", True)):
         failures = [failure for failure in webhook.failures if failure.given_up == given_up]
         for failure in failures[:_SHOWN_FAILURES]:
