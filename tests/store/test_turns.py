@@ -155,6 +155,21 @@ async def test_max_running_holds_over_lanes_and_crashes_and_can_be_raised(rig):
     assert await rig.starts(9) == ["capped"] * 3
 
 
+async def test_a_new_max_running_counts_the_jobs_that_already_run(rig):
+    first, second, retried, *_ = await rig.add("t", 6)
+    await rig.worker.claim(3)
+    await rig.worker.leave(max_attempts=9)
+    await rig.worker.join()
+    while len(rig.worker.held) < 2:
+        await rig.worker.claim(1)
+    await rig.tenants.update("t", {"max_running": 2})
+    await rig.worker.end({first: 8})
+    assert [job["rid"] for job in await rig.worker.claim(9)] == [retried]
+    assert await rig.starts(9) == []
+    await rig.worker.end({second: 8})
+    assert await rig.starts(9) == ["t"]
+
+
 async def test_a_shutdown_waits_for_older_jobs_of_every_tenant_but_not_for_paused_ones(rig):
     await rig.tenants.update("paused", {"max_running": 0})
     await rig.add("paused")

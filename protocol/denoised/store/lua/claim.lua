@@ -12,8 +12,6 @@ local MAX_JOBS, MAX_BYTES = 512, 2 ^ 20  -- so that the script is short and its 
 local MAX_SHORT_BYTES = 32768
 local SILENT_MS = 2000  -- a worker beats at least once a second
 
-local LEASES = key('leases')
-
 local claims, commands, bytes, held_back = {}, {}, 0, false
 local leased, expiry = {}, string.format('%d', NOW + args.lease_ms)
 local run_field  -- the HSET arguments that store Redis's run id, if it has one
@@ -34,32 +32,40 @@ local function add_to_reply(job)
   commands[#commands + 1] = #data <= MAX_SHORT_BYTES and data
   job.tokens = job.checkpoint and (redis.call('GET', key('tokens', job.rid)) or '')
   bytes = bytes + #data + #(job.tokens or '')
-  job.data, job.place, job.user, job.state, job.route = nil, nil, nil, nil, nil
+  job.data, job.place, job.user, job.state, job.route, job.estimate = nil, nil, nil, nil, nil, nil
   claims[#claims + 1] = job
 end
 
--- Lease a job to this worker, and return whether it could. The caller removes it from its lane.
-local function lease(job, lane)
+-- Lease a job to this worker, in its tenant's turn if one is given. The caller removes it from its lane.
+local function lease(job, lane, tenant)
   -- Its hash was evicted or deleted, or it has moved on and left this entry behind.
-  if job.state ~= 'waiting' or not job.place or lane_of(job) ~= lane then return false end
+  if job.state ~= 'waiting' or not job.place or lane_of(job) ~= lane then return end
   local record = key('job', job.rid)
-  -- First, so that a job is taken back if a torn write has replayed only part of this. See `recover`.
-  redis.call('ZADD', LEASES, expiry, job.rid)
   run_field = run_field or (server_run() and {'run', server_run()} or {})
   if lane == 'closing' then
     redis.call('HSET', record, 'state', 'running', 'claim', args.claim, 'sequence', '0',
       unpack(run_field))
   else
     job.attempt = job.losses and tostring(job.losses + 1) or '1'
+    local more = tenant and {'charge', charge_turn(tenant, lane, job), 'turn', lane, unpack(run_field)}
     redis.call('HSET', record, 'state', 'running', 'claim', args.claim, 'sequence', '0',
       'worker', args.name, 'attempt', job.attempt, 'settings', job.settings or args.settings,
-      'starter', job.settings and '' or args.claim, unpack(run_field))
+      'starter', job.settings and '' or args.claim, unpack(more or run_field))
   end
   redis.call('HDEL', record, 'place', 'route')
   count_user(job, lane, -1)
   leased[#leased + 1] = job.rid
   add_to_reply(job)
-  return true
+end
+
+-- Before the jobs leave their lanes, so that a torn write leaves them in one or the other.
+local function record_leases()
+  if #leased == 0 then return end
+  local scored = {}
+  for i, rid in ipairs(leased) do scored[2 * i - 1], scored[2 * i] = expiry, rid end
+  redis.call('ZADD', key('leases'), unpack(scored))
+  redis.call('ZREM', key('deadlines'), unpack(leased))
+  leased = {}
 end
 
 -- Returns whether no overdue job is left in the lanes.
@@ -115,21 +121,19 @@ end
 
 local shutdown  -- the order of the oldest shutdown command. No later job starts before it
 
--- A lane's "front" has the `member` that is next to start, if any, and with turns its `tenant`.
+-- A lane's "front" has the members that this claim has `taken`, the `member` that is next, if any,
+-- and with turns its `tenant`.
 local function advance(front)
-  front.job = nil
-  if has_turns(front.lane) then
-    front.member, front.tenant = next_turn(front, shutdown)
-  else
-    local head = head_of(front.lane)
-    front.member = head and (not shutdown or head < shutdown) and head or nil
-  end
+  front.job, front.member, front.tenant = nil, nil, nil
+  if has_turns(front.lane) then return find_turn(front, shutdown) end
+  local head = redis.call('ZRANGE', key('lane', front.lane), #front.taken, #front.taken)[1]
+  front.member = head and (not shutdown or head < shutdown) and head or nil
 end
 
 local function fronts(lanes)
   local found = {}
   for _, lane in ipairs(lanes) do
-    local front = {lane = lane, skipped = 0}
+    local front = {lane = lane, taken = {}, skipped = '0'}
     advance(front)
     found[#found + 1] = front.member and front
   end
@@ -193,10 +197,9 @@ local function start(front, all)
     alone = true
     wake('work')  -- another worker may have been making room for it
   end
-  if lease(job, front.lane) and tenant then charge_turn(tenant, front.lane, job) end
-  -- By name, not by rank, so that a replayed write removes no other job. See `recover`.
-  redis.call('ZREM', key('lane', front.lane), front.member)
-  if tenant then remove_waiting(tenant, front.lane, front.member) end
+  lease(job, front.lane, tenant)
+  front.taken[#front.taken + 1] = front.member
+  if tenant then end_turn(front) end
   for _, other in ipairs(all) do
     if other == front or tenant and tenant.max_running and other.tenant == tenant then advance(other) end
   end
@@ -254,8 +257,14 @@ local function claim_jobs()
     taken = taken + 1
   end
 
+  record_leases()
   local emptied = true
-  for _, front in ipairs(lanes) do emptied = emptied and not front.member end
+  for _, front in ipairs(lanes) do
+    -- By name, not by rank, so that a replayed write removes no other job. See `recover`.
+    if front.taken[1] then redis.call('ZREM', key('lane', front.lane), unpack(front.taken)) end
+    emptied = emptied and not front.member
+  end
+  save_tenants()
   if shutdown and emptied then take_shutdown() end
   return waiting - taken
 end
@@ -267,6 +276,7 @@ local function claim_endings()
   for _, member in ipairs(members) do
     lease(read_claim(string.sub(member, ORDER_WIDTH + 1)), 'closing')
   end
+  record_leases()
   redis.call('ZREM', key('lane', 'closing'), unpack(members))
   if #members == MAX_ENDINGS then wake('closing') end
 end
@@ -289,7 +299,6 @@ if #claims == 0 and is_present() then
   redis.call('HSET', SELF, 'load', load, 'room', alone and 0 or args.room + args.load - load,
     'reserved', reserved, 'wants_memory', wants_memory and 1 or 0)
   if args.takes_endings then claim_endings() end
-  if #leased > 0 then redis.call('ZREM', key('deadlines'), unpack(leased)) end
 end
 left = left or count_waiting()
 if intake and left > 0 then wake('work') end

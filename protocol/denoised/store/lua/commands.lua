@@ -150,6 +150,11 @@ end
 
 function apply.ignore() end
 
+local function remove_unread(tenant, entry)
+  if tenant.has_unread == nil then tenant.has_unread = first_waiting(tenant, 'unread') ~= nil end
+  if tenant.has_unread then redis.call('ZREM', tenant.waiting, 'unread ' .. entry) end
+end
+
 local function take_in()
   local read = {}
   for i, item in ipairs(intake.items) do
@@ -162,7 +167,7 @@ local function take_in()
     end
     if fields then
       item.order = order_of(item.entry)
-      if item.encoding then redis.call('ZREM', tenant_of(item.tenant).waiting, 'unread ' .. item.entry) end
+      if item.encoding then remove_unread(tenant_of(item.tenant), item.entry) end
       apply[item.action](item, data_of(fields))
       applied[#applied + 1] = item.entry
     end

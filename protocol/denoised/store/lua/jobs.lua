@@ -79,7 +79,7 @@ local function rewrite_job(rid)
     if not job[field] then redis.call('HDEL', key('job', rid), field) end
   end
   rewrite_usage(job.tenant)
-  if job.charge then redis.call('ZADD', tenant_of(job.tenant).running, NOW, rid) end
+  if job.charge then count_running(tenant_of(job.tenant), rid) end
   -- If no worker was there between two restarts, the torn part has been replayed already.
   local tokens = {}
   for token in string.gmatch(redis.call('GET', key('tokens', rid)) or '', '%d+ ') do
@@ -127,6 +127,7 @@ local function enqueue(job, base_lane, route)
   local lane = lane_of({place = base_lane, route = route})
   if has_turns(lane) then
     settle_turn(job, 0)
+    save_tenants()
     redis.call('HDEL', key('job', job.rid), 'charge', 'turn')
   end
   redis.call('HSET', key('job', job.rid), 'state', 'waiting', 'place', base_lane)

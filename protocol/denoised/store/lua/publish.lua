@@ -6,7 +6,11 @@
 -- requires jobs
 -- requires feeds
 local WEBHOOKS_ONLY, WEBHOOKS_TTL_MS = 'denoised.webhooks', 7 * DAY_MS
+local READ_AT_ENDING, NOTHING = {'final', 'notify', 'user', 'forget', 'entry', 'tenant', 'estimate',
+  'prepaid', 'charge', 'turn'}, {}
 local EXPIRY = string.format('%d', NOW + args.reply_ttl_ms)
+
+local ended = {}
 
 -- A stray key of another type must not fail the whole batch.
 local function append(stream, ...)
@@ -66,7 +70,7 @@ local function finish(record, job, write, has_streamed)
   redis.call('HDEL', record, 'data', 'checkpoint', 'message', 'traceparent', 'settings',
     'starter', 'run', 'last', 'event_bytes', 'estimate', 'prepaid', 'charge', 'turn')
   settle_ending(job, write.status, write.usage[1] + write.usage[2])
-  redis.call('ZREM', key('leases'), rid)
+  ended[#ended + 1] = rid
   redis.call('PEXPIREAT', record, EXPIRY)
   redis.call('PEXPIREAT', key('reply', rid), EXPIRY)
   if string.sub(rid, 1, 5) == 'resp_' then redis.call('PEXPIREAT', key('response', rid), EXPIRY) end
@@ -88,8 +92,9 @@ end
 -- `sequence` and `final` come as strings: Redis is slow to spell a Lua number.
 local function publish(write)
   local rid, record = write.rid, key('job', write.rid)
-  local claim, sequence, abort, run =
-    unpack(redis.call('HMGET', record, 'claim', 'sequence', 'abort', 'run'))
+  local values = redis.call('HMGET', record, 'claim', 'sequence', 'abort', 'run',
+    unpack(write.status and READ_AT_ENDING or NOTHING))
+  local claim, sequence, abort, run = values[1], values[2], values[3], values[4]
   if claim ~= write.claim then return 'lost' end
   recover(rid, run)
   local ahead = write.sequence - sequence  -- 1 for the next write, and 0 for a repeat
@@ -105,8 +110,8 @@ local function publish(write)
     if not write.status then
       advance(record, write, last)
     else
-      local job = read_job(rid, 'final', 'notify', 'user', 'forget', 'entry', 'tenant', 'estimate',
-        'prepaid', 'charge', 'turn')
+      local job = {rid = rid}
+      for i, name in ipairs(READ_AT_ENDING) do job[name] = values[4 + i] or nil end
       finish(record, job, write, job.final or #write.events > (write.staged and 0 or 1))
       if job.notify then notify(job, write) end
       if job.forget then
@@ -118,8 +123,13 @@ local function publish(write)
   return abort and 'abort' or 'ok'
 end
 
-return each(args.writes, function(write)
+local states = each(args.writes, function(write)
   local state = publish(write)
   if write.staged then redis.call('UNLINK', write.staged.key) end  -- if it was not used
   return state
 end)
+for from = 1, #ended, 1000 do  -- Lua's stack limits a call's arguments
+  redis.call('ZREM', key('leases'), unpack(ended, from, math.min(#ended, from + 999)))
+end
+save_tenants()
+return states

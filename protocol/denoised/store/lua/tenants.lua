@@ -22,6 +22,7 @@ local function tenant_of(name)
     local settings = redis.call('HGET', key('settings'), name)
     tenant = settings and cjson.decode(settings) or {weight = 1}
     tenant.name, tenant.waiting, tenant.running = name, key('waiting', name), key('running', name)
+    tenant.has_turn = {}  -- the lanes in which this script has seen it have one
     tenants[name] = tenant
   end
   return tenant

@@ -11,6 +11,7 @@
 -- requires tenants
 -- requires wakes
 local DEFAULT_ESTIMATE = 256  -- for a job that was stored in layout 1
+local CHARGE_SCALE = 1024  -- a charge is stored as a whole number, which is quicker to spell
 
 local levels = {}
 
@@ -33,10 +34,14 @@ local function service_of(tenant, lane)
   return account[lane]
 end
 
-local function save_service(tenant, lane, mode)
+local function write_turn(tenant, lane, mode)
   local service = tenant.account[lane]
-  save_account(tenant)
   redis.call('ZADD', key('turns', lane), mode, service.served + service.pending, tenant.name)
+end
+
+local function remove_turn(tenant, lane)
+  tenant.has_turn[lane] = nil
+  redis.call('ZREM', key('turns', lane), tenant.name)
 end
 
 local function is_at_max_running(tenant)
@@ -49,10 +54,16 @@ local function is_at_max_running(tenant)
   return false
 end
 
+local function count_running(tenant, rid)
+  if tenant.max_running then redis.call('ZADD', tenant.running, NOW, rid) end
+end
+
 -- Give a turn to a tenant that has a job in the lane, unless it has one or may start no job.
 local function add_turn(tenant, lane)
+  if tenant.has_turn[lane] then return end
   local turns = key('turns', lane)
-  if redis.call('ZSCORE', turns, tenant.name) or is_at_max_running(tenant) then return end
+  tenant.has_turn[lane] = redis.call('ZSCORE', turns, tenant.name)
+  if tenant.has_turn[lane] or is_at_max_running(tenant) then return end
   local level, first = level_of(lane), redis.call('ZRANGE', turns, '0', '0')[1]
   -- A tenant whose estimates were too high can be below the level.
   local least = first and service_of(tenant_of(first), lane).served
@@ -61,7 +72,8 @@ local function add_turn(tenant, lane)
   set_level(lane, level + math.max(1e-6, level * 2 ^ -50))
   local service = service_of(tenant, lane)
   service.served = math.max(service.served, levels[lane])
-  save_service(tenant, lane, 'NX')
+  save_account(tenant)
+  write_turn(tenant, lane, 'NX')
   wake('work')
 end
 
@@ -79,50 +91,84 @@ end
 
 local function remove_waiting(tenant, lane, member)
   redis.call('ZREM', tenant.waiting, lane .. ' ' .. member)
-  if not first_waiting(tenant, lane) then redis.call('ZREM', key('turns', lane), tenant.name) end
+  if not first_waiting(tenant, lane) then remove_turn(tenant, lane) end
 end
 
--- The lane's member whose turn it is, and its tenant. It must be older than `limit`, if given.
--- `front.skipped` counts the leading tenants that have no such job.
-local function next_turn(front, limit)
-  local turns = key('turns', front.lane)
+-- A script that starts or ends many jobs writes each tenant's changes once, in `save_tenants`.
+local changed = {}
+
+local function changes_of(tenant)
+  if not tenant.changes then
+    changed[#changed + 1], tenant.changes = tenant, {taken = {}, last_taken = {}, settled = {}}
+  end
+  return tenant.changes
+end
+
+local function save_tenants()
+  for _, tenant in ipairs(changed) do
+    local changes = tenant.changes
+    tenant.changes = nil
+    if changes.taken[1] then redis.call('ZREM', tenant.waiting, unpack(changes.taken)) end
+    if tenant.account then save_account(tenant) end
+    for lane in pairs(changes.settled) do write_turn(tenant, lane, 'XX') end
+    if tenant.max_running and next(changes.settled) then restore_turns(tenant) end
+  end
+  changed = {}
+end
+
+-- Set a front's `member` to the lane's one whose turn it is, and its `tenant`. That member must be
+-- older than `limit`, if given. `front.skipped` counts the leading tenants that have no such job.
+local function find_turn(front, limit)
+  local lane = front.lane
   while true do
-    local name = redis.call('ZRANGE', turns, front.skipped, front.skipped)[1]
+    local name = redis.call('ZRANGE', key('turns', lane), front.skipped, front.skipped)[1]
     if not name then return end
     local tenant = tenant_of(name)
-    local member = not is_at_max_running(tenant) and first_waiting(tenant, front.lane)
+    local after = tenant.changes and tenant.changes.last_taken[lane] or lane .. ' '
+    local found = is_at_max_running(tenant) and {}
+      or redis.call('ZRANGE', tenant.waiting, '(' .. after, '(' .. lane .. '!', 'BYLEX', 'LIMIT', '0', '2')
+    local member = found[1] and string.sub(found[1], #lane + 2)
     if not member then
-      redis.call('ZREM', turns, name)
+      remove_turn(tenant, lane)
     elseif limit and member > limit then
-      front.skipped = front.skipped + 1
+      front.skipped = tostring(front.skipped + 1)
     else
-      return member, tenant
+      front.member, front.tenant, front.indexed, front.is_last = member, tenant, found[1], not found[2]
+      return
     end
   end
 end
 
--- Count a job as running, and charge its tenant for the tokens that it is likely to take.
+-- Charge a tenant for the tokens that a job is likely to take. Returns the job's `charge`.
 local function charge_turn(tenant, lane, job)
   local service = service_of(tenant, lane)
   local tokens = (job.estimate or DEFAULT_ESTIMATE) * (tenant.account.ratio or 1)
-  local charge = math.max(1, tokens) / tenant.weight
-  redis.call('HSET', key('job', job.rid), 'charge', charge, 'turn', lane)
-  redis.call('ZADD', tenant.running, NOW, job.rid)
+  local charge = math.ceil(math.max(1, tokens) * CHARGE_SCALE / tenant.weight)
   if service.served > level_of(lane) then set_level(lane, service.served) end
-  service.pending = service.pending + charge
-  save_service(tenant, lane, 'XX')
+  service.pending = service.pending + charge / CHARGE_SCALE
+  count_running(tenant, job.rid)
+  return string.format('%d', charge)
+end
+
+-- Move on from the member that `find_turn` gave.
+local function end_turn(front)
+  local tenant, lane = front.tenant, front.lane
+  local changes = changes_of(tenant)
+  changes.taken[#changes.taken + 1], changes.last_taken[lane] = front.indexed, front.indexed
+  if front.is_last then return remove_turn(tenant, lane) end
+  service_of(tenant, lane)
+  write_turn(tenant, lane, 'XX')
 end
 
 -- Stop counting a job as running, and replace its charge with the tokens that it has taken.
 local function settle_turn(job, tokens)
   local tenant = tenant_of(job.tenant)
-  redis.call('ZREM', tenant.running, job.rid)
+  if tenant.max_running then redis.call('ZREM', tenant.running, job.rid) end
   if not job.charge then return end
   local service = service_of(tenant, job.turn)
   service.served = service.served + tokens / tenant.weight
-  service.pending = math.max(0, service.pending - job.charge)
-  save_service(tenant, job.turn, 'XX')
-  if tenant.max_running then restore_turns(tenant) end
+  service.pending = math.max(0, service.pending - job.charge / CHARGE_SCALE)
+  changes_of(tenant).settled[job.turn] = true
 end
 
 -- The same for a job that has ended, which also settles with `tokens_per_minute`.

@@ -7,7 +7,7 @@ local DAY_MS = 86400000
 local TODAY = math.floor(NOW / DAY_MS)
 local USAGE_COLUMNS = {finished = 1, failed = 2, aborted = 3}
 
-local model_name
+local model_name, todays_totals
 local usage_rows = {}
 
 local function served_model()
@@ -35,17 +35,17 @@ end
 -- `tokens` is a list of a job's prompt, completion and cached tokens.
 local function add_usage(tenant_name, status, tokens, ttl_ms)
   local field = usage_field(tenant_name)
-  usage_rows.key = usage_rows.key or key('usage', TODAY)
+  todays_totals = todays_totals or key('usage', TODAY)
   local row, is_new = usage_rows[field], false
   if not row then
-    local stored = redis.call('HGET', usage_rows.key, field)
+    local stored = redis.call('HGET', todays_totals, field)
     row, is_new = stored and cmsgpack.unpack(stored) or {0, 0, 0, 0, 0, 0}, not stored
     usage_rows[field] = row
   end
   row[USAGE_COLUMNS[status]] = row[USAGE_COLUMNS[status]] + 1
   for i, count in ipairs(tokens) do row[3 + i] = row[3 + i] + count end
-  redis.call('HSET', usage_rows.key, field, cmsgpack.pack(row))
-  if is_new then keep_usage(usage_rows.key, ttl_ms) end
+  redis.call('HSET', todays_totals, field, cmsgpack.pack(row))
+  if is_new then keep_usage(todays_totals, ttl_ms) end
 end
 
 -- Write again the rows to which a torn write may have added one of this tenant's jobs.

@@ -138,7 +138,7 @@ class Claimer:
 
     def _request(self, token: str, intake: IntakeBatch | None, *, repeated: bool) -> ClaimRequest:
         running, room, since = self._running, self.room, self._held_back_since
-        retried = running.retried
+        retried = running.retried.values()
         return {
             "worker": self._connection.worker_id,
             "name": self._name,
@@ -152,7 +152,7 @@ class Claimer:
             "load": running.load,
             "room": room,
             "max_new": running.max_new,
-            "reserved": sum(job.claim.event_bytes for job in running.jobs.values()),
+            "reserved": running.reserved_bytes,
             "retried": len(retried),
             "max_retried": min((claim.max_retried for claim in retried), default=room),
             "takes_endings": running.takes_endings,

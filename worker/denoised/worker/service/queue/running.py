@@ -51,6 +51,8 @@ class RunningJobs:
         connection: QueueConnection,
     ) -> None:
         self.jobs: dict[str, HeldJob] = {}  # by `Claim.key`
+        self.retried: dict[str, Claim] = {}  # those that run again after losing a worker
+        self.reserved_bytes = 0  # of Redis's memory, for their events
         self.changed = asyncio.Event()  # there may be room, or something to claim
         self.meter = Meter(settings.max_batch)
         self.telemetry = JobTelemetry(settings.queue, name, card)
@@ -103,15 +105,13 @@ class RunningJobs:
         """The share of the KV cache in use. An idle engine sends no report, so that counts as 0."""
         return self.meter.kv_used if self.in_engine else 0.0
 
-    @property
-    def retried(self) -> list[Claim]:
-        claims = (job.claim for job in self.jobs.values())
-        return [claim for claim in claims if claim.retried and not claim.end_as]
-
     def add(self, claim: Claim) -> None:
         job = self.jobs[claim.key] = HeldJob(claim)
+        self.reserved_bytes += claim.event_bytes
         if claim.end_as:
             self._ending_only.add(claim.key)
+        elif claim.retried:
+            self.retried[claim.key] = claim
         if claim.is_last_attempt:
             self._last_attempt = claim.key
         (self._long if is_long(claim) else self._short).put_nowait(job)
@@ -264,4 +264,8 @@ class RunningJobs:
         self.publisher.discard(job)
         self._ending_only.discard(job.claim.key)
         self.changed.set()
-        return self.jobs.pop(job.claim.key, None) is not None
+        if self.jobs.pop(job.claim.key, None) is None:
+            return False
+        self.retried.pop(job.claim.key, None)
+        self.reserved_bytes -= job.claim.event_bytes
+        return True
