@@ -70,7 +70,8 @@ class ApiKeys:
         self._store = KeyStore(settings.redis_url, settings.keys)
         self._poller = Poller("whether there are keys", self._read)
         self._marker = _marker_file(settings)
-        self._has_tenant_keys = os.access(self._marker, os.F_OK) or None  # None until it is read
+        # None until Redis has been read.
+        self._has_tenant_keys: bool | None = os.access(self._marker, os.F_OK) or None
         self._is_exposed = settings.needs_tenant_keys
 
     async def close(self) -> None:
