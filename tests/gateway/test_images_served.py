@@ -165,6 +165,17 @@ def test_the_largest_photos_of_a_phone_fit_the_default_limits(sdk):
 
 
 @pytest.mark.slow
+def test_other_jobs_overtake_an_image_that_is_slow_to_decode(served):
+    client, blank = served.client(), file_of(Image.new("1", (8192, 8192)), transparency=1)
+    assert len(blank) < 10_000  # so it comes with its claim, like the jobs behind it
+    slow = client.submit([said(blank)], max_tokens=8)
+    for prompt in ("Why?", [said(CAT)]) * 2:
+        client.submit(prompt, max_tokens=8).result(60)
+    assert slow.info().state == "running"
+    assert slow.result(60).usage.completion_tokens == 8
+
+
+@pytest.mark.slow
 def test_jobs_with_images_go_to_the_workers_that_take_them(site, folder):
     site.worker(folder, images=False, **OPTIONS)
     client = site.client()

@@ -41,7 +41,7 @@ from denoised.worker.models.checkpoint import Shards
 from denoised.worker.sampling.draws import Draws
 from denoised.worker.sampling.sampler import Sampler
 from denoised.worker.strategies.guide import under_masks
-from tests.support import cores, golden, in_4_bits, kinds
+from tests.support import cores, golden, in_4_bits, kinds, oracles
 
 CPU = torch.device("cpu")
 GPU = torch.device("meta")  # a build of torch without CUDA cannot index even fake CUDA tensors
@@ -234,6 +234,25 @@ def interpret_golden(family, name):
     (case,) = [case for case in golden.cases(family) if case.name == name]
     outcome = cores.run_one(core, case.prompt, **case.params | {"max_nfe": 3})
     return {"kernels": core.card.kernels, "canvases": outcome.canvases}
+
+
+def interpret_window():
+    """A job past its sliding window, from the padded buffers. Slots that are not its hold NaN."""
+    prompt, params = list(range(3, 87)), {"max_tokens": 8, "max_denoising_steps": 1, "logprobs": 0}
+    with tempfile.TemporaryDirectory() as folder:
+        oracles.gemma(folder)
+        expected = cores.run_one(cores.load(folder, reference_kernels=True), prompt, **params)
+        replayed = replace(Kernels().backend("experts"), graph_safe=True)  # by running it again
+        backends = {"attend": cuda.list_backends(fp8=False)["attend"], "experts": replayed}
+        cpu.list_backends = lambda: backends
+        skip_self_tests()
+        CudaGraphRunner.record = lambda self, work: work
+        core = cores.load(folder, max_step_tokens=48, max_batch=1)
+    for cache in core.executor.runner.model._caches:
+        cache.fill_(torch.nan)
+    pairs = zip(cores.run_one(core, prompt, **params).scores, expected.scores, strict=True)
+    errors = [abs(ours.logprob - theirs.logprob) for ours, theirs in pairs]
+    return {"kernels": core.card.kernels, "errors": errors}
 
 
 def interpret_controls():

@@ -52,6 +52,16 @@ def test_the_kernels_take_a_golden_cases_first_steps_from_the_static_buffers(fam
 
 
 @pytest.mark.slow
+def test_attention_reads_no_page_that_a_sliding_layer_has_freed():
+    result = check("interpret_window", interpret=True)
+    assert (result["kernels"]["attend"], result["kernels"]["step"]) == (
+        "triton-paged",
+        "cuda-graph",
+    )
+    assert result["errors"] and max(result["errors"]) < 1e-3
+
+
+@pytest.mark.slow
 def test_the_kernels_over_logits_give_the_reference_tokens_under_every_control():
     assert check("interpret_controls", interpret=True) == {
         "same": True,
