@@ -23,7 +23,6 @@ _MARGIN = 1.1  # by which a plan must beat the first, as the best of several est
 # Whole blocks that do not pay are still tried, or a drafter that became useful would go unnoticed.
 _TRIAL_SHARE = 0.01  # of the engine's time may be lost on them
 _TRIAL_S = 0.5  # and at most this much at once
-_PRIOR_GUESSES = 2  # the weight of the worker's acceptance rate in a job's
 _IDLE_PASSES = 8  # between plans while no job drafts
 _TIMING_PASSES = 1024  # a pass's time is forgotten after this many more
 
@@ -78,9 +77,12 @@ class _Tally:
     def add(self, hits: int, missed: bool, keep: float) -> None:
         self.hits, self.misses = keep * self.hits + hits, keep * self.misses + missed
 
-    def rate(self, prior: float) -> float:
-        """The chance that a guess is accepted, given that those before it were."""
-        return (self.hits + _PRIOR_GUESSES * prior) / (self.hits + self.misses + _PRIOR_GUESSES)
+    def rate(self, prior: float, weight: int) -> float:
+        """The chance that a guess is accepted, given that those before it were.
+
+        The `prior` chance counts for as much as `weight` guesses.
+        """
+        return (self.hits + weight * prior) / (self.hits + self.misses + weight)
 
 
 @dataclass
@@ -157,7 +159,7 @@ class DraftPlanner:
     def _end_round(self, history: _History, guesses: int, hits: int) -> None:
         if history.drafted:
             missed, history.drafted = hits < history.drafted, 0
-            history.tally.add(hits, missed, keep=0.9)
+            history.tally.add(hits, missed, keep=0.95)
             self._tally.add(hits, missed, keep=0.97)
         else:
             history.tally.add(0, False, keep=0.98)  # its text may have changed since
@@ -166,10 +168,14 @@ class DraftPlanner:
 
     def _choose_widths(self, jobs: list[Sequence], other_rows: list[int]) -> _Array:
         """The widths with the most tokens a second, then whole blocks as far as trials allow."""
-        prior = self._tally.rate(prior=0.75)
+        # A job starts from the worker's rate, and one or two wrong guesses do not stop its drafts.
+        prior = self._tally.rate(prior=0.75, weight=2)
         histories = [self._histories[seq] for seq in jobs]
         rates, lookup_guesses, lookup_hits = np.array(
-            [(each.tally.rate(prior), each.lookup_guesses, each.lookup_hits) for each in histories]
+            [
+                (each.tally.rate(prior, weight=8), each.lookup_guesses, each.lookup_hits)
+                for each in histories
+            ]
         ).T
         rates = rates.clip(1e-6, 0.98)
         whole = np.array([seq.strategy.max_draft_width for seq in jobs], np.float64)
