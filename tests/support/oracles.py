@@ -85,3 +85,16 @@ def gemma(folder, canvas_length=8, text=None, vision=None, **settings):
     )
     # With larger matrices, self-conditioning multiplies rounding error at every step.
     return saved(hf.DiffusionGemmaForBlockDiffusion(config), folder, 0.1, embedding_scale=1.0)
+
+
+def record_canvases(core, monkeypatch):
+    """A list that gets each pass's last 8 tokens and its logits, capped as DiffusionGemma's are."""
+    passes, forward = [], core.executor.runner.forward
+
+    def record(batch, arrays):
+        logits, inputs = forward(batch, arrays)
+        passes.append((torch.tensor(batch.per_row[0, -8:]), 30 * (logits / 30).tanh()))
+        return logits, inputs
+
+    monkeypatch.setattr(core.executor.runner, "forward", record)
+    return passes

@@ -52,14 +52,7 @@ def test_logits_match_transformers_far_beyond_the_window(pair, reference, monkey
     model, folder = pair
     core = cramped(folder, monkeypatch, 21, max_batch=1, reference_kernels=reference)
     assert (core.scheduler.window_pool.size, core.card.context_length) == (6, 15 * PAGE)
-    passes, forward = [], core.executor.runner.forward
-
-    def record(batch, arrays):
-        logits, inputs = forward(batch, arrays)
-        passes.append((torch.tensor(batch.per_row[0, -8:]), 30 * (logits / 30).tanh()))
-        return logits, inputs
-
-    monkeypatch.setattr(core.executor.runner, "forward", record)
+    passes = oracles.record_canvases(core, monkeypatch)
     cores.run_one(core, STEM, max_tokens=8, max_denoising_steps=1)
     block, logits = passes[-1]
     wanted = model(input_ids=torch.tensor([STEM]), decoder_input_ids=block[None]).logits[0]

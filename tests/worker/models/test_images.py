@@ -20,7 +20,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ra
 from denoised.protocol.builder import GENERATION_KEYWORDS, build_generate
 from denoised.worker import Engine, JobError, LoadError
 from denoised.worker.text.images import grid_of
-from tests.support import cores
+from tests.support import cores, oracles
 from tests.support.images import PLACEHOLDER, Oracle, data_url, file_of, picture, said
 from tests.worker.engine.test_static_path import with_replays
 from tests.worker.strategies.test_gemma import TorchDraws
@@ -50,15 +50,8 @@ def request_of(engine, *messages, **params):
 
 
 def logit_error(engine, oracle, parts, monkeypatch, **params):
-    runner, passes = engine._core.executor.runner, []
-
-    def record(batch, arrays, forward=runner.forward):
-        logits, inputs = forward(batch, arrays)
-        passes.append((torch.tensor(batch.per_row[0, -8:]), 30 * (logits / 30).tanh()))
-        return logits, inputs
-
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "forward", record)
+        passes = oracles.record_canvases(engine._core, patch)
         engine.generate([[said(*parts)]], max_tokens=8, max_denoising_steps=1, **params)
     block, logits = passes[-1]
     expected = oracle.model(**oracle.inputs(*parts), decoder_input_ids=block[None]).logits[0]

@@ -55,14 +55,7 @@ def params_of(sampler):
 def test_logits_match_with_and_without_self_conditioning(pair, prompt, monkeypatch):
     model, folder = pair
     core = cores.load(folder)
-    passes, forward = [], core.executor.runner.forward
-
-    def record(batch, arrays):
-        logits, inputs = forward(batch, arrays)
-        passes.append((torch.tensor(batch.per_row[0, -8:]), 30 * (logits / 30).tanh()))
-        return logits, inputs
-
-    monkeypatch.setattr(core.executor.runner, "forward", record)
+    passes = oracles.record_canvases(core, monkeypatch)
     cores.run_one(core, prompt, max_tokens=8, max_denoising_steps=2, seed=1)
     previous = None
     for block, logits in passes:

@@ -97,7 +97,8 @@ def device_batch(batch: ForwardBatch, inputs: dict[str, Tensor]) -> Batch:
     tensors["images"] = batch.images
     sliding = None
     if batch.window_slots is not None:
-        own = tensors | {"slots": inputs["window_slots"], "tiles": inputs["window_tiles"]}
+        own = dict(tensors)
+        own |= {"slots": inputs["window_slots"], "tiles": inputs["window_tiles"]}
         sliding = Batch(**own, segments=batch.window_segments, store=batch.store)
     return Batch(
         **tensors,

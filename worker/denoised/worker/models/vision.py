@@ -101,8 +101,9 @@ class Vision:
         return embeddings
 
 
-def _token_ids(config: Config) -> list[int]:
-    return [config.size(key, default) for key, default in _TOKEN_IDS.items()]
+def _token_ids(config: Config) -> tuple[int, int, int]:
+    image, begin, end = (config.size(key, default) for key, default in _TOKEN_IDS.items())
+    return image, begin, end
 
 
 def _build(config: Config, folder: Folder, hidden_size: int) -> tuple[Any, Any]:
