@@ -15,6 +15,7 @@ NOT_RUN = {
     r"^scripts/soak": "It installs packages. tests/soak/test_soak.py runs a short soak.",
     r"^lm_eval": "It needs an environment of its own. tests/gateway/test_harness.py runs it.",
     r"benchmarks\.full_size": "It writes 16 GB. test_full_size.py runs a small one.",
+    r"benchmarks\.rank_memory": "It loads 18 ranks. tests/worker/ranks/test_weights.py loads four.",
     r"benchmarks\.scale .*backlog": "It queues 100,000 jobs, whatever --jobs says.",
 }
 
