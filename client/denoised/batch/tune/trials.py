@@ -158,7 +158,7 @@ class Runner:
     async def _reply(self, index: int, setting: Setting, **more: Any) -> Reply:
         (prompt, own), job = self._jobs[index], self._client.job(uuid.uuid4().hex)
         # Greedy and seeded, so that outputs differ by their setting and not by chance.
-        options = {"temperature": 0, "seed": index} | own | setting | more
+        options: Setting = {"temperature": 0, "seed": index} | own | setting | more
         where = f"Line {self._lines[index]}" + (f", under {json.dumps(setting)}" if setting else "")
         reply = None
         try:

@@ -44,7 +44,7 @@ def draw_keys(
 
 def uniform(keys: NDArray[np.int64]) -> NDArray[np.float32]:
     """A number from 0 up to 1 for each key."""
-    return ((keys & (2**_BITS - 1)) / 2**_BITS).astype(np.float32)
+    return np.asarray((keys & (2**_BITS - 1)) / 2**_BITS, np.float32)
 
 
 class Draws:

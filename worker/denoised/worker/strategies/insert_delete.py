@@ -187,7 +187,8 @@ class InsertDelete(BlockCausal):
 
     def _edited(self, before: _Cells, draft: _Cells) -> _Cells:
         """Apply the deletes and splits. Masks fill any room, and what does not fit is lost."""
-        cells, mask = [], _Cell(self.mask)
+        cells: list[_Cell] = []
+        mask = _Cell(self.mask)
         for at, cell in draft.items():
             if cell.token == self._split:
                 cells += mask, before[at]
