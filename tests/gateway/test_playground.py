@@ -15,6 +15,8 @@ from tests.support.browser import page as page  # a fixture
 from tests.support.checks import wait_until_erased
 from tests.support.parrot import PAUSE
 from tests.support.scripted import letters
+from tests.support.shell import Shell
+from tests.support.tenants import Operator
 from tests.support.tiny_models import build_masked_model
 from tests.support.waiting import wait_for
 
@@ -218,7 +220,7 @@ def test_the_schema_box(visit, gateway, chat_model):
 
 
 @pytest.mark.slow
-def test_a_key_is_asked_for_and_a_backlog_shows_without_workers(visit, site):
+def test_a_key_is_asked_for_and_a_backlog_shows_without_workers(visit, site, tmp_path):
     site.client().submit("waiting")
     page = visit(gateway := site.gateway(api_key=["sesame"]))
     field = page.get_by_label("API key")
@@ -237,6 +239,13 @@ def test_a_key_is_asked_for_and_a_backlog_shows_without_workers(visit, site):
     send(page, "hi")
     expect(page.locator(".canvas")).to_have_text(letters(128))
     wait_for(lambda: any(line["caller"] for line in gateway.logged("request")))
+
+    page.reload()
+    shell = Shell(tmp_path, **Operator.of(site, tmp_path).env)  # Playwright has our event loop
+    field.fill(shell.output("keys", "create", "acme").strip())
+    expect(page.locator("#fleet-note")).to_have_text("A tenant's key does not show the fleet.")
+    expect(page.locator(".queue")).to_have_count(0)
+    expect(page.get_by_label("Model")).to_have_value("scripted")
 
 
 @pytest.mark.slow
