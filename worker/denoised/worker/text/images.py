@@ -13,6 +13,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL.ImageFile import ImageFile as OpenedImage
 
 from denoised.protocol.content import ImageUrl
 from denoised.protocol.limits import MAX_IMAGE_PIXELS, MAX_IMAGES
@@ -115,7 +116,7 @@ def _check(given: ImageUrl, number: int, vision: VisionSpec) -> ImageFile:
 
 
 @contextmanager
-def _opened(data: bytes, number: int) -> Iterator[Image.Image]:
+def _opened(data: bytes, number: int) -> Iterator[OpenedImage]:
     """Open an image's header, and turn any fault in reading the image into a JobError."""
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
