@@ -1,6 +1,7 @@
 """The models, files and servers that the examples take for granted."""
 
 import json
+import shutil
 from contextlib import contextmanager
 
 import numpy as np
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 from denoised.client import Client
 from tests.docs.manual import ROOT
 from tests.support.folders import copy_of
+from tests.support.golden import GOLDEN
 from tests.support.server import RedisServer, free_port
 from tests.support.tiny_models import build_chat_model, build_masked_model
 from tests.support.workers import Fleet
@@ -29,6 +31,12 @@ def furnish(folder):
     build_masked_model(folder / "answerdotai/ModernBERT-base")
     llada = build_masked_model(folder / "GSAI-ML/LLaDA-8B-Instruct", tools="hermes")
     copy_of("llada2_1", folder / "my-finetune")
+    for name, tiny in (
+        ("nvidia/Nemotron-Labs-Diffusion-8B", "nemotron"),
+        ("Qwen/Qwen3-4B", "dflash/target"),
+        ("z-lab/Qwen3-4B-DFlash-b16", "dflash/drafter"),
+    ):
+        shutil.copytree(GOLDEN / tiny, folder / name)
     for name in ("adapters/sql", "my-org/legal"):
         _save_adapter(folder / name, llada)
     _save_images(folder)
