@@ -30,17 +30,19 @@ def newcomer(url, _):
         worker = here.start_worker(max_batch=1, log_level="info")
         flood = [generate(f"n{n}", "wait", max_tokens=9) | {"tenant": "a"} for n in range(BACKLOG)]
         add_all(here.bare, QUEUE, flood)
+
+        def started():
+            return [line["rid"] for line in worker.logged("job started")]
+
         places = []
         for number in range(20):
-            wait_for(lambda: here.client.job(f"n{number}").info().final_tokens)  # noqa: B023
-            before = len(worker.logged("job started"))
+            running = f"n{number}"
+            wait_for(lambda rid=running: rid in started())
             job = here.client.submit("go", tenant=f"new{number}", max_tokens=1)
             here.wait_for_intake()
-            here.client.job(f"n{number}").abort()
-            job.result(60)
-            places.append(
-                1 + [line["rid"] for line in worker.logged("job started")][before:].index(job.id)
-            )
+            here.client.job(running).abort()
+            job.result(20)
+            places.append(started().index(job.id) - started().index(running))
     print(f"Behind {BACKLOG:,} jobs, 20 new tenants started in the places {dict(Counter(places))}")
 
 

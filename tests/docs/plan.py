@@ -17,6 +17,7 @@ NOT_RUN = {
     r"benchmarks\.full_size": "It writes 16 GB. test_full_size.py runs a small one.",
     r"benchmarks\.rank_memory": "It loads 18 ranks. tests/worker/ranks/test_weights.py loads four.",
     r"benchmarks\.scale .*backlog": "It queues 100,000 jobs, whatever --jobs says.",
+    r"benchmarks\.scale newcomer": "It queues 20,000 jobs, whatever --jobs says.",
 }
 
 # Python that is a piece of one of our modules, by page. test_commands.py runs it there.
