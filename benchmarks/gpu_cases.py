@@ -3,6 +3,7 @@
 import gc
 import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from tests.support import cores, golden, in_4_bits, kinds
 from tests.worker.kernels.cuda import checkpoints
 
 FP8_TOLERANCE = 0.12  # rounding the inputs gives 0.07, and one matrix's wrong scales 0.4
+INT4_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
 _GRAMMAR = LLMatcher.grammar_from_regex("[a-f]{3}-[0-9]{30}")
 CONTROLS = (
     {},
@@ -97,6 +99,9 @@ def ranks_part(devices):
 
 def kernels_part():
     platforms = {dtype: choose_platform(shapes.DEVICE, dtype) for dtype in ("float32", "bfloat16")}
+    for platform in platforms.values():
+        for operation in platform.deferred:
+            platform.try_deferred(operation)
     yield (report := {name: [*map(vars, b.checks.values())] for name, b in platforms.items()})
     failures = [c["failure"] for checks in report.values() for c in checks if c["failure"]]
     assert not failures, failures
@@ -151,6 +156,29 @@ def _fp8_error(load, scales):
         core = load(model=name, dtype="bfloat16")
     logits = cores.logits(core, ids, list(range(1, len(ids) + 1)))
     return core, float(relative_error(logits, peer(torch.tensor([ids])).logits[0]))
+
+
+def int4_part():
+    """The golden 4-bit checkpoints in both types, and `--quantize int4` beside the exact model."""
+    faults = []
+
+    def check(name, core, pairs, tolerance):
+        # The median over the rows, since a near tie in a router can send one to another expert.
+        error = max(float(((a - b).norm(dim=1) / b.norm(dim=1)).median()) for a, b in pairs)
+        tuned = "int4_linear" in core.card.kernels and has_graphs(core)
+        faults.extend([] if error < tolerance and tuned else [name])
+        return {name: {"logits_error": error, "tuned_with_graphs": tuned}}
+
+    for name, (dtype, tolerance) in product(in_4_bits.CHECKPOINTS, INT4_TOLERANCES.items()):
+        core = load_tiny(model=in_4_bits.FOLDER / name, dtype=dtype)
+        yield check(f"{name} {dtype}", core, in_4_bits.logit_pairs(core, name), tolerance)
+    options, ids = golden.options("llada2"), list(range(5, 45))
+    core = load_tiny(**options | {"dtype": "bfloat16", "quantize": "int4"})
+    pair = [
+        cores.logits(each, ids, [len(ids)] * len(ids)) for each in (core, cores.load(**options))
+    ]
+    yield check("--quantize int4", core, [pair], 0.5)
+    assert not faults, f"{faults} are wrong, or without tuned kernels or graphs"
 
 
 def in_fp8(core):

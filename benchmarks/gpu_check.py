@@ -158,7 +158,7 @@ def gemma_part(quantize):
     core = shapes.diffusion_gemma().core(quantize=quantize)
     params = {"max_tokens": 256, "max_denoising_steps": 24, "diffusion_eb_confidence": 1e-30}
     run_steps(core, 1, **params)
-    name = "fp8" if quantize == "fp8" else "bfloat16"
+    name = "bfloat16" if quantize == "none" else quantize
     step_ms = median_ms(run_steps(core, 1, **params), 256)
     yield {f"{name}_kernels": core.card.kernels, f"{name}_step_ms": step_ms}
     assert has_graphs(core), f"no graphs in {name}"
@@ -224,6 +224,8 @@ def main():
         ("sampling", gpu_cases.sampling_part, 0),
         ("lora", gpu_cases.lora_part, 0),
         has_fp8 and ("fp8", gpu_cases.fp8_part, 0),
+        ("int4", gpu_cases.int4_part, 0),
+        ("diffusion_gemma", partial(gemma_part, "int4"), 22),
         has_fp8 and ("llada_8b_fp8_blocks", llada_blocks_part, 30),
         ("two_ranks_gloo", partial(gpu_cases.ranks_part, ONE_GPU_TWICE), 0),
         has_two and ("two_ranks_nccl", partial(gpu_cases.ranks_part, "cuda:0,cuda:1"), 0),

@@ -3,17 +3,21 @@
 import json
 import shutil
 
+import peft
 import pytest
 import torch
+import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.reference import int4
 from denoised.worker.models import gemma
 from denoised.worker.models import weights as loading
-from tests.support import cores, in_4_bits
+from tests.support import cores, in_4_bits, oracles
 from tests.support.in_4_bits import CHECKPOINTS, FOLDER
 
+SIZES = oracles.DECODER | {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
+WEIGHTS = "model.safetensors"
 UP = "model.layers.0.mlp.up_proj"
 EXPERT = "model.decoder.layers.0.experts.1.up_proj"
 
@@ -119,6 +123,36 @@ def test_the_head_may_be_in_4_bits_and_groups_may_differ_in_size(tmp_path):
 def test_what_is_not_implemented_is_refused(name, change, message, tmp_path):
     with pytest.raises(LoadError, match=message):
         cores.load(changed(name, tmp_path, **change), reference_kernels=True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_on_4_bit_weights_gives_pefts_logits_on_the_dequantized_ones(tmp_path):
+    base = oracles.saved(hf.Qwen3ForCausalLM(hf.Qwen3Config(**SIZES)), tmp_path / "plain")
+    stored = load_file(in_4_bits.store(tmp_path / "plain", tmp_path / "4", "int4") / WEIGHTS)
+    for name, weight in base.named_parameters():
+        if (words := stored.get(f"{name}_packed")) is not None:
+            codes = (words[:, :, None] >> 4 * torch.arange(8) & 15).flatten(1)
+            weight.data = (codes - 8) * stored[f"{name}_scale"].float().repeat_interleave(32, 1)
+    ids = list(range(5, 14))
+    plain = base(torch.tensor([ids])).logits[0, -1].log_softmax(0)
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    (peer := peft.get_peft_model(base, config)).save_pretrained(tmp_path / "a")
+    adapted = peer(torch.tensor([ids])).logits[0, -1].detach().log_softmax(0)
+    assert abs(adapted.max() - plain.max()) > 0.01
+    core = cores.load(tmp_path / "4", lora=[f"a={tmp_path / 'a'}"])
+    params = {"temperature": 0, "max_tokens": 1, "logprobs": 0, "ignore_eos": True}
+    outcomes = cores.run(core, [(ids, params | {"adapter_id": name}) for name in ("a", None)])
+    for outcome, wanted in zip(outcomes, (adapted, plain), strict=True):
+        assert outcome.tokens == [wanted.argmax()]
+        assert outcome.scores[0].logprob == pytest.approx(float(wanted.max()), abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_worker_serves_nvfp4_with_no_flag(start_worker, client):
+    folder, params = FOLDER / "gemma_modelopt_nvfp4", {"max_tokens": 16, "seed": 3}
+    wanted = cores.run_one(cores.load(folder, dtype="auto"), [5, 6, 7], **params).tokens
+    start_worker(model=str(folder))
+    assert client.submit([5, 6, 7], **params).result(timeout=120).token_ids == wanted != []
 
 
 def test_joined_matrices_keep_their_own_overall_scales():

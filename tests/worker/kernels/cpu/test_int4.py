@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 from gguf.quants import dequantize, quantize
 
+from benchmarks import quality
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.cpu import backends, instructions
 from denoised.worker.kernels.reference import int4
@@ -172,3 +173,9 @@ def test_a_masked_lm_is_rounded_and_stays_close(tmp_path):
     config = hf.BertConfig(vocab_size=64, num_hidden_layers=2, **sizes)
     oracles.saved(hf.BertForMaskedLM(config), tmp_path)
     assert 0.03 < rounding_error(model=tmp_path, mask_token_id=4) < 0.5
+
+
+@pytest.mark.slow
+def test_rounded_inputs_keep_a_real_checkpoints_distribution_as_int8_does():
+    (figures,) = quality.measure_stored(quality.MODELS[0], "nvfp4", ["auto"], passages=2).values()
+    assert 0 < figures.kl < 0.02 and figures.agreement > 0.9

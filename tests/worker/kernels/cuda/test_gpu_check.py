@@ -15,7 +15,7 @@ from benchmarks import full_size, gpu_cases, gpu_check, shapes
 from denoised.worker.engine import load, profile_run
 from denoised.worker.kernels.interface import KernelBackend
 from denoised.worker.kernels.platform import Platform, choose_platform
-from denoised.worker.kernels.reference import attention, experts, fp8
+from denoised.worker.kernels.reference import attention, experts, fp8, int4
 from tests.support import golden, kinds
 from tests.worker.engine.test_static_path import Replayer
 
@@ -36,6 +36,8 @@ def stand_in_platform(device, dtype, reference=False):
     platform.try_backend("experts", KernelBackend("stand-in", experts.experts, graph_safe=True))
     platform.try_backend("fp8_linear", KernelBackend("stand-in", fp8.linear))
     platform.try_backend("fp8_experts", KernelBackend("stand-in", fp8.experts))
+    for name, run in {"int4_linear": int4.linear, "int4_experts": int4.experts}.items():
+        platform.deferred[name] = KernelBackend("stand-in", run, graph_safe=True)
     return platform
 
 
@@ -109,6 +111,7 @@ def test_every_part_runs_and_passes(run):
     assert report["sampling"] == dict.fromkeys(kinds.KINDS, True)
     assert report["fp8"]["blocks of 128"]["logits_error"] > 0.01  # which widened weights are not
     assert report["two_ranks_gloo"]["families"] == len(golden.FAMILIES)
+    assert len(report["int4"]) == 11
     assert report["full_size"] == {"llada": ["--device", STAND_IN]}
     assert report["memory"]["rows_when_short_of_memory"] <= 1000
     times = [
@@ -117,7 +120,7 @@ def test_every_part_runs_and_passes(run):
         for key, value in report[name].items()
         if key.endswith("step_ms")
     ]
-    assert len(times) == 7 and min(times) > 0
+    assert len(times) == 8 and min(times) > 0
 
 
 def test_a_part_that_fails_keeps_its_figures_and_the_others_still_run(run, monkeypatch):

@@ -23,6 +23,7 @@ GROUP = 32  # values that share a scale, in a rounded input and under `--quantiz
 ROTATED = 64  # channels that are rotated together
 # The whole numbers that a group's most extreme value is tried at. Beyond -8, it is clipped.
 _EXTREMES = (-7.0, -7.5, -8.0, -8.5, -9.0)
+_STRONGER = 1.6  # than int8's balance, as here the weight is far coarser than the input
 _PIECE = 1 << 20  # values that are quantized at once, to bound memory
 _TINY = 1e-30
 
@@ -141,9 +142,10 @@ def quantize(parts: Sequence[Tensor], device: torch.device, round_rows: RoundRow
     height = max(1, _PIECE // inputs) * (1 if device.type == "cpu" else 8)
     pieces = [piece for part in parts for piece in part.flatten(0, -2).split(height)]
     squares = torch.zeros(inputs, device=device)
-    for piece in pieces:
-        squares += piece.to(device, torch.float32, copy=True).square_().sum(0)
-    balance = int8.balance_of(squares / sum(map(len, pieces)))
+    for piece in pieces:  # rows count alike, or Q and K would drown out V's smaller weights
+        own = piece.to(device, torch.float32, copy=True).square_()
+        squares += own.mean(1).clamp_(min=_TINY).reciprocal_() @ own
+    balance = int8.balance_of((squares / sum(map(len, pieces))) ** _STRONGER)
     factors = 1 / (balance * ROTATED)  # rotating both sides multiplies their product by ROTATED
     rounded = [round_rows(piece.to(device), factors) for piece in pieces]
     return replace(join(rounded, device), balance=balance)
