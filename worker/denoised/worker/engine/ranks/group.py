@@ -47,7 +47,7 @@ class Group:
         rank, size = self.partition.rank, self.partition.size
         timeout = timedelta(seconds=timeout_s)
         try:
-            store = dist.FileStore(path, size)
+            store = dist.FileStore(path, size)  # type: ignore[attr-defined]
             store.set_timeout(timeout)
             self._backend = (_nccl if self._uses_nccl else _gloo)(store, rank, size, timeout)
             self._sum(torch.zeros(1, device=self.device)).item()  # NCCL connects at its first use
@@ -90,7 +90,7 @@ class Group:
         return x if summed is x else x.copy_(summed)
 
 
-def _gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+def _gloo(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     # Private, but the public way to name an address is a variable for the whole process. Without
     # one, gloo listens on the address of the machine's name.
     gloo: Any = dist.ProcessGroupGloo
@@ -99,7 +99,7 @@ def _gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     return gloo(store, rank, size, options)
 
 
-def _nccl(store: dist.Store, rank: int, size: int, _: timedelta) -> Any:
+def _nccl(store: Any, rank: int, size: int, _: timedelta) -> Any:
     os.environ.update(_NCCL_VARIABLES)
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = _NO_TIMEOUT
