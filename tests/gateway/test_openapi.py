@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from copy import deepcopy
 
 import jsonschema
 import pytest
@@ -14,6 +15,7 @@ from denoised.protocol.sampling import SamplingParams
 from tests.gateway.web import CHAT, COMPLETIONS, http, post, refusal, said
 from tests.support.browser import browser as browser  # a fixture
 from tests.support.browser import page as page  # a fixture
+from tests.support.browser import serve_under
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script> 東京"
 CHECKS = "not_a_server_error," + ",".join(
@@ -49,6 +51,34 @@ def test_a_sampling_parameter_s_description_is_in_the_document(monkeypatch):
     assert fields["max_tokens"]["description"] == "The most tokens to generate."
 
 
+def objects_in(node, path=""):
+    """Every JSON object of a document, with its path."""
+    if isinstance(node, dict):
+        yield path, node
+    if isinstance(node, dict | list):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from objects_in(child, f"{path}/{key}")
+
+
+def test_every_field_parameter_and_header_is_described(document):
+    named = {
+        path: node
+        for path, node in objects_in(document)
+        if re.search(r"(?<!/properties)/(properties|parameters|headers)/[^/]+$", path)
+    }
+    assert {path.split("/")[-2] for path in named} == {"properties", "parameters", "headers"}
+    assert [path for path, node in named.items() if not node.get("description")] == []
+
+
+def test_required_fields_come_first_and_then_a_route_s_own(document):
+    for path, node in objects_in(document):
+        if isinstance(required := node.get("required"), list):
+            assert set(list(node["properties"])[: len(required)]) == set(required), path
+    for path, first in ((CHAT, "messages"), (COMPLETIONS, "prompt"), ("/v1/responses", "input")):
+        body = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]
+        assert next(iter(body["schema"]["properties"])) == first
+
+
 def test_every_example_body_is_accepted(gateway, parrot, document):
     for path, methods in document["paths"].items():
         # These two need a file.
@@ -63,7 +93,12 @@ def test_every_example_body_is_accepted(gateway, parrot, document):
 @pytest.mark.parametrize("key", [None, "a-long-key"])
 def test_swagger_ui_shows_every_route_and_calls_one(page, shared_site, parrot, document, key):
     gateway = shared_site.gateway(**({"api_key": key} if key else {}))
-    page.goto(gateway.url + "/docs")
+    prefix = "/behind/a/proxy" if key else ""
+    serve_under(page, prefix)
+    page.goto(f"{gateway.url}{prefix}/docs")
+    introduction = page.locator(".info")
+    expect(introduction).to_contain_text("needs an API key" if key else "needs no API key")
+    expect(introduction).to_contain_text("Authorization: Bearer KEY")
     routes = [path for path, methods in document["paths"].items() for _ in methods]
     expect(page.locator(".opblock-summary-path")).to_have_count(len(routes))
     assert sorted(page.locator(".opblock-summary-path").all_inner_texts()) == sorted(routes)
@@ -72,6 +107,8 @@ def test_swagger_ui_shows_every_route_and_calls_one(page, shared_site, parrot, d
     chat.locator(".opblock-summary-control").click()
     chat.get_by_role("tab", name="Schema").first.click()
     expect(chat).to_contain_text("max_denoising_steps")
+    chat.get_by_role("button", name="messages", exact=True).click()
+    expect(chat).to_contain_text("The conversation so far")
     chat.get_by_role("button", name="Try it out").click()
     chat.get_by_role("tab", name="Edit Value").click()
     chat.locator("textarea").fill(json.dumps({"model": parrot, "messages": said(MARKUP)}))
@@ -101,7 +138,12 @@ def test_full_requests_and_answers_fit_the_document(gateway, parrot, document):
     bodies = {
         CHAT: {"messages": said(text), "tools": tools, "logprobs": True, "top_logprobs": 1},
         COMPLETIONS: {"prompt": "ő", "echo": True, "logprobs": 1},
+        "/v1/responses": {"input": text, "top_logprobs": 1, "service_tier": "flex"},
+        "/generate": {"prompt": "a"},
     }
+    components = {"components": deepcopy(document["components"])}
+    for schema in components["components"]["schemas"].values():
+        schema.setdefault("additionalProperties", False)  # an answer has no undescribed field
     for path, body in bodies.items():
         route = document["paths"][path]["post"]
         answer = post(gateway, path, **body, **shared).json()
@@ -110,7 +152,7 @@ def test_full_requests_and_answers_fit_the_document(gateway, parrot, document):
             (answer, route["responses"]["200"]),
         ):
             schema = place["content"]["application/json"]["schema"]
-            jsonschema.validate(value, schema | {"components": document["components"]})
+            jsonschema.validate(value, schema | components)
 
 
 @pytest.mark.slow

@@ -46,3 +46,16 @@ def page(browser):
     page.close()
     assert [fault for fault in faults if not re.search("status of (4|503)", fault)] == []
     assert len(set(origins)) == 1
+
+
+def serve_under(page, prefix):
+    """Act as a proxy that strips this prefix from each path, and serves no other path."""
+
+    def forward(route):
+        url = urlsplit(route.request.url)
+        if url.path.startswith(f"{prefix}/"):
+            route.fallback(url=url._replace(path=url.path.removeprefix(prefix)).geturl())
+        else:
+            route.fulfill(status=404)
+
+    page.route("**/*", forward)

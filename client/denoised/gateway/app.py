@@ -25,11 +25,15 @@ from denoised.gateway.openai import (
 from denoised.gateway.web.docs import add_docs
 from denoised.gateway.web.middleware import AccessLog, AdmissionMiddleware
 from denoised.gateway.web.request import get_context
-from denoised.gateway.web.response import HttpError, JsonResponse, error_response, response_docs
+from denoised.gateway.web.response import (
+    RESPONSE_HEADERS,
+    HttpError,
+    JsonResponse,
+    error_response,
+    response_docs,
+)
 from denoised.protocol.records import quoted
 from denoised.runtime.gauges import Backlog, queue_gauges
-
-_EXPOSED_HEADERS = ("x-request-id", "x-ignored-params", "x-should-retry", "retry-after")
 
 
 def build_app(gateway: Gateway, batches: BatchScheduler) -> ASGIApp:
@@ -65,7 +69,11 @@ def build_app(gateway: Gateway, batches: BatchScheduler) -> ASGIApp:
     app: ASGIApp = api
     if origins := gateway.settings.cors_origin:
         app = CORSMiddleware(
-            app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS
+            app,
+            origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[*RESPONSE_HEADERS],
         )
     return AccessLog(app, registry)
 

@@ -90,11 +90,20 @@ class DiffulexFilter:
 
 
 class GenerateRequest(SamplingRequest):
-    """The body of Diffulex's /generate."""
+    """The body of Diffulex's /generate. `logprobs` and `prompt_logprobs` have no effect here."""
 
-    prompt: str | Items[Count] = Field(examples=["The sky is"])
-    suffix: str | None = Field(default=None, description="Text after the output: infill.")
-    stream_mode: Literal["block_append", "denoise"] = "denoise"
+    prompt: str | Items[Count] = Field(
+        examples=["The sky is"], description="The text to continue, or its token ids."
+    )
+    suffix: str | None = Field(
+        default=None,
+        description="Text that follows the output. The model fills the gap before it (infill).",
+    )
+    stream_mode: Literal["block_append", "denoise"] = Field(
+        default="denoise",
+        description="What a stream holds: `denoise` sends each step's draft, and `block_append` "
+        "only text that is final.",
+    )
 
     def job_request(self, ctx: RequestContext) -> JobRequest:
         options = self.options(ctx)
@@ -113,13 +122,20 @@ class GenerateRequest(SamplingRequest):
 class GenerateResponse(BaseModel):
     """The final output of /generate."""
 
-    id: str
-    text: str
-    token_ids: list[int]
-    nfe: int
-    finish_reason: str | None
-    full_text: str
-    full_token_ids: list[int]
+    id: str = Field(description="The job's id.")
+    text: str = Field(description="The output.")
+    token_ids: list[int] = Field(description="The output's token ids.")
+    nfe: int = Field(description="The number of forward passes that the model ran.")
+    finish_reason: str | None = Field(
+        description="The exact cause of the end, such as `eos_token_generated`."
+    )
+    full_text: str = Field(description="The text of `full_token_ids`.")
+    full_token_ids: list[int] = Field(
+        description="All tokens that the model wrote, even any after the output's end."
+    )
+    engine_decode_time_s: float = Field(default=0, description="Seconds spent decoding.")
+    engine_decode_tokens: int = Field(default=0, description="Tokens decoded in that time.")
+    engine_decode_tps: float = Field(default=0, description="Tokens decoded for each second.")
 
 
 def router(gateway: Gateway) -> APIRouter:

@@ -75,8 +75,12 @@ def _decoding(
 class LengthPenalty(Record):
     model_config = ConfigDict(extra="forbid")
 
-    start_index: Count
-    decay_factor: float = Field(ge=1, le=10)
+    start_index: Count = Field(
+        description="The number of output tokens after which ending is favoured."
+    )
+    decay_factor: float = Field(
+        ge=1, le=10, description="How fast that favour grows with each token. 1 is off."
+    )
 
 
 class SamplingParams(Record):

@@ -36,14 +36,16 @@ class ExpiresAfter(Body):
 
 
 class FileObject(BaseModel):
-    id: str
-    object: Literal["file"] = "file"
-    bytes: int
-    created_at: int
-    expires_at: int
-    filename: str
-    purpose: Literal["batch", "batch_output"]
-    status: Literal["processed"] = "processed"
+    id: str = Field(description="The file's id.")
+    object: Literal["file"] = Field(default="file", description="The kind of this object.")
+    bytes: int = Field(description="The file's size.")
+    created_at: int = Field(description="When it was created, in Unix seconds.")
+    expires_at: int = Field(description="When it will be deleted, in Unix seconds.")
+    filename: str = Field(description="The file's name.")
+    purpose: Literal["batch", "batch_output"] = Field(
+        description="`batch` is an upload, and `batch_output` is a batch's result."
+    )
+    status: Literal["processed"] = Field(default="processed", description="Always `processed`.")
 
     def for_store(self) -> NewFile:
         ttl_ms = 1000 * (self.expires_at - self.created_at)
@@ -51,9 +53,9 @@ class FileObject(BaseModel):
 
 
 class DeletedFile(BaseModel):
-    id: str
-    object: Literal["file"] = "file"
-    deleted: Literal[True] = True
+    id: str = Field(description="The file's id.")
+    object: Literal["file"] = Field(default="file", description="The kind of this object.")
+    deleted: Literal[True] = Field(default=True, description="Always true.")
 
 
 class CreateBatch(Body):
@@ -75,29 +77,37 @@ class CreateBatch(Body):
 
 
 class BatchFault(BaseModel):
-    code: str
-    message: str
-    param: str | None = None
-    line: int | None = None
+    code: str = Field(description="The cause, for a program to test.")
+    message: str = Field(description="What went wrong, for a person to read.")
+    param: str | None = Field(default=None, description="Always null.")
+    line: int | None = Field(
+        default=None, description="The input file's line that is at fault, if one is."
+    )
 
 
 class BatchFaults(BaseModel):
-    object: Literal["list"] = "list"
-    data: list[BatchFault]
+    object: Literal["list"] = Field(default="list", description="The kind of this object.")
+    data: list[BatchFault] = Field(description="The fault that stopped the batch.")
 
 
 class RequestCounts(BaseModel):
-    total: int
-    completed: int
-    failed: int
+    total: int = Field(description="Requests in the input file. It is 0 until that is validated.")
+    completed: int = Field(description="Requests that have an answer.")
+    failed: int = Field(description="Requests that have an error.")
 
 
 class BatchUsage(BaseModel):
-    input_tokens: int = 0
-    input_tokens_details: dict[Literal["cached_tokens"], int] = {"cached_tokens": 0}
-    output_tokens: int = 0
-    output_tokens_details: dict[Literal["reasoning_tokens"], int] = {"reasoning_tokens": 0}
-    total_tokens: int = 0
+    input_tokens: int = Field(default=0, description="Tokens in the input.")
+    input_tokens_details: dict[Literal["cached_tokens"], int] = Field(
+        default={"cached_tokens": 0},
+        description="`cached_tokens` counts those that were read from the prefix cache.",
+    )
+    output_tokens: int = Field(default=0, description="Tokens in the output.")
+    output_tokens_details: dict[Literal["reasoning_tokens"], int] = Field(
+        default={"reasoning_tokens": 0},
+        description="`reasoning_tokens` counts those spent on reasoning.",
+    )
+    total_tokens: int = Field(default=0, description="The sum of input and output tokens.")
 
     def add(self, usage: dict[str, Any]) -> None:
         """Add the `usage` of a response, or of a chat or text completion."""
@@ -173,28 +183,44 @@ class Progress(BaseModel):
 
 
 class BatchObject(BaseModel):
-    id: str
-    object: Literal["batch"] = "batch"
-    status: Literal["validating", "in_progress", "finalizing", "cancelling"] | BatchEnding
-    endpoint: Endpoint
-    model: str | None
-    completion_window: Literal["24h"] = "24h"
-    input_file_id: str
-    output_file_id: str | None
-    error_file_id: str | None
-    errors: BatchFaults | None
-    request_counts: RequestCounts
-    usage: BatchUsage
-    metadata: dict[str, str]
-    created_at: int
-    expires_at: int
-    in_progress_at: int | None
-    finalizing_at: int | None
-    cancelling_at: int | None
-    completed_at: int | None = None
-    failed_at: int | None = None
-    expired_at: int | None = None
-    cancelled_at: int | None = None
+    id: str = Field(description="The batch's id.")
+    object: Literal["batch"] = Field(default="batch", description="The kind of this object.")
+    status: Literal["validating", "in_progress", "finalizing", "cancelling"] | BatchEnding = Field(
+        description="Its stage. `completed`, `failed`, `expired` and `cancelled` are final."
+    )
+    endpoint: Endpoint = Field(description="The route that its requests are for.")
+    model: str | None = Field(description="Its model, once the input file is validated.")
+    completion_window: Literal["24h"] = Field(
+        default="24h", description="The time that it has to finish."
+    )
+    input_file_id: str = Field(description="The file of its requests.")
+    output_file_id: str | None = Field(
+        description="The file of its answers, once it has ended, if it has any."
+    )
+    error_file_id: str | None = Field(
+        description="The file of its failed requests, once it has ended, if it has any."
+    )
+    errors: BatchFaults | None = Field(description="Why the whole batch failed, if it did.")
+    request_counts: RequestCounts = Field(description="Its progress.")
+    usage: BatchUsage = Field(description="The token counts of its answers so far.")
+    metadata: dict[str, str] = Field(description="The labels that it was created with.")
+    created_at: int = Field(description="When it was created, in Unix seconds.")
+    expires_at: int = Field(description="When it will expire if unfinished, in Unix seconds.")
+    in_progress_at: int | None = Field(
+        description="When its requests began to run, in Unix seconds."
+    )
+    finalizing_at: int | None = Field(
+        description="When it began to write its result files, in Unix seconds."
+    )
+    cancelling_at: int | None = Field(description="When it was asked to stop, in Unix seconds.")
+    completed_at: int | None = Field(
+        default=None, description="When it was completed, in Unix seconds."
+    )
+    failed_at: int | None = Field(default=None, description="When it failed, in Unix seconds.")
+    expired_at: int | None = Field(default=None, description="When it expired, in Unix seconds.")
+    cancelled_at: int | None = Field(
+        default=None, description="When it stopped after a cancel, in Unix seconds."
+    )
 
     @classmethod
     def of(cls, record: BatchRecord) -> Self:
@@ -224,15 +250,17 @@ class BatchObject(BaseModel):
 
 
 class _Page(BaseModel):
-    object: Literal["list"] = "list"
-    first_id: str | None
-    last_id: str | None
-    has_more: bool
+    object: Literal["list"] = Field(default="list", description="The kind of this object.")
+    first_id: str | None = Field(description="The id of this page's first entry.")
+    last_id: str | None = Field(
+        description="The id of its last entry. Send it as `after` for the next page."
+    )
+    has_more: bool = Field(description="Whether there is a next page.")
 
 
 class FileList(_Page):
-    data: list[FileObject]
+    data: list[FileObject] = Field(description="The files on this page.")
 
 
 class BatchList(_Page):
-    data: list[BatchObject]
+    data: list[BatchObject] = Field(description="The batches on this page.")

@@ -1,8 +1,8 @@
-"""OpenAI's messages and tools, the fields that chat and completions share, and their responses."""
+"""OpenAI's messages and tools, and the fields that chat and completion requests share."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from denoised.client import InvalidRequest, SubmitOptions
 from denoised.gateway.errors import GatewayError, invalid, unsupported
@@ -36,17 +36,26 @@ def thinking_for(effort: str | None, template_kwargs: dict[str, Any]) -> SubmitO
 
 
 class ImageUrl(Body):
-    url: str = Field(description="A base64 data: URL. No other URL is ever fetched.")
-    detail: Detail | None = None
+    url: str = Field(
+        description="A base64 `data:` URL of a JPEG, PNG, WebP or GIF. No other URL is fetched."
+    )
+    detail: Detail | None = Field(
+        default=None, description="`low` shrinks the image, so that it takes fewer tokens."
+    )
 
 
 class ContentPart(Body):
     """One part of a message's content."""
 
-    type: str = Field(description="text, refusal or image_url.")
-    text: str | None = None
-    refusal: str | None = None
-    image_url: ImageUrl | str | None = None
+    type: str = Field(
+        description="`text`, `refusal` or `image_url`. `/v1/responses` also takes `input_text`, "
+        "`output_text`, `reasoning_text`, `summary_text` and `input_image`."
+    )
+    text: str | None = Field(default=None, description="The text of a text part.")
+    refusal: str | None = Field(default=None, description="The text of a `refusal` part.")
+    image_url: ImageUrl | str | None = Field(
+        default=None, description="The image of an image part. A string is its `data:` URL."
+    )
 
     def record(self) -> dict[str, Any]:
         """Convert to a part of a queue command's message. Raises GatewayError."""
@@ -70,16 +79,20 @@ class ContentPart(Body):
 
 
 class FunctionCall(Body):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
+    name: str = Field(description="The name of the function that was called.")
+    arguments: str | dict[str, Any] = Field(
+        default="{}", description="Its arguments, as an object or as JSON text."
+    )
 
 
 class MessageToolCall(Body):
     """A tool call in an earlier assistant message."""
 
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: FunctionCall
+    id: str | None = Field(
+        default=None, description="The id that the result gives as `tool_call_id`."
+    )
+    type: Literal["function"] = Field(default="function", description="The kind of tool.")
+    function: FunctionCall = Field(description="The call.")
 
     def record(self) -> dict[str, Any]:
         function = {"name": self.function.name, "arguments": self.function.arguments}
@@ -87,13 +100,27 @@ class MessageToolCall(Body):
 
 
 class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[ContentPart] | None = None
-    name: str | None = None
-    tool_calls: Items[MessageToolCall] = Field(default=[])
-    tool_call_id: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool"] = Field(
+        description="Who speaks. `developer` is read as `system`."
+    )
+    content: str | Items[ContentPart] | None = Field(
+        default=None,
+        description="A text, or a list of texts and images. Only an assistant's message may lack "
+        "it.",
+    )
+    name: str | None = Field(
+        default=None, description="The speaker's name, for chat templates that use one."
+    )
+    tool_calls: Items[MessageToolCall] = Field(
+        default=[], description="The calls that an assistant's message made."
+    )
+    tool_call_id: str | None = Field(
+        default=None, description="The id of the call that a `tool` message answers."
+    )
+    reasoning_content: str | None = Field(
+        default=None, description="The reasoning behind an assistant's message."
+    )
+    reasoning: str | None = Field(default=None, description="The same as `reasoning_content`.")
 
     def record(self) -> dict[str, Any]:
         """Convert to the message of a queue command. Raises GatewayError."""
@@ -130,15 +157,27 @@ def refuse_images(messages: list[dict[str, Any]], reason: str) -> None:
 
 
 class FunctionDefinition(Body):
-    name: str = Field(min_length=1, max_length=64)
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
+    name: str = Field(min_length=1, max_length=64, description="The function's name.")
+    description: str | None = Field(
+        default=None, description="Tells the model what the function does."
+    )
+    parameters: dict[str, Any] | None = Field(
+        default=None, description="A JSON schema of the function's arguments."
+    )
+    strict: bool | None = Field(
+        default=None,
+        description="If true, the arguments of every call are made to fit `parameters`.",
+    )
 
 
 class Tool(Body):
-    type: str = "function"
-    function: FunctionDefinition | None = None
+    type: str = Field(
+        default="function",
+        description="`function`. In `tool_choice`, it may also be `allowed_tools`.",
+    )
+    function: FunctionDefinition | None = Field(
+        default=None, description="The function. `tool_choice` needs only its name."
+    )
 
     def record(self, param: str) -> dict[str, Any]:
         if self.type != "function":
@@ -156,14 +195,20 @@ class Tool(Body):
 
 
 class AllowedTools(Body):
-    mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[Items[Tool], Field(max_length=128)]
+    mode: Literal["auto", "required"] = Field(
+        default="auto", description="With `required`, the model must call one. With `auto`, it may."
+    )
+    tools: Annotated[Items[Tool], Field(max_length=128)] = Field(
+        description="The model is shown only these of the request's tools."
+    )
 
 
 class ToolChoice(Tool):
     """A named function or, with the type `allowed_tools`, the functions that may be called."""
 
-    allowed_tools: AllowedTools | None = None
+    allowed_tools: AllowedTools | None = Field(
+        default=None, description="The functions that may be called, for the type `allowed_tools`."
+    )
 
 
 Messages = Annotated[Items[Message], Field(min_length=1)]
@@ -172,12 +217,28 @@ Messages = Annotated[Items[Message], Field(min_length=1)]
 class ChatTemplateFields(Body):
     """The fields that go to the chat template, besides the messages."""
 
-    tools: Annotated[Items[Tool], Field(max_length=128)] = Field(default=[])
-    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default={})
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
+    tools: Annotated[Items[Tool], Field(max_length=128)] = Field(
+        default=[], description="The functions that the model may call."
+    )
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = Field(
+        default=None,
+        description="Whether the model may (`auto`), must (`required`) or must not (`none`) call "
+        "a tool. An object names the function, or the functions, that it can call.",
+    )
+    parallel_tool_calls: bool | None = Field(
+        default=None, description="If false, the model makes at most one tool call."
+    )
+    chat_template_kwargs: dict[str, Any] = Field(
+        default={}, description="Extra variables for the model's chat template."
+    )
+    add_generation_prompt: bool | None = Field(
+        default=None,
+        description="Open a new assistant's turn after the messages. It is on by default, except "
+        "with `continue_final_message`.",
+    )
+    continue_final_message: bool = Field(
+        default=False, description="Leave the last message open, for the model to continue."
+    )
 
     def template_options(self) -> SubmitOptions:
         """Convert to a job's options. Raises GatewayError."""
@@ -237,20 +298,43 @@ MAX_CHOICES = 128
 
 
 class AgentHints(Body):
-    priority: int = 0
+    priority: int = Field(
+        default=0,
+        description="Above 0, the job starts before others, and below 0 after them. "
+        "`service_tier` is used if both are given.",
+    )
 
 
 class Nvext(GuidedFields):
     """NVIDIA Dynamo's extra fields."""
 
-    greed_sampling: bool = False
-    max_thinking_tokens: Count | None = None
-    ignore_eos: bool | None = None
-    use_raw_prompt: bool = False
-    token_data: Annotated[Items[Count], Field(min_length=1)] | None = None
-    annotations: Items[str] = Field(default=[])
-    extra_fields: Items[str] = Field(default=[])
-    agent_hints: AgentHints = AgentHints()
+    greed_sampling: bool = Field(
+        default=False, description="Always take the best token, as temperature 0 does."
+    )
+    max_thinking_tokens: Count | None = Field(
+        default=None,
+        description="The same as the top-level field, which is used if both are given.",
+    )
+    ignore_eos: bool | None = Field(
+        default=None,
+        description="The same as the top-level field, which is used if both are given.",
+    )
+    use_raw_prompt: bool = Field(
+        default=False,
+        description="Skip the chat template: the prompt is the messages' contents, joined.",
+    )
+    token_data: Annotated[Items[Count], Field(min_length=1)] | None = Field(
+        default=None, description="Token ids that replace the prompt or the messages."
+    )
+    annotations: Items[str] = Field(
+        default=[],
+        description="`formatted_prompt` and `token_ids` start a stream with the prompt, as text "
+        "and as ids. OpenAI's SDK cannot read those events.",
+    )
+    extra_fields: Items[str] = Field(
+        default=[], description="`timing` and `worker_id` add those keys to the response's `nvext`."
+    )
+    agent_hints: AgentHints = Field(default=AgentHints(), description="Hints for scheduling.")
 
     @property
     def is_raw(self) -> bool:
@@ -258,8 +342,12 @@ class Nvext(GuidedFields):
 
 
 class StreamOptions(Body):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
+    include_usage: bool = Field(
+        default=False, description="End the stream with a chunk that has the token counts."
+    )
+    continuous_usage_stats: bool = Field(
+        default=False, description="Put the token counts so far on every chunk."
+    )
 
 
 class GenerationRequest(SamplingRequest):
@@ -274,12 +362,27 @@ class GenerationRequest(SamplingRequest):
         "prompt": ("messages",),
     }
 
-    stream_options: StreamOptions = StreamOptions()
-    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
-    best_of: int = Field(default=0, ge=0, le=20, description="0 means unset.")
+    stream_options: StreamOptions = Field(
+        default=StreamOptions(), description="What a stream says about token counts."
+    )
+    n: int = Field(
+        default=1, ge=1, le=MAX_CHOICES, description="How many choices to return for each prompt."
+    )
+    best_of: int = Field(
+        default=0,
+        ge=0,
+        le=20,
+        description="Write this many outputs, and return the `n` with the best mean logprob. 0 "
+        "means `n`.",
+    )
     temperature: float | None = Field(default=None, ge=0, le=2)
-    thinking_token_budget: Count | None = None
-    nvext: Nvext = Nvext()
+    thinking_token_budget: Count | None = Field(
+        default=None,
+        description="The same as `max_thinking_tokens`, which is used if both are given.",
+    )
+    nvext: Nvext = Field(
+        default=Nvext(), description="The extra fields that clients of NVIDIA Dynamo send."
+    )
 
     @property
     def jobs_per_prompt(self) -> int:
@@ -341,119 +444,3 @@ class GenerationRequest(SamplingRequest):
         if set(nvext.extra_fields) - {"timing", "worker_id"}:
             names.append("nvext.extra_fields")
         return names
-
-
-FinishReason = Literal["stop", "length", "tool_calls"]
-
-
-# The responses. Routes build plain dicts, which is faster. These models describe them in the
-# OpenAPI document, and the tests validate real responses against that.
-class ModelCard(BaseModel):
-    id: str
-    object: Literal["model"]
-    created: int
-    owned_by: str
-    max_model_len: int
-    parent: str | None
-    input_modalities: list[Literal["text", "image"]]
-
-
-class ModelList(BaseModel):
-    object: Literal["list"]
-    data: list[ModelCard]
-
-
-class UsageInfo(BaseModel):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-    prompt_tokens_details: dict[Literal["cached_tokens"], int]
-    completion_tokens_details: dict[Literal["reasoning_tokens"], int]
-
-
-class DiffusionInfo(BaseModel):
-    """The queue's own finish reason, and the number of forward passes."""
-
-    finish_reason: str | None
-    nfe: int
-
-
-class TopLogprob(BaseModel):
-    token: str
-    logprob: float
-    bytes: list[int] | None
-
-
-class TokenLogprob(TopLogprob):
-    top_logprobs: list[TopLogprob]
-
-
-class ChatLogprobs(BaseModel):
-    content: list[TokenLogprob]
-    refusal: None
-
-
-class CompletionLogprobs(BaseModel):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
-    text_offset: list[int]
-
-
-class PromptLogprob(BaseModel):
-    logprob: float
-    rank: int | None
-    decoded_token: str
-
-
-class ResponseToolCall(BaseModel):
-    id: str
-    type: Literal["function"]
-    function: dict[Literal["name", "arguments"], str]
-
-
-class AssistantMessage(BaseModel):
-    role: Literal["assistant"]
-    content: str | None
-    refusal: None
-    reasoning: str = ""
-    reasoning_content: str = ""
-    tool_calls: list[ResponseToolCall] = []
-
-
-class _Choice(BaseModel):
-    index: int
-    finish_reason: FinishReason
-    diffusion: DiffusionInfo
-
-
-class ChatChoice(_Choice):
-    message: AssistantMessage
-    logprobs: ChatLogprobs | None
-
-
-class CompletionChoice(_Choice):
-    text: str
-    logprobs: CompletionLogprobs | None
-    prompt_logprobs: list[dict[str, PromptLogprob] | None] = []
-
-
-class _Response(BaseModel):
-    id: str
-    created: int
-    model: str
-    system_fingerprint: str | None
-    service_tier: Literal["flex", "default", "priority"] | None = None
-    usage: UsageInfo
-    nvext: dict[Literal["timing", "worker_id"], dict[str, float | None]] = {}
-
-
-class ChatCompletionResponse(_Response):
-    object: Literal["chat.completion"]
-    choices: list[ChatChoice]
-    prompt_logprobs: list[dict[str, PromptLogprob] | None] = []
-
-
-class CompletionResponse(_Response):
-    object: Literal["text_completion"]
-    choices: list[CompletionChoice]

@@ -17,13 +17,13 @@ from denoised.gateway.errors import invalid
 from denoised.gateway.group import JobRequest, Output
 from denoised.gateway.memory import offload
 from denoised.gateway.openai.protocol import (
-    ChatCompletionResponse,
     ChatTemplateFields,
     GenerationRequest,
     Messages,
     refuse_images,
     thinking_for,
 )
+from denoised.gateway.openai.response_models import ChatCompletionResponse
 from denoised.gateway.openai.serving import (
     ChunkStream,
     Events,
@@ -45,17 +45,45 @@ DraftView = Literal["diffusing", "diffusion_visual", "stream_mode"]
 class ChatCompletionRequest(ChatTemplateFields, GenerationRequest):
     """A request for a chat completion."""
 
-    messages: Messages = Field(examples=[[{"role": "user", "content": "Why is the sky blue?"}]])
-    max_tokens: int | None = Field(
-        default=None, ge=1, description="Used if max_completion_tokens is absent."
+    messages: Messages = Field(
+        examples=[[{"role": "user", "content": "Why is the sky blue?"}]],
+        description="The conversation so far, oldest first.",
     )
-    max_completion_tokens: int | None = Field(default=None, ge=1)
-    logprobs: bool = Field(default=False, description="Return each output token's logprob.")
-    top_logprobs: int = Field(default=0, ge=0, le=20)
-    reasoning_effort: str | None = None
-    diffusing: bool = Field(default=False, description="Each chunk holds the whole draft.")
-    diffusion_visual: bool = Field(default=False, description="Extra chunks hold the drafts.")
-    stream_mode: Literal["block_append", "denoise"] | None = None
+    max_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="The same as `max_completion_tokens`, which is used if both are given.",
+    )
+    max_completion_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="The most tokens to write. It is lowered to what fits the context.",
+    )
+    logprobs: bool = Field(default=False, description="Return each output token's log probability.")
+    top_logprobs: int = Field(
+        default=0,
+        ge=0,
+        le=20,
+        description="How many alternatives to list for each output token. It needs `logprobs`.",
+    )
+    reasoning_effort: str | None = Field(
+        default=None,
+        description="`none`, `minimal` and `instant` turn reasoning off, and any other value "
+        "turns it on. `thinking` is used if both are given.",
+    )
+    diffusing: bool = Field(
+        default=False,
+        description="In a stream, each chunk's content is the whole draft, and replaces the last.",
+    )
+    diffusion_visual: bool = Field(
+        default=False,
+        description="In a stream, extra chunks hold each step's draft, in `diffusion`.",
+    )
+    stream_mode: Literal["block_append", "denoise"] | None = Field(
+        default=None,
+        description="In a stream, `denoise` sends events like those of `/generate` in place of "
+        "chunks. `block_append` sends the usual chunks.",
+    )
 
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens

@@ -12,7 +12,8 @@ from denoised.gateway.core import Gateway
 from denoised.gateway.errors import invalid
 from denoised.gateway.group import JobRequest, Output
 from denoised.gateway.memory import offload
-from denoised.gateway.openai.protocol import CompletionResponse, GenerationRequest
+from denoised.gateway.openai.protocol import GenerationRequest
+from denoised.gateway.openai.response_models import CompletionResponse
 from denoised.gateway.openai.serving import (
     ChunkStream,
     CompletionLogprobsBuilder,
@@ -30,12 +31,26 @@ _DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionRequest(GenerationRequest):
-    """A request for a text completion."""
+    """A request for a text completion. `max_tokens` is 16 by default."""
 
-    prompt: str | Items[str] | Items[Count] | Items[Items[Count]] = Field(examples=["The sky is"])
-    suffix: str | None = Field(default=None, description="Text after the output: infill.")
-    echo: bool = False
-    logprobs: int | None = Field(default=None, ge=0, le=20)
+    prompt: str | Items[str] | Items[Count] | Items[Items[Count]] = Field(
+        examples=["The sky is"],
+        description="The text to continue, or its token ids. A list of either is several prompts.",
+    )
+    suffix: str | None = Field(
+        default=None,
+        description="Text that follows the output. The model fills the gap before it (infill).",
+    )
+    echo: bool = Field(
+        default=False,
+        description="Put the prompt before the output. With `logprobs`, score it too.",
+    )
+    logprobs: int | None = Field(
+        default=None,
+        ge=0,
+        le=20,
+        description="Score each output token, and list this many alternatives.",
+    )
 
     def job_requests(self, ctx: RequestContext) -> list[JobRequest]:
         """Build the request's jobs. Raises GatewayError."""

@@ -1,15 +1,17 @@
 """GET /v1/models."""
 
 import time
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Path, Request, Response
 
 from denoised.gateway.core import Gateway
-from denoised.gateway.openai.protocol import ModelCard, ModelList
+from denoised.gateway.openai.response_models import ModelCard, ModelList
 from denoised.gateway.registry import Model
 from denoised.gateway.web.request import get_context
 from denoised.gateway.web.response import JsonResponse, response_docs
+
+_Name = Annotated[str, Path(description="The name of a model or an adapter.")]
 
 
 def router(gateway: Gateway) -> APIRouter:
@@ -36,7 +38,7 @@ def router(gateway: Gateway) -> APIRouter:
         return JsonResponse({"object": "list", "data": [*map(describe, models)]})
 
     @routes.get("/v1/models/{model:path}", responses=response_docs(ModelCard))
-    async def retrieve_model(request: Request, model: str) -> Response:
+    async def retrieve_model(request: Request, model: _Name) -> Response:
         """One model or adapter."""
         return JsonResponse(describe(await gateway.find(get_context(request).caller, model)))
 

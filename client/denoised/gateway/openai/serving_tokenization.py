@@ -1,8 +1,8 @@
 """/tokenize, /detokenize and /tokenizer_info, with vLLM's requests and responses."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from denoised.gateway.core import Gateway
@@ -29,17 +29,38 @@ _PROMPT_CHANGING_FIELDS = (
     *("think", "enable_thinking", "reasoning"),
 )
 
+_Model = Annotated[str, Query(description="The model's name. It is needed if there are several.")]
+
 
 class TokenizeRequest(ChatTemplateFields):
     """A prompt, or messages for the chat template."""
 
-    model: str | None = None
-    prompt: str | None = Field(default=None, examples=["The sky is"])
-    messages: Messages | None = Field(default=None, description="Instead of a prompt.")
-    add_special_tokens: bool | None = Field(default=None, description="Default: yes, for a prompt.")
-    return_token_strs: bool = False
-    thinking: bool | Thinking | None = None
-    reasoning_effort: str | None = None
+    model: str | None = Field(
+        default=None,
+        description="The name of a model or an adapter. If absent, the gateway's default model.",
+    )
+    prompt: str | None = Field(
+        default=None,
+        examples=["The sky is"],
+        description="The text to tokenize. Give either this or `messages`.",
+    )
+    messages: Messages | None = Field(
+        default=None, description="A conversation, which is put through the chat template first."
+    )
+    add_special_tokens: bool | None = Field(
+        default=None,
+        description="Add the tokenizer's own tokens, such as a start token. By default it is on "
+        "for `prompt`, and off for `messages`.",
+    )
+    return_token_strs: bool = Field(default=False, description="Also return each token's spelling.")
+    thinking: bool | Thinking | None = Field(
+        default=None, description="Whether the chat template asks the model to reason."
+    )
+    reasoning_effort: str | None = Field(
+        default=None,
+        description="`none`, `minimal` and `instant` turn reasoning off, and any other value "
+        "turns it on. `thinking` is used if both are given.",
+    )
 
     def response(self, tokenizer: ModelTokenizer, max_model_len: int) -> dict[str, Any]:
         """Tokenize, and build the response body. Raises GatewayError or RecordError."""
@@ -70,19 +91,28 @@ class TokenizeRequest(ChatTemplateFields):
 
 
 class TokenizeResponse(BaseModel):
-    count: int
-    max_model_len: int
-    tokens: list[int]
-    token_strs: list[str] | None
+    count: int = Field(description="The number of tokens.")
+    max_model_len: int = Field(
+        description="The most tokens that a prompt and its output can have together."
+    )
+    tokens: list[int] = Field(description="The token ids.")
+    token_strs: list[str] | None = Field(
+        description="Each token's spelling in the vocabulary, with `return_token_strs`."
+    )
 
 
 class DetokenizeRequest(Body):
-    model: str | None = None
-    tokens: Items[Count] = Field(examples=[[100, 101]])
+    model: str | None = Field(
+        default=None,
+        description="The name of a model or an adapter. If absent, the gateway's default model.",
+    )
+    tokens: Items[Count] = Field(
+        examples=[[100, 101]], description="The token ids to turn into text."
+    )
 
 
 class DetokenizeResponse(BaseModel):
-    prompt: str
+    prompt: str = Field(description="The text of the tokens.")
 
 
 class TokenizerInfoResponse(BaseModel):
@@ -90,12 +120,16 @@ class TokenizerInfoResponse(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    tokenizer_class: str
-    model_max_length: int
-    chat_template: str | None
-    bos_token: str | None
-    eos_token: str | None
-    pad_token: str | None
+    tokenizer_class: str = Field(description="Always `PreTrainedTokenizerFast`.")
+    model_max_length: int = Field(
+        description="The most tokens that a prompt and its output can have together."
+    )
+    chat_template: str | None = Field(
+        description="The Jinja template that turns messages into a prompt."
+    )
+    bos_token: str | None = Field(description="The token that starts a text.")
+    eos_token: str | None = Field(description="The token that ends a text.")
+    pad_token: str | None = Field(description="The token for padding.")
 
 
 def _read(ctx: RequestContext) -> TokenizeRequest:
@@ -147,7 +181,7 @@ def router(gateway: Gateway) -> APIRouter:
         return response
 
     @routes.get("/tokenizer_info", responses=response_docs(TokenizerInfoResponse))
-    async def tokenizer_info(request: Request, model: str = "") -> Response:
+    async def tokenizer_info(request: Request, model: _Model = "") -> Response:
         """A model's special tokens and chat template."""
         found = await gateway.find(get_context(request).caller, model)
         # lm-evaluation-harness asks this first, and then tokenizes without naming its model.

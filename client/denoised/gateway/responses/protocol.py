@@ -1,9 +1,9 @@
-"""The request of `POST /v1/responses`, its input items, and the models of its responses."""
+"""The request of `POST /v1/responses`, and its input items."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 from pydantic_core import to_json
 
 from denoised.client import SubmitOptions
@@ -43,25 +43,39 @@ _Key = Annotated[str, Field(max_length=64)]
 _Value = Annotated[str, Field(max_length=512)]
 Metadata = Annotated[dict[_Key, _Value], Field(max_length=16, fail_fast=True)]
 
-# The models from here on only describe the responses in the OpenAPI document.
-_ItemStatus = Literal["in_progress", "completed", "incomplete"]
-
 
 class Item(Body):
     """An input item. Unknown keys are ignored, so that output items can be sent back as input."""
 
     type: str = Field(
         default="message",
-        description="message, function_call, function_call_output, reasoning or item_reference.",
+        description="`message`, `function_call`, `function_call_output`, `reasoning` or "
+        "`item_reference`.",
     )
-    id: str | None = None
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | Items[ContentPart] | None = None
-    summary: Items[ContentPart] = Field(default=[])
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str | None = None
-    output: str | Items[ContentPart] | None = None
+    id: str | None = Field(
+        default=None,
+        description="For an `item_reference`, the id of an output item of a stored response.",
+    )
+    role: Literal["system", "developer", "user", "assistant"] | None = Field(
+        default=None, description="Who speaks, in a `message`."
+    )
+    content: str | Items[ContentPart] | None = Field(
+        default=None, description="What a `message` or a `reasoning` item says."
+    )
+    summary: Items[ContentPart] = Field(
+        default=[], description="The text of a `reasoning` item that has no `content`."
+    )
+    call_id: str | None = Field(
+        default=None,
+        description="The id that ties a `function_call` to its `function_call_output`.",
+    )
+    name: str | None = Field(default=None, description="The function of a `function_call`.")
+    arguments: str | None = Field(
+        default=None, description="The arguments of a `function_call`, as JSON text."
+    )
+    output: str | Items[ContentPart] | None = Field(
+        default=None, description="The result in a `function_call_output`."
+    )
 
     def reference(self) -> str | None:
         """Return the id that this item refers to, if it is a reference. Its `type` is optional."""
@@ -102,11 +116,23 @@ class Item(Body):
 class ResponsesTool(Body):
     """A tool, with the function's fields at the top level."""
 
-    type: str = "function"
-    name: str | None = Field(default=None, min_length=1, max_length=64)
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
+    type: str = Field(
+        default="function",
+        description="`function`. In `tool_choice`, it may also be `allowed_tools`.",
+    )
+    name: str | None = Field(
+        default=None, min_length=1, max_length=64, description="The function's name."
+    )
+    description: str | None = Field(
+        default=None, description="Tells the model what the function does."
+    )
+    parameters: dict[str, Any] | None = Field(
+        default=None, description="A JSON schema of the function's arguments."
+    )
+    strict: bool | None = Field(
+        default=None,
+        description="If true, the arguments of every call are made to fit `parameters`.",
+    )
 
     def to_chat(self, param: str) -> Tool:
         """Convert to chat's format. Raises GatewayError."""
@@ -123,8 +149,12 @@ class ResponsesTool(Body):
 class ResponsesToolChoice(ResponsesTool):
     """A named function or, with the type `allowed_tools`, the functions that may be called."""
 
-    mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[Items[ResponsesTool], Field(max_length=128)] | None = None
+    mode: Literal["auto", "required"] = Field(
+        default="auto", description="For `allowed_tools`: whether the model may or must call one."
+    )
+    tools: Annotated[Items[ResponsesTool], Field(max_length=128)] | None = Field(
+        default=None, description="For `allowed_tools`: the only tools that the model is shown."
+    )
 
     def to_chat(self, param: str) -> ToolChoice:
         if self.type != "allowed_tools":
@@ -142,7 +172,9 @@ class ResponsesToolChoice(ResponsesTool):
 
 
 class TextFormat(ResponseFormat):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema"] = Field(
+        description="Free text, any JSON object, or JSON that fits `schema`."
+    )
 
     def echo(self) -> dict[str, Any]:
         if self.type != "json_schema":
@@ -155,16 +187,22 @@ class TextFormat(ResponseFormat):
 
 
 class TextOptions(Body):
-    format: TextFormat = TextFormat(type="text")
+    format: TextFormat = Field(
+        default=TextFormat(type="text"),
+        description="Makes the output JSON, with or without a schema.",
+    )
 
 
 class ReasoningOptions(Body):
     # Not any string: "off" would turn thinking on, and its echo would not fit the SDK's types.
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = Field(
+        default=None,
+        description="`none` and `minimal` turn reasoning off, and the others turn it on.",
+    )
 
 
 class ResponsesRequest(SamplingRequest):
-    """A request for a response."""
+    """A request for a response. `prompt_logprobs` has no effect here."""
 
     SOURCES: ClassVar = {
         "messages": ("input", "previous_response_id"),
@@ -175,26 +213,74 @@ class ResponsesRequest(SamplingRequest):
         "max_tokens": ("max_output_tokens",),
     }
 
-    input: str | Items[Item] = Field(default=[], examples=["Why is the sky blue?"])
-    instructions: str | None = None
-    previous_response_id: str | None = None
-    background: bool = False
-    store: bool = True
-    max_output_tokens: int | None = Field(default=None, ge=1)
+    input: str | Items[Item] = Field(
+        default=[],
+        examples=["Why is the sky blue?"],
+        description="A user's message, or a list of items. It is required, unless "
+        "`previous_response_id` is given.",
+    )
+    instructions: str | None = Field(
+        default=None, description="A system message, which later responses do not inherit."
+    )
+    previous_response_id: str | None = Field(
+        default=None,
+        description="Continue this stored response's conversation. It must have ended.",
+    )
+    background: bool = Field(
+        default=False,
+        description="Return at once, and let the response run. Read it later by its id.",
+    )
+    store: bool = Field(
+        default=True, description="Keep the response, so that it can be read again or continued."
+    )
+    max_output_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="The most tokens to write. It is lowered to what fits the context.",
+    )
     max_tokens: int | None = Field(
-        default=None, ge=1, description="Used if max_output_tokens is absent."
+        default=None,
+        ge=1,
+        description="The same as `max_output_tokens`, which is used if both are given.",
     )
     temperature: float | None = Field(default=None, ge=0, le=2)
-    tools: Annotated[Items[ResponsesTool], Field(max_length=128)] = Field(default=[])
-    tool_choice: Literal["none", "auto", "required"] | ResponsesToolChoice = "auto"
-    parallel_tool_calls: bool | None = None
-    text: TextOptions = TextOptions()
-    reasoning: ReasoningOptions = ReasoningOptions()
-    truncation: Literal["auto", "disabled"] = "disabled"
-    include: Items[str] = Field(default=[])
-    top_logprobs: int = Field(default=0, ge=0, le=20)
-    chat_template_kwargs: dict[str, Any] = Field(default={})
-    metadata: Metadata = Field(default={})
+    tools: Annotated[Items[ResponsesTool], Field(max_length=128)] = Field(
+        default=[], description="The functions that the model may call."
+    )
+    tool_choice: Literal["none", "auto", "required"] | ResponsesToolChoice = Field(
+        default="auto",
+        description="Whether the model may (`auto`), must (`required`) or must not (`none`) call "
+        "a tool. An object names the function, or the functions, that it can call.",
+    )
+    parallel_tool_calls: bool | None = Field(
+        default=None, description="If false, the model makes at most one tool call."
+    )
+    text: TextOptions = Field(default=TextOptions(), description="The form of the output.")
+    reasoning: ReasoningOptions = Field(
+        default=ReasoningOptions(), description="Whether the model reasons before it answers."
+    )
+    truncation: Literal["auto", "disabled"] = Field(
+        default="disabled",
+        description="`auto` drops the oldest turns of a conversation that does not fit the "
+        "context. `disabled` refuses it.",
+    )
+    include: Items[str] = Field(
+        default=[],
+        description="`message.output_text.logprobs` adds the output tokens' scores. Other values "
+        "have no effect.",
+    )
+    top_logprobs: int = Field(
+        default=0,
+        ge=0,
+        le=20,
+        description="Score each output token, and list this many alternatives.",
+    )
+    chat_template_kwargs: dict[str, Any] = Field(
+        default={}, description="Extra variables for the model's chat template."
+    )
+    metadata: Metadata = Field(
+        default={}, description="Your own labels, which the response repeats."
+    )
 
     def items(self) -> list[Item]:
         return (
@@ -354,62 +440,3 @@ def _to_chat(part: ContentPart) -> ContentPart:
     if detail not in (None, *get_args(Detail)):
         raise invalid(f"An image's detail should be one of {', '.join(get_args(Detail))}.", "input")
     return ContentPart(type="image_url", image_url=ImageUrl(url=part.image_url, detail=detail))
-
-
-class OutputPart(BaseModel):
-    type: Literal["output_text", "reasoning_text"]
-    text: str
-
-
-class ContentItem(BaseModel):
-    type: Literal["message", "reasoning"]
-    id: str
-    status: _ItemStatus
-    content: list[OutputPart]
-
-
-class CallItem(BaseModel):
-    type: Literal["function_call"]
-    id: str
-    status: _ItemStatus
-    call_id: str
-    name: str
-    arguments: str
-
-
-class ResponseError(BaseModel):
-    code: Literal["server_error", "invalid_prompt"]
-    message: str
-
-
-class ResponseUsage(BaseModel):
-    input_tokens: int
-    input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
-    output_tokens: int
-    output_tokens_details: dict[Literal["reasoning_tokens"], int]
-    total_tokens: int
-
-
-class ResponseObject(BaseModel):
-    """A response. It also repeats the settings of its request."""
-
-    id: str
-    object: Literal["response"]
-    created_at: int
-    completed_at: int | None
-    model: str
-    status: Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
-    background: bool
-    output: list[ContentItem | CallItem]
-    error: ResponseError | None
-    incomplete_details: dict[Literal["reason"], Literal["max_output_tokens"]] | None
-    usage: ResponseUsage | None
-    tools: list[dict[str, Any]]
-    tool_choice: str | dict[str, Any]
-    parallel_tool_calls: bool
-
-
-class DeletedResponse(BaseModel):
-    id: str
-    object: Literal["response"]
-    deleted: Literal[True]

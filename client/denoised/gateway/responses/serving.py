@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Path, Query, Request, Response
 
 from denoised.client import Conflict, DenoisedError, InvalidRequest
 from denoised.gateway.core import Gateway
@@ -28,13 +28,12 @@ from denoised.gateway.responses.history import (
     truncate,
 )
 from denoised.gateway.responses.protocol import (
-    DeletedResponse,
-    ResponseObject,
     ResponsesRequest,
     check_call_ids,
     check_size,
     messages_of,
 )
+from denoised.gateway.responses.response_models import DeletedResponse, ResponseObject
 from denoised.gateway.responses.store import ResponseRecord, StoredResponse, load, read
 from denoised.gateway.web.request import (
     IDEMPOTENCY_KEY,
@@ -49,7 +48,9 @@ from denoised.protocol.commands import WEBHOOKS_ONLY
 
 _ABORT_WAIT_S = 2.0  # an abort takes a worker one step, but there may be no worker
 
-_After = Annotated[int, Query(ge=-1, description="A stream leaves out the events up to this one.")]
+_Id = Annotated[str, Path(description="The id of a stored response.")]
+_Stream = Annotated[bool, Query(description="Replay its events as a stream, and follow it.")]
+_After = Annotated[int, Query(ge=-1, description="A stream starts after this `sequence_number`.")]
 
 
 def router(gateway: Gateway) -> APIRouter:
@@ -96,7 +97,7 @@ def router(gateway: Gateway) -> APIRouter:
 
     @routes.get("/{response_id}", responses=response_docs(ResponseObject, streams=True))
     async def get_response(
-        request: Request, response_id: str, stream: bool = False, starting_after: _After = -1
+        request: Request, response_id: _Id, stream: _Stream = False, starting_after: _After = -1
     ) -> Response:
         """Get a response's current state. With `stream=true`, replay its events and follow it."""
         ctx, stored = get_context(request), await find(request, response_id)
@@ -105,14 +106,14 @@ def router(gateway: Gateway) -> APIRouter:
         return await current(ctx, stored, stream, starting_after)
 
     @routes.post("/{response_id}/cancel", responses=response_docs(ResponseObject))
-    async def cancel_response(request: Request, response_id: str) -> Response:
+    async def cancel_response(request: Request, response_id: _Id) -> Response:
         """Abort a background response. One that has ended is returned unchanged."""
         return await json_response(
             (await cancel_stored(gateway, await find(request, response_id))).response
         )
 
     @routes.delete("/{response_id}", responses=response_docs(DeletedResponse))
-    async def delete_response(request: Request, response_id: str) -> Response:
+    async def delete_response(request: Request, response_id: _Id) -> Response:
         """Erase a response, and abort it if it is running."""
         await delete_stored(gateway, await find(request, response_id))
         return JsonResponse({"id": response_id, "object": "response", "deleted": True})

@@ -21,6 +21,18 @@ from denoised.gateway.web.middleware import is_public
 
 # Relative, so that the page also loads behind a proxy that adds a prefix.
 _ASSETS = "static/swagger"
+_SERVER = {"url": ".", "description": "This gateway"}
+
+_IN_THE_HEADER = "in the header `Authorization: Bearer KEY`"
+_WITH_KEY = (
+    f"This gateway needs an API key. Send it {_IN_THE_HEADER}. "
+    "To try a route on this page, first enter the key under **Authorize**."
+)
+_WITHOUT_KEY = f"This gateway needs no API key. If it is given keys, send one {_IN_THE_HEADER}."
+_HOW_TO_READ = (
+    "Open a route and choose **Schema** to see its fields. Required ones come first, with a star. "
+    "A W3C `traceparent` header puts a request's jobs in your trace."
+)
 
 
 def add_docs(api: FastAPI, *, needs_key: Callable[[], bool]) -> None:
@@ -65,11 +77,16 @@ def _content_security_policy(html: bytes) -> str:
 
 def _complete(document: dict[str, Any], *, needs_key: bool) -> dict[str, Any]:
     """Add what FastAPI cannot see: middleware checks the key, and routes parse their bodies."""
+    document["info"]["description"] = (
+        f"{_WITH_KEY if needs_key else _WITHOUT_KEY}\n\n{_HOW_TO_READ}"
+    )
+    document["servers"] = [_SERVER]
     components = document.setdefault("components", {})
     schemas = components.setdefault("schemas", {})
     for name in ("HTTPValidationError", "ValidationError"):  # we answer 400, never 422
         schemas.pop(name, None)
-    components["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
+    scheme = {"type": "http", "scheme": "bearer", "description": "The key alone, without `Bearer`."}
+    components["securitySchemes"] = {"apiKey": scheme}
     for path, methods in document["paths"].items():
         for route in methods.values():
             route["responses"].pop("422", None)
@@ -77,4 +94,13 @@ def _complete(document: dict[str, Any], *, needs_key: bool) -> dict[str, Any]:
                 route["security"] = [{"apiKey": []}]
             for content in route.get("requestBody", {}).get("content", {}).values():
                 schemas |= content["schema"].pop("$defs", {})
+                _put_required_first(content["schema"])
+    for schema in schemas.values():
+        _put_required_first(schema)
     return document
+
+
+def _put_required_first(schema: dict[str, Any]) -> None:
+    if required := schema.get("required"):
+        fields = schema["properties"]
+        schema["properties"] = {name: fields[name] for name in required} | fields

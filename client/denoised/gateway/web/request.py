@@ -1,5 +1,6 @@
 """A request's context, and parsing its body within limits, with errors that name the field."""
 
+import inspect
 import re
 import time
 import uuid
@@ -213,6 +214,10 @@ def read_body(ctx: RequestContext, model: type[_B], given: dict[str, Any] | None
 def request_docs(model: type[Body]) -> dict[str, Any]:
     """Build a route's `openapi_extra` argument, which describes the body that the route parses."""
     schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+    # Pydantic lists inherited fields first, which would bury a route's own under all the others.
+    names = (name for base in model.__mro__ for name in inspect.get_annotations(base))
+    fields = schema["properties"]
+    schema["properties"] = {name: fields[name] for name in names if name in fields} | fields
     # Without an example, Swagger UI makes one up from every field, and the gateway refuses that.
     example = {name: info.examples[0] for name, info in model.model_fields.items() if info.examples}
     content = {"application/json": {"schema": schema, "example": example}}

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from pydantic_core import from_json, to_json
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -42,6 +42,12 @@ _STATUS: dict[Code, int] = {
     "weights_changed": 503,
     "unavailable": 503,
     "timeout": 504,
+}
+RESPONSE_HEADERS = {
+    "x-request-id": "The request's id, which the gateway's log also has.",
+    "x-ignored-params": "The request's fields that had no effect, if there were any.",
+    "retry-after": "With 429 and 503: the seconds to wait before trying again.",
+    "x-should-retry": "With 409, 500 and 504: `false`, so that OpenAI's SDK does not retry.",
 }
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
@@ -110,23 +116,36 @@ class HttpError(GatewayError):
 
 
 class ErrorInfo(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: Code
+    message: str = Field(description="What went wrong, for a person to read.")
+    type: str = Field(description="`invalid_request_error`, `rate_limit_error` or `server_error`.")
+    param: str | None = Field(description="The request's field that is at fault, if one is.")
+    code: Code = Field(description="The cause, for a program to test.")
 
 
 class ErrorResponse(BaseModel):
-    error: ErrorInfo
+    error: ErrorInfo = Field(description="Why the request failed.")
+    detail: str = Field(default="", description="The message again. Only `/generate` sends it.")
 
 
 def response_docs(model: object, *, streams: bool = False) -> dict[int | str, dict[str, Any]]:
     """Build a route's `responses` argument, for the OpenAPI document."""
-    stream: dict[str, Any] = {"content": {"text/event-stream": {}}} if streams else {}
+    success = {"model": model, "headers": _header_docs("x-request-id", "x-ignored-params")}
+    if streams:
+        success["description"] = "One JSON object or, with `stream`, server-sent events."
+        success["content"] = {"text/event-stream": {}}
+    headers = _header_docs("x-request-id", "retry-after", "x-should-retry")
+    failure = {"model": ErrorResponse, "headers": headers}
     return {
-        200: {"model": model, **stream},
-        "4XX": {"model": ErrorResponse, "description": "The request is refused."},
-        "5XX": {"model": ErrorResponse, "description": "No answer can be given now."},
+        200: success,
+        "4XX": failure | {"description": "The request is refused."},
+        "5XX": failure | {"description": "No answer can be given now."},
+    }
+
+
+def _header_docs(*names: str) -> dict[str, Any]:
+    return {
+        name: {"description": RESPONSE_HEADERS[name], "schema": {"type": "string"}}
+        for name in names
     }
 
 

@@ -39,22 +39,37 @@ _SWITCH = {"on": True, "off": False, "auto": None}
 
 
 class JsonSchema(Body):
-    name: str | None = None
-    description: str | None = None
-    schema_: Schema = Field(alias="schema")
-    strict: bool | None = None
+    name: str | None = Field(default=None, description="A label. The model does not see it.")
+    description: str | None = Field(default=None, description="A note. The model does not see it.")
+    schema_: Schema = Field(
+        alias="schema", description="A JSON schema for the output, as an object or as text."
+    )
+    strict: bool | None = Field(
+        default=None, description="It has no effect: a schema is always enforced."
+    )
 
 
 class ResponseFormat(Body):
     """OpenAI's `response_format`, with the variants of llama.cpp and TGI."""
 
-    type: Literal["text", "json_object", "json_schema", "json", "regex", "structural_tag"]
-    json_schema: JsonSchema | None = None
-    schema_: Schema | None = Field(default=None, alias="schema")
-    value: Schema | None = Field(default=None, description="TGI's schema or regex.")
-    name: str | None = None
-    description: str | None = None
-    strict: bool | None = None
+    type: Literal["text", "json_object", "json_schema", "json", "regex", "structural_tag"] = Field(
+        description="`text` is free text, and `json_object` or `json` is JSON. `json_schema` "
+        "needs a schema, and `regex` needs `value`. `structural_tag` is refused."
+    )
+    json_schema: JsonSchema | None = Field(
+        default=None, description="The schema, in OpenAI's form for chat."
+    )
+    schema_: Schema | None = Field(
+        default=None, alias="schema", description="The schema itself, in place of `json_schema`."
+    )
+    value: Schema | None = Field(
+        default=None, description="The schema or the regex, in TGI's form."
+    )
+    name: str | None = Field(default=None, description="A label. The model does not see it.")
+    description: str | None = Field(default=None, description="A note. The model does not see it.")
+    strict: bool | None = Field(
+        default=None, description="It has no effect: a schema is always enforced."
+    )
 
     def constraint(self, param: str) -> Constraint | None:
         """Convert to `structured_outputs`. `param` names this field. Raises GatewayError."""
@@ -82,11 +97,21 @@ class ResponseFormat(Body):
 class GuidedFields(Body):
     """vLLM's `guided_*` fields."""
 
-    guided_json: Schema | None = None
-    guided_regex: str | None = None
-    guided_choice: Items[str] | None = None
-    guided_grammar: str | None = None
-    guided_whitespace_pattern: str | None = None
+    guided_json: Schema | None = Field(
+        default=None, description="A JSON schema for the output, as an object or as text."
+    )
+    guided_regex: str | None = Field(
+        default=None, description="A regex that the whole output must match."
+    )
+    guided_choice: Items[str] | None = Field(
+        default=None, description="The output must be one of these texts."
+    )
+    guided_grammar: str | None = Field(
+        default=None, description="A GBNF or Lark grammar for the output."
+    )
+    guided_whitespace_pattern: str | None = Field(
+        default=None, description="A regex for the white space between the parts of JSON output."
+    )
 
     def guides(self) -> dict[str, Constraint]:
         values = {kind: getattr(self, f"guided_{kind}") for kind in _GUIDES}
@@ -96,13 +121,21 @@ class GuidedFields(Body):
 class ConstraintFields(GuidedFields):
     """Structured output fields, as OpenAI, vLLM, SGLang, llama.cpp, TGI and Ollama name them."""
 
-    response_format: ResponseFormat | None = None
-    json_schema: Schema | None = None
-    grammar: str | ResponseFormat | None = Field(default=None, description="GBNF or Lark.")
-    regex: str | None = None
-    ebnf: str | None = Field(default=None, description="The same as grammar.")
+    response_format: ResponseFormat | None = Field(
+        default=None,
+        description="Makes the output JSON, with or without a schema. A request can have only one "
+        "constraint on its output.",
+    )
+    json_schema: Schema | None = Field(default=None, description="The same as `guided_json`.")
+    grammar: str | ResponseFormat | None = Field(
+        default=None,
+        description="The same as `guided_grammar`. An object is read as `response_format`.",
+    )
+    regex: str | None = Field(default=None, description="The same as `guided_regex`.")
+    ebnf: str | None = Field(default=None, description="The same as `guided_grammar`.")
     format: Literal["", "json"] | dict[str, Any] | None = Field(
-        default=None, description="json for any object, or a schema."
+        default=None,
+        description="`json` makes the output a JSON object. An object is a schema for it.",
     )
 
     def constraints(self) -> dict[str, Constraint | None]:
@@ -165,8 +198,14 @@ def _add_descriptions(schema: dict[str, Any]) -> None:
 
 
 class Thinking(Body):
-    type: Literal["enabled", "disabled"]
-    budget_tokens: int | None = Field(default=None, ge=0)
+    type: Literal["enabled", "disabled"] = Field(
+        description="Whether the model reasons before it answers."
+    )
+    budget_tokens: int | None = Field(
+        default=None,
+        ge=0,
+        description="The same as `max_thinking_tokens`, which is used if both are given.",
+    )
 
 
 class SamplingRequest(ConstraintFields, _SamplingFields):
@@ -177,27 +216,41 @@ class SamplingRequest(ConstraintFields, _SamplingFields):
     # A job's field -> the other fields of this body that may have set it.
     SOURCES: ClassVar[dict[str, tuple[str, ...]]] = {"structured_outputs": CONSTRAINT_FIELDS}
 
-    model: str | None = Field(default=None, description="A model or an adapter; else the default.")
-    stream: bool = False
-    user: str | None = Field(default=None, max_length=1000)
+    model: str | None = Field(
+        default=None,
+        description="The name of a model or an adapter. If absent, the gateway's default model.",
+    )
+    stream: bool = Field(
+        default=False, description="Send the output as it is written, in server-sent events."
+    )
+    user: str | None = Field(
+        default=None,
+        max_length=1000,
+        description="A label for the end user, which `denoised jobs` shows.",
+    )
     service_tier: (
         Literal["auto", "default", "scale", "flex", "priority", "fast", "ultrafast"] | None
     ) = Field(
         default=None,
-        description="The lane: flex is the low one, and priority, fast and ultrafast the high one.",
+        description="Jobs with `priority`, `fast` or `ultrafast` start before others, and jobs "
+        "with `flex` start last.",
     )
     cache_salt: str | None = Field(
         default=None,
         min_length=1,
         max_length=MAX_SALT_LENGTH,
-        description="Only requests with the same salt and API key share cached prefixes.",
+        description="Only requests with the same salt and tenant share cached prefixes.",
     )
     max_tokens: int | None = Field(default=None, ge=0, description="The most tokens to generate.")
     prompt_logprobs: int | None = Field(default=None, ge=0, le=20)
-    stop: str | Annotated[Items[str], Field(max_length=32)] | None = None
+    stop: str | Annotated[Items[str], Field(max_length=32)] | None = Field(
+        default=None, description="End the output at this text, or at any of these texts."
+    )
     thinking: bool | Thinking | None = None
     diffusion_kv_cache: bool | Literal["on", "off", "auto"] | None = None
-    length_penalty: LengthPenalty | float | None = None
+    length_penalty: LengthPenalty | float | None = Field(
+        default=None, description="An object favours ending a long output. A number has no effect."
+    )
 
     @field_validator("length_penalty", mode="before")
     @classmethod
