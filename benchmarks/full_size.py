@@ -10,6 +10,7 @@ It needs Linux, Redis or Valkey on PATH, and room on disk for the weights.
 
 import argparse
 import asyncio
+import ctypes
 import json
 import os
 import re
@@ -131,6 +132,7 @@ async def run_jobs(url, count, steps):
 def measure(release, weights, flags, jobs, steps=None):
     """The figures. `weights` is the folder for the checkpoint."""
     shards = random_release.write(release, weights)
+    ctypes.CDLL(None).malloc_trim(0)  # or this process keeps a shard's worth of small tensors
     read_s = cold_read_s(shards)
     evict(shards)
     started = time.perf_counter()

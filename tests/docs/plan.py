@@ -14,6 +14,7 @@ NOT_RUN = {
     r"^scripts/demo": "It installs packages. tests/cli/test_demo.py runs it.",
     r"^scripts/soak": "It installs packages. tests/soak/test_soak.py runs a short soak.",
     r"^lm_eval": "It needs an environment of its own. tests/gateway/test_harness.py runs it.",
+    r"benchmarks\.int4": "It writes 1B weights in three formats, and needs a build of llama.cpp.",
     r"benchmarks\.full_size": "It writes 16 GB. test_full_size.py runs a small one.",
     r"benchmarks\.rank_memory": "It loads 18 ranks. tests/worker/ranks/test_weights.py loads four.",
     r"benchmarks\.scale .*backlog": "It queues 100,000 jobs, whatever --jobs says.",

@@ -130,7 +130,7 @@ def rotated(x: Tensor, balance: Tensor | None) -> Tensor:
 
 def linear(weight: Int4Tensor, bias: Tensor | None) -> Linear:
     (outputs, inputs), balance = weight.shape, weight.balance
-    stored = kernel_arguments(weight) | {"TILED": None}
+    stored: dict[str, Any] = kernel_arguments(weight) | {"TILED": None}
     if fits_torch(weight):
         stored |= _pack_for_torch(weight)
 

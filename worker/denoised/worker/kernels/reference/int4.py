@@ -8,7 +8,7 @@ int8, with a scale for every 32 values.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -72,8 +72,8 @@ class Int4Tensor:
         """Apply a function to each field in `by_row`."""
         return self.replace({name: change(each) for name, each in self.by_row.items()})
 
-    def replace(self, fields: dict[str, Tensor]) -> "Int4Tensor":
-        return Int4Tensor(**vars(self) | fields)
+    def replace(self, fields: dict[str, Any]) -> "Int4Tensor":
+        return replace(self, **fields)
 
     def stacked(self, count: int) -> "Int4Tensor":
         """Split the rows into a stack of `count` equal matrices."""
@@ -223,4 +223,5 @@ def _multiply(x: Tensor, weight: Int4Tensor, bias: Tensor | None, rounds_input: 
 def _round_input(x: Tensor) -> Tensor:
     groups = F.pad(x, (0, -x.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP))
     peaks = groups.abs().amax(-1, keepdim=True).clamp_(min=_TINY)
-    return ((groups * (127 / peaks)).round_() * (peaks / 127)).flatten(-2)[..., : x.shape[-1]]
+    rounded: Tensor = (groups * (127 / peaks)).round_() * (peaks / 127)
+    return rounded.flatten(-2)[..., : x.shape[-1]]
