@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from denoised.store.keys import Keys
+from tests.gateway.batches.sdk import ended, errors, line, start
 from tests.gateway.responses.sdk import connect
 from tests.gateway.tgis import stub
 from tests.gateway.web import CHAT, COMPLETIONS, http, post, refusal, said
@@ -75,9 +76,9 @@ def test_a_key_opens_every_api_at_once_until_it_is_revoked(keyed, operator, tena
     assert generate(keyed, key).responses[0].text
     first, second = operator.listed("keys", tenant)
     assert first["id"] in operator.output("keys", "list")
-    assert {
-        line["tenant"] for line in keyed.logged("request") if line["caller"] == first["id"]
-    } == {tenant}
+    assert {one["tenant"] for one in keyed.logged("request") if one["caller"] == first["id"]} == {
+        tenant
+    }
     stored = repr(bare.hgetall(Keys(place.key_prefix, "").shared.api_keys))
     assert first["id"] in stored and key[4:] not in stored + keyed.output
     assert status(keyed, key[:-1] + "01"[key.endswith("0")]) == 401
@@ -159,6 +160,11 @@ def test_a_model_that_is_not_listed_is_refused_and_hidden(keyed, operator, tenan
     assert (
         stub.refusal(lambda: generate(keyed, key, adapter_id="private"))[0] == "PERMISSION_DENIED"
     )
+    asked = {"base": {}, "by model": {"model": "private"}, "by id": {"adapter_id": "private"}}
+    content = "".join(line(name, prompt="a", **fields) for name, fields in asked.items())
+    with connect(keyed, key) as sdk:
+        refused = errors(sdk, ended(sdk, start(sdk, content)))
+    assert refused == [("by model", "forbidden"), ("by id", "forbidden")]
 
 
 def test_a_priority_over_the_limit_is_refused(keyed, operator, tenant):
@@ -173,6 +179,24 @@ def test_a_priority_over_the_limit_is_refused(keyed, operator, tenant):
     assert statuses() == [200, 200, 403]
     operator.output("tenants", "set", tenant, "--max-priority", "-1")
     assert statuses() == [200, 403, 403]
+
+
+def test_a_request_that_names_no_priority_runs_at_a_limit_below_zero(
+    keyed, operator, tenant, place
+):
+    headers = bearer(key := operator.key(tenant))
+    for limit, lane, tier in (("1", "normal", "default"), ("-1", "low", "flex")):
+        operator.output("tenants", "set", tenant, "--max-priority", limit)
+        for path, body in REQUESTS:
+            assert post(keyed, path, headers, **body).status_code == 200, path
+        assert generate(keyed, key).responses[0].text
+        for path in (CHAT, COMPLETIONS, RESPONSES):
+            answer = post(keyed, path, headers, **JOBS[path], service_tier="auto")
+            assert answer.json()["service_tier"] == tier
+        for asked in ({}, {"service_tier": "auto"}):
+            made = post(keyed, RESPONSES, headers, input="a", **asked).json()["id"]
+            assert place.client().job(made[:37]).info().lane == lane
+    assert post(keyed, RESPONSES, headers, input="a", service_tier="default").status_code == 403
 
 
 def test_a_full_tenant_is_refused_before_its_request_is_accepted(keyed, operator, tenant, place):

@@ -114,6 +114,21 @@ async def test_an_idle_tenants_share_goes_to_others_and_earns_it_nothing(rig):
     assert abs(written["idle"] - written["busy"]) <= 4 * 8
 
 
+async def test_a_routed_lane_that_has_emptied_holds_no_old_service_against_a_tenant(rig):
+    async def add_routed(**counts):
+        rids = [rid for tenant, jobs in counts.items() for rid in await rig.add(tenant, jobs)]
+        await rig.worker.claim(len(rids))
+        for rid in rids:
+            await rig.worker.reroute(rid)
+
+    await add_routed(old=30)
+    await rig.serve({"old": 8}, 240, batch=1)
+    assert await rig.starts(1) == []
+    await add_routed(new=20, old=20)
+    written = await rig.serve({"old": 8, "new": 8}, 160, batch=1)
+    assert abs(written["old"] - written["new"]) <= 2 * 8
+
+
 async def test_one_job_at_a_time_gains_no_extra_turns(rig):
     await rig.add("flood", 100)
     served = Counter()

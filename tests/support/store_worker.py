@@ -37,9 +37,9 @@ class StoreWorker:
             "worker": self._name,
             "lease_ms": self._lease_ms,
             "profile": "0",
-            "weights": "{}",
+            "weights": '{"": "stepped"}',
         }
-        presence["info"] = json.dumps(info | {"draining": False})
+        presence["info"] = json.dumps(info | {"draining": False, "context_length": 4096})
         model = {"name": "scripted", "card": "", "tokenizer": "", "tokenizer_hash": ""}
         limits = {"max_command_bytes": 2**20, "max_waiting": 10**6}
         limits |= {"reply_ttl_ms": _DAY_MS, "dead_letter_ttl_ms": _DAY_MS}
@@ -68,6 +68,12 @@ class StoreWorker:
         jobs = (await self.store.claim(request)).jobs
         self.held |= {job["rid"]: token for job in jobs}
         return jobs
+
+    async def reroute(self, rid: str) -> None:
+        """Move a job to the lane of this worker's own profile."""
+        lease = {"rid": rid, "claim": self.held.pop(rid)}
+        needs = {"adapter": "", "fingerprint": None, "context": 0}
+        assert await self.store.reroute(self._name, lease, needs)
 
     async def end(self, tokens: dict[str, int], status: str = "finished") -> None:
         """End these jobs, each with that many completion tokens."""

@@ -86,6 +86,11 @@ class Gateway:
         limits.check_model(model.name)
         return model
 
+    async def default_priority(self, caller: Caller, model: Model) -> int:
+        """The priority of a request that names none, and has found its model."""
+        limits = await self._limits.read(caller.tenant, model.queue.name, again=True)
+        return limits.default_priority
+
     @asynccontextmanager
     async def run(
         self,
@@ -143,7 +148,8 @@ class Gateway:
             for job_request in job_requests
         ]
         for options in (job_request.options for job_request in job_requests):
-            limits.check(options.get("adapter_id") or model.name, options.get("priority", 0))
+            priority = options.setdefault("priority", limits.default_priority)
+            limits.check(options.get("adapter_id") or model.name, priority)
         return job_requests
 
     @asynccontextmanager

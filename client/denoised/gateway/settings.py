@@ -80,6 +80,9 @@ class GatewaySettings(ConnectionSettings):
         "Default: `files` in --data-dir.",
     )
     max_file_bytes: int = Field(default=2**29, ge=1, lt=2**53, description="The largest upload.")
+    max_stored_bytes: int = Field(
+        default=2**34, ge=1, lt=2**53, description="The most that one tenant's files may take."
+    )
     batch_lease_s: float = Field(
         default=10.0,
         ge=0.5,

@@ -26,13 +26,17 @@ class TenantLimits:
     def allows(self, model: str) -> bool:
         return self.settings.models is None or model in self.settings.models
 
+    @property
+    def default_priority(self) -> int:
+        """The priority of a request that names none."""
+        return min(0, self.settings.max_priority or 0)
+
     def check(self, model: str, priority: int) -> None:
         """Raise GatewayError unless the tenant may run a job with this model or adapter."""
         self.check_model(model)
         if (limit := self.settings.max_priority) is not None and priority > limit:
-            advice = ' Ask for the service_tier "flex".' if limit == -1 else ""
             message = f"The priority is {priority}, and this tenant's limit is {limit}"
-            raise GatewayError("forbidden", f"{message} (max_priority).{advice}")
+            raise GatewayError("forbidden", f"{message} (max_priority).")
 
     def check_model(self, model: str) -> None:
         if not self.allows(model):

@@ -9,7 +9,6 @@ import hashlib
 import json
 import ssl
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache, partial
 from typing import Any, Self
@@ -110,8 +109,10 @@ class WebhookSender:
         errors = [result["error"] for result in results if result["error"]]
         if errors and not leased.is_silent:  # not the URL, which may hold a secret
             log.warning("webhook failed", id=leased.webhook_id, events=len(errors), cause=errors[0])
-        with suppress(StoreError):  # the lease runs out, and the round is repeated
+        try:
             await self._store.end_round(leased, results)
+        except StoreError as error:  # the lease runs out, and the round is repeated
+            log.warning("cannot record a webhook's posts", id=leased.webhook_id, cause=str(error))
 
 
 async def _post(leased: Round, event_id: str) -> PostResult:

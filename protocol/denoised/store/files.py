@@ -14,12 +14,21 @@ PAGE = 256  # the most entries that one call gives
 Stop = Literal["cancelled", "expired"]  # why no more of a batch's rows may start
 BatchEnding = Literal["completed", "failed", "cancelled", "expired"]
 Creation = Literal["ok", "no_input", "too_many"]
+QuotaLimit = Literal["bytes", "files"]
 
 
 class NewFile(TypedDict):
     id: str
     record: str
     ttl_ms: int
+    bytes: int
+
+
+class Quota(TypedDict):
+    """The most that one tenant may store."""
+
+    bytes: int
+    files: int
 
 
 class DueRemoval(NamedTuple):
@@ -63,8 +72,17 @@ class FileStore:
         """Call it before writing a file's bytes. They are due in a day, unless it is added."""
         await self._shared.run("reserve_file", id=file_id)
 
-    async def add(self, tenant: str, file: NewFile) -> None:
-        await self._shared.run("file", action="add", tenant=tenant, file=file)
+    async def check(self, tenant: str, size: int, quota: Quota) -> QuotaLimit | None:
+        """The limit that one more file of this size would pass."""
+        limit = await self._shared.run(
+            "file", action="check", tenant=tenant, bytes=size, quota=quota
+        )
+        return cast(QuotaLimit | None, _text(limit))
+
+    async def add(self, tenant: str, file: NewFile, quota: Quota) -> QuotaLimit | None:
+        """Store a file's record, or else return the limit that it would pass."""
+        limit = await self._shared.run("file", action="add", tenant=tenant, file=file, quota=quota)
+        return cast(QuotaLimit | None, _text(limit))
 
     async def read(self, tenant: str, file_id: str) -> bytes | None:
         record: bytes | None = await self._shared.run(

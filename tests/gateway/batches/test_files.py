@@ -2,12 +2,14 @@
 
 import random
 import stat
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
 from tests.gateway.batches.conftest import MAX_FILE_BYTES
 from tests.gateway.batches.sdk import ended, prompts, start, upload
+from tests.gateway.responses.sdk import connect
 from tests.gateway.web import COMPLETIONS, http, ignored, refusal
 from tests.support.waiting import wait_for
 
@@ -89,6 +91,48 @@ def test_a_bad_upload_is_refused_by_its_cause_and_stores_nothing(files_gateway, 
             assert cause in answer.json()["error"]["message"]
     assert set(stored.iterdir()) <= before
     assert http.post(f"{files_gateway.url}/v1/files", files={"file": b"x"}).status_code == 401
+
+
+def test_a_tenant_stores_no_more_than_its_quota(site, tmp_path, bare):
+    def has_room(sdk, size):
+        try:
+            return upload(sdk, b"x" * size)
+        except openai.BadRequestError as refused:
+            assert "1000 bytes, the limit (max_stored_bytes)" in refused.message
+
+    shared = f"{site.key_prefix}:{{@shared}}"
+    gateway = site.gateway(api_key=["cy", "di"], max_stored_bytes=1000, grpc=False)
+    site.worker()
+    with connect(gateway, "cy") as cy, connect(gateway, "di") as di:
+        with ThreadPoolExecutor(8) as threads:
+            first, second = filter(None, threads.map(lambda _: has_room(cy, 500), range(8)))
+        wait_for(lambda: len(list(tmp_path.rglob("file-*"))) == 2)
+        assert not has_room(cy, 1) and has_room(di, 1000)
+        cy.files.delete(first.id)
+        assert has_room(cy, 500) and not has_room(cy, 1)
+        bare.zadd(f"{shared}:file_removals", {second.id: 0})  # as when it expires
+        wait_for(lambda: not bare.exists(f"{shared}:file:{second.id}"))
+
+        batch = ended(cy, start(cy, prompts("a", "b")))
+        assert cy.files.retrieve(batch.output_file_id).bytes > 500 and not has_room(cy, 1)
+        with pytest.raises(openai.BadRequestError, match="max_stored_bytes"):
+            source = batch.input_file_id
+            cy.batches.create(input_file_id=source, endpoint=COMPLETIONS, completion_window="24h")
+        tenant = bare.hget(f"{shared}:file:{source}", "tenant").decode()
+        for file in cy.files.list():
+            cy.files.delete(file.id)
+        assert not bare.hexists(f"{shared}:file_bytes", tenant)
+
+        bare.zadd(f"{shared}:files:{tenant}", dict.fromkeys(range(100_000), 0))
+        with pytest.raises(openai.BadRequestError, match="100000 files"):
+            upload(cy, "x")
+        bare.unlink(f"{shared}:files:{tenant}")
+
+
+@pytest.mark.slow
+def test_a_batch_has_a_limited_number_of_lines(ada):
+    (fault,) = ended(ada, start(ada, prompts("a") + "1\n" * 200_000)).errors.data
+    assert "over 200000 lines" in fault.message
 
 
 def test_no_tenant_sees_another_s_files_or_batches(ada, bob):

@@ -125,6 +125,22 @@ def test_a_tenant_s_open_batches_are_limited_and_listed_across_pages(site, tmp_p
 
 
 @pytest.mark.slow
+def test_other_tenants_batches_leave_room_for_a_newcomer_s(site):
+    keys = [f"key{number}" for number in range(9)]
+    gateway = site.gateway(api_key=keys, grpc=False)
+    site.worker()
+    for key in keys[:8]:
+        with connect(gateway, key) as sdk:
+            asked = {"endpoint": COMPLETIONS, "completion_window": "24h"}
+            source = upload(sdk, prompts("wait")).id
+            for _ in range(8):
+                sdk.batches.create(input_file_id=source, **asked)
+    with connect(gateway, keys[8]) as sdk:
+        made = start(sdk, prompts("a"))
+        wait_for(lambda: sdk.batches.retrieve(made.id).in_progress_at)
+
+
+@pytest.mark.slow
 def test_kills_and_freezes_at_any_moment_lose_no_row_and_repeat_none(site):
     count, worker = 700, site.worker(max_batch=4)
     watcher = site.gateway(files_url="memory://nothing")

@@ -11,11 +11,12 @@ from denoised.client import DenoisedError
 from denoised.gateway.batches.protocol import FILE_PREFIX, FileObject, new_id
 from denoised.gateway.batches.storage import Storage, StorageError
 from denoised.gateway.core import Gateway
-from denoised.gateway.errors import GatewayError
+from denoised.gateway.errors import GatewayError, invalid
 from denoised.gateway.queue import promptly
 from denoised.protocol.records import quoted
-from denoised.store.files import PAGE, FileStore
+from denoised.store.files import PAGE, FileStore, Quota, QuotaLimit
 
+_MAX_FILES = 100_000  # of one tenant
 _LOOK_AGAIN_S = 600.0  # for bytes that were not in this gateway's storage
 
 _T = TypeVar("_T")
@@ -49,6 +50,7 @@ class Files:
         self.store = FileStore(gateway.shared.store)
         self._gateway = gateway
         self._call = gateway.shared.call
+        self._quota = Quota(bytes=gateway.settings.max_stored_bytes, files=_MAX_FILES)
         self._not_found_at: dict[str, float] = {}  # of the names that are due
 
     async def write(
@@ -76,8 +78,19 @@ class Files:
             purpose=purpose,
         )
 
+    async def check_room(self, tenant: str, size: int) -> None:
+        """Raise unless the tenant may store one more file of this size."""
+        if limit := await promptly(
+            self._call(partial(self.store.check, tenant, size, self._quota))
+        ):
+            raise self._no_room(limit)
+
     async def add(self, tenant: str, file: FileObject) -> None:
-        await promptly(self._call(partial(self.store.add, tenant, file.for_store())))
+        """Record an upload, unless others have taken its room meanwhile."""
+        add = partial(self.store.add, tenant, file.for_store(), self._quota)
+        if limit := await promptly(self._call(add)):
+            self._gateway.spawn(self.discard(file.id))
+            raise self._no_room(limit)
 
     async def find(self, tenant: str, file_id: str, param: str | None = None) -> FileObject:
         """A tenant's file. Another tenant's is reported as not found."""
@@ -111,6 +124,11 @@ class Files:
             else:
                 not_found_at[due.name] = now
         self._not_found_at = not_found_at
+
+    def _no_room(self, limit: QuotaLimit) -> GatewayError:
+        name = " (max_stored_bytes)" if limit == "bytes" else ""
+        cause = f"This tenant may store {self._quota[limit]} {limit}, the limit{name}."
+        return invalid(f"{cause} Delete some files.")
 
     async def _try_to_remove(self, name: str) -> bool:
         try:

@@ -49,7 +49,8 @@ class FileObject(BaseModel):
 
     def for_store(self) -> NewFile:
         ttl_ms = 1000 * (self.expires_at - self.created_at)
-        return {"id": self.id, "record": self.model_dump_json(), "ttl_ms": ttl_ms}
+        record = self.model_dump_json()
+        return {"id": self.id, "record": record, "ttl_ms": ttl_ms, "bytes": self.bytes}
 
 
 class DeletedFile(BaseModel):

@@ -44,6 +44,7 @@ _WINDOW_BYTES = 2**24
 _COMMIT_EVERY_S = 0.25  # each commit makes an object in the storage
 _RENEW_EVERY_S = 1.0  # also how soon a cancel is noticed
 _SCANNED_AT_ONCE = 1000
+_MAX_LINES = 200_000  # a line of two bytes gives an error of two hundred
 _MAX_MODEL_NAMES = 16  # that are tried, to find a batch's model
 
 _NOT_RUN = {
@@ -147,7 +148,9 @@ class BatchRun:
             return scanned
 
         while scanned := await in_thread(scan_some):
-            count += scanned
+            if (count := count + scanned) > _MAX_LINES:
+                message = f"The input file has over {_MAX_LINES} lines, the limit. Split it."
+                raise _Failure("too_many_lines", message)
         if not lines:
             raise faults[0] if faults else _Failure("empty_file", "The input file has no lines.")
         model = await self._first_model(lines)
@@ -213,6 +216,8 @@ class BatchRun:
     def _requests(self, plan: Plan, skip: int) -> Iterator[RowRequest]:
         def admit(name: str, job_requests: list[JobRequest]) -> list[JobRequest]:
             self._limits.check_model(name)
+            for job_request in job_requests:
+                self._limits.check_model(job_request.options.get("adapter_id") or name)
             check_bounds(job_requests, plan.model, self._gateway.settings.max_body_bytes)
             return [with_caller(job_request, self._caller) for job_request in job_requests]
 

@@ -77,7 +77,9 @@ class BatchScheduler:
     def _has_room_for(self, due: DueBatch) -> bool:
         alike = [one for one, _ in self._running.values() if bool(one.stop) == bool(due.stop)]
         own = sum(one.tenant == due.tenant for one in alike)
-        return len(alike) < _MAX_RUNNING and own < _MAX_RUNNING_PER_TENANT
+        # A batch may hold its place for a day, so half of the places are for tenants with none.
+        most = _MAX_RUNNING // 2 if own else _MAX_RUNNING
+        return len(alike) < most and own < _MAX_RUNNING_PER_TENANT
 
     async def _take_turn(self, due: DueBatch) -> None:
         try:

@@ -95,6 +95,7 @@ def files_router(gateway: Gateway, scheduler: BatchScheduler) -> APIRouter:
         async with request.form(max_files=1, max_fields=16, max_part_size=1024) as form:
             upload, filename = _checked_upload(form, gateway.settings.max_file_bytes)
             ttl_s = _read_fields(ctx, form).seconds
+            await files.check_room(ctx.caller.tenant, upload.size or 0)
             file = await files.write(_pieces_of(upload), filename, "batch", ttl_s)
         await files.add(ctx.caller.tenant, file)
         return _json(file)
@@ -205,6 +206,7 @@ def batches_router(gateway: Gateway, scheduler: BatchScheduler) -> APIRouter:
         source = await scheduler.files.find(tenant, body.input_file_id, "input_file_id")
         if source.purpose != "batch":
             raise invalid("The file is a batch's result, and not an upload.", "input_file_id")
+        await scheduler.files.check_room(tenant, 0)  # its results are never refused
         made = Made(id=new_id(BATCH_PREFIX), created_at=int(time.time()))
         made = await key.reserve(made) if key else made
         await create(ctx.caller, body, made, source)

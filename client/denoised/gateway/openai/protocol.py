@@ -408,9 +408,10 @@ class GenerationRequest(SamplingRequest):
         ctx.ignore(self._ignored_fields())
         options: SubmitOptions = {"skip_special_tokens": True, **super().options(ctx)}
         options["stream"] = self.stream
-        if self.service_tier is None:
-            options["priority"] = self.nvext.agent_hints.priority
-        elif self.nvext.agent_hints.priority:
+        hints = self.nvext.agent_hints
+        if self.service_tier is None and "priority" in hints.model_fields_set:
+            options["priority"] = hints.priority
+        elif hints.priority:
             ctx.ignore(["nvext.agent_hints.priority"])
         options["return_prompt"] = bool(self.annotations)
         if self.nvext.greed_sampling:

@@ -171,6 +171,7 @@ def router(gateway: Gateway) -> APIRouter:
         body = await offload(lambda: read_request(ctx, ChatCompletionRequest))
         view, job_requests = body.view(ctx), await offload(lambda: body.job_requests(ctx))
         model = await gateway.find(ctx.caller, body.model)
+        body.resolve_tier(await gateway.default_priority(ctx.caller, model))
         state, keep_alive_s = (
             RequestState(ctx, body, model.name, job_requests),
             gateway.settings.keep_alive_s,

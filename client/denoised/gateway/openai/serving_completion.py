@@ -99,6 +99,7 @@ def router(gateway: Gateway) -> APIRouter:
         body = await offload(lambda: read_request(ctx, CompletionRequest))
         job_requests = await offload(lambda: body.job_requests(ctx))
         model = await gateway.find(ctx.caller, body.model)
+        body.resolve_tier(await gateway.default_priority(ctx.caller, model))
         state = RequestState(ctx, body, model.name, job_requests)
         if body.stream:
             chunks = _CompletionStream(state, body)

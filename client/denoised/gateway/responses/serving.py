@@ -190,6 +190,7 @@ class NewResponse:
         await offload(lambda: check_size(messages, max_bytes))
         await offload(lambda: check_call_ids(messages))
         model = await gateway.find(ctx.caller, body.model, may_wait=body.background)
+        body.resolve_tier(await gateway.default_priority(ctx.caller, model))
         settings = {"model": model.name} | await offload(body.echo)
         record = ResponseRecord(owner=ctx.caller.owner, settings=settings, messages=messages)
         options["rid"] = rid = f"resp_{ctx.id}"

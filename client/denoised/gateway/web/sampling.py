@@ -265,6 +265,11 @@ class SamplingRequest(ConstraintFields, _SamplingFields):
     def token_limit(self) -> int | None:
         return self.max_tokens
 
+    def resolve_tier(self, default_priority: int) -> None:
+        """Have `tier` name the one that `auto` stands for. Call it after `options`."""
+        if self.service_tier == "auto" and default_priority < 0:
+            self.service_tier = "flex"
+
     def tier(self) -> dict[str, str]:
         """The key `service_tier` of an answer, if the request has one."""
         return (
@@ -289,7 +294,8 @@ class SamplingRequest(ConstraintFields, _SamplingFields):
         given = self.model_dump(include=self.model_fields_set & SamplingParams.model_fields.keys())
         given |= {"user": self.user, "traceparent": ctx.traceparent, "cache_salt": self.cache_salt}
         given["structured_outputs"] = self.constraint(ctx, given.get("structured_outputs"))
-        given["priority"] = _PRIORITIES.get(self.tier().get("service_tier", ""))
+        if self.service_tier != "auto":
+            given["priority"] = _PRIORITIES.get(self.tier().get("service_tier", ""))
         if (limit := self.token_limit()) is not None:
             given["max_tokens"] = min(limit, 2**62)  # a worker lowers it to what fits
         if isinstance(self.thinking, Thinking):

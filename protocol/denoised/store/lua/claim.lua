@@ -94,9 +94,10 @@ local function share(waiting)
   return math.min(args.room, math.ceil(total / workers) - args.load)
 end
 
+-- Its level stays, since tenants' accounts keep their service in it.
 local function drop_routed_lane(lane)
   routed = string.gsub(routed, lane .. ' ', '')
-  redis.call('HDEL', key('meta'), 'passed:' .. lane, 'level:' .. lane, 'routed')
+  redis.call('HDEL', key('meta'), 'passed:' .. lane, 'routed')
   if routed ~= '' then redis.call('HSET', key('meta'), 'routed', routed) end
 end
 
