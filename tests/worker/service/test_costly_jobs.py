@@ -12,6 +12,8 @@ from tests.support.checks import check_stream
 from tests.support.server import RedisServer
 from tests.support.tiny_models import build_chat_model, byte_level_tokenizer
 
+RETENTION = {"reply_ttl_ms": 60_000, "snapshot_ttl_ms": 60_000, "max_snapshots": 9}
+
 
 def test_each_costly_job_is_served_or_refused_and_a_stream_goes_on(
     bare, queue, client, start_worker, tmp_path
@@ -54,7 +56,6 @@ async def test_a_large_first_event_is_stored_once_and_only_by_the_owner(case):
     large = bytes(2**20)
     write = {"rid": "a", "claim": "mine", "sequence": "1", "final": "0", "tokens": ""}
     write |= {"events": [(large, False), (b"next", False)], "checkpoint": "{}"}
-    retention = {"reply_ttl_ms": 60_000, "snapshot_ttl_ms": 60_000, "max_snapshots": 9}
     with RedisServer() as server, redis.Redis.from_url(server.url) as bare:
         owner = "theirs" if case == "another owner" else "mine"
         bare.hset(key("q", "job:a"), mapping={"claim": owner, "sequence": 0})
@@ -63,7 +64,7 @@ async def test_a_large_first_event_is_stored_once_and_only_by_the_owner(case):
         if case == "full":
             bare.config_set("maxmemory", 1)
         store = QueueStore(server.url, Keys("denoised", "q"))
-        states = [await store.publish([write], retention) for _ in range(2)]
+        states = [await store.publish([write], RETENTION) for _ in range(2)]
         await store.close()
         stored = [fields[b"data"] for _, fields in bare.xrange(key("q", "reply:a"))]
         if case == "another owner":
@@ -74,3 +75,35 @@ async def test_a_large_first_event_is_stored_once_and_only_by_the_owner(case):
         assert all(bare.pttl(name) > 0 for name in bare.keys("*staged*"))
         renames = bare.info("commandstats").get("cmdstat_rename", {"calls": 0})["calls"]
         assert (renames > 0) == (case == "plain")
+
+
+def first_write(rid, event):
+    write = {"rid": rid, "claim": "mine", "sequence": "1", "final": "0", "tokens": ""}
+    return write | {"events": [(event, False)], "checkpoint": "{}"}
+
+
+async def test_two_jobs_of_one_claim_each_get_their_own_large_event():
+    events = {"a": b"a" * 2**18, "b": b"b" * 2**18}
+    with RedisServer() as server, redis.Redis.from_url(server.url) as bare:
+        for rid in events:
+            bare.hset(key("q", f"job:{rid}"), mapping={"claim": "mine", "sequence": 0})
+        store = QueueStore(server.url, Keys("denoised", "q"))
+        states = await store.publish([first_write(*each) for each in events.items()], RETENTION)
+        await store.close()
+        for rid, event in events.items():
+            stored = bare.xrange(key("q", f"reply:{rid}"))
+            assert [fields[b"data"] for _, fields in stored] == [event]
+        assert states == ["ok", "ok"]
+
+
+async def test_erasing_a_job_erases_what_its_lost_workers_had_staged():
+    with RedisServer() as server, redis.Redis.from_url(server.url) as bare:
+        store = QueueStore(server.url, Keys("denoised", "q"))
+        for claim in ("first", "second"):
+            bare.hset(key("q", "job:a"), "claim", claim)
+            await store._stage(first_write("a", bytes(2**18)) | {"claim": claim})
+            assert len(bare.keys("*staged*")) == 1
+        bare.hset(key("q", "job:a"), "state", "aborted")
+        assert await store.forget([{"rid": "a", "when_ended": False}]) == [True]
+        await store.close()
+        assert bare.keys("*staged*") == []

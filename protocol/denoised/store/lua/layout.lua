@@ -12,7 +12,7 @@
 --   model            hash    the served model: `name`, `card`, `tokenizer`, `tokenizer_hash`
 --   job:<rid>        hash    see `jobs.lua`
 --   tokens:<rid>     string  a streamed job's published tokens, each followed by a space
---   staged:<claim>   stream  a job's large first event, until it is published; expires
+--   staged:<id>      stream  a job's large first event, until it is published (`stage.lua`); expires
 --   drafts:<rid>     list    entry ids of the snapshots in its reply stream
 --   response:<rid>   hash    what the Responses API keeps beside a job; see `response.lua`
 --   abort:<rid>      string  the order of an abort that overtook its job in intake; expires

@@ -55,7 +55,9 @@ end
 
 -- Only its submit calls are remembered, so that a delayed copy of one does not run it again.
 local function erase_job(rid)
-  for call in string.gmatch(read_job(rid, 'calls').calls or '', '%S+') do
+  local job = read_job(rid, 'calls', 'staged')
+  if job.staged then redis.call('UNLINK', job.staged) end
+  for call in string.gmatch(job.calls or '', '%S+') do
     redis.call('HSET', forgotten_calls(0), call, '')
     redis.call('PEXPIRE', forgotten_calls(0), 2 * FORGOTTEN_MS)
   end
