@@ -16,4 +16,6 @@ MAX_LOGIT_BIASES = 32_768
 # A worker holds about 2 MB for each image of a job, once it has been resized.
 MAX_IMAGES = 32
 # A small file can hold any number of pixels, and each takes 4 bytes or more to decode.
-MAX_IMAGE_PIXELS = 2**26
+MAX_IMAGE_PIXELS, MAX_CHAT_PIXELS = 2**26, 2**28
+# Resizing takes memory for each row and column, so a thin strip can cost more than its pixels.
+MAX_IMAGE_SIDE = 2**16 - 1

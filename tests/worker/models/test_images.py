@@ -190,7 +190,7 @@ def rotated(orientation):
 
 
 PHOTOS = {
-    **{f"turned {n}": file_of(picture(4), "JPEG", **rotated(n)) for n in (1, 2, 3, 5, 6, 7, 8)},
+    **{f"turned {n}": file_of(picture(4), "JPEG", **rotated(n)) for n in range(1, 9)},
     "turned WebP": file_of(picture(4), "WEBP", **rotated(6)),
     "turned PNG": file_of(picture(4), **rotated(8)),
     "alpha": file_of(picture(5, mode="RGBA")),
@@ -214,6 +214,19 @@ def test_a_photo_gets_the_pixels_that_transformers_gives_it(oracle, engine, name
     expected = oracle.processed(PHOTOS[name])
     assert all(torch.equal(ours[key], expected[key]) for key in expected)
     assert image.stop - image.start == expected["num_soft_tokens_per_image"]
+
+
+def test_faults_in_exif_data_do_not_spoil_a_photo(engine):
+    tags = [
+        (ExifTags.Base.Orientation, 3, 1, b"\6\0\0\0"),
+        (ExifTags.Base.XResolution, 2, 3, b"no"),
+    ]
+    entries = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+    odd = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+    for kind, exif, clean in (("JPEG", odd, rotated(6)), ("PNG", b"not any EXIF", {})):
+        files = file_of(picture(4), kind, exif=exif), file_of(picture(4), kind, **clean)
+        first, second = (request_of(engine, said(each)).images for each in files)
+        assert first == second
 
 
 def test_sixteen_bits_a_pixel_are_scaled(engine):
@@ -250,7 +263,15 @@ def with_thumbnail():
     return file.getvalue()
 
 
+def with_scans(count):
+    data = file_of(picture(1), "JPEG", progressive=True)
+    return data[:-2] + data[data.rindex(b"\xff\xda") : -2] * count + data[-2:]
+
+
 REFUSED = {
+    "a long strip": ([said(claiming(1, 2**26))], "a side of over 65,535"),
+    "many large": ([said(*[claiming(8192, 8192)] * 5)], "the limit is 268,435,456"),
+    "many scans": ([said(with_scans(1000))], "over 1,000 scans"),
     "empty": ([said(CAT, b"")], "Image 2 is damaged, or is no JPEG"),
     "HEIC": ([said(b"\0\0\0\x18ftypheic" + bytes(99))], "such as HEIC"),
     "TIFF": ([said(file_of(picture(1), "TIFF"))], "is no JPEG"),

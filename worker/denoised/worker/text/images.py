@@ -9,21 +9,34 @@ import io
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.ImageFile import ImageFile as OpenedImage
 
 from denoised.protocol.content import ImageUrl
-from denoised.protocol.limits import MAX_IMAGE_PIXELS, MAX_IMAGES
+from denoised.protocol.limits import MAX_CHAT_PIXELS, MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE, MAX_IMAGES
 from denoised.worker.config.card import ModelCard, VisionSpec
 from denoised.worker.errors import JobError
 from denoised.worker.messages import PromptImage
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 _LOW_DETAIL_TOKENS = 70  # the smallest budget that Gemma was trained with
-_END_OF_JPEG = b"\xff\xd9"
+_START_OF_SCAN, _END_OF_JPEG = b"\xff\xda", b"\xff\xd9"
+# Each scan of a progressive JPEG visits all its pixels. Photos have about ten, and a video that
+# follows one has those two bytes by chance once in 64 KiB.
+_MAX_SCANS = 1000
+# What turns an image upright, by its EXIF orientation.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _LARGE_PIXELS = 2**24
 _LARGE_DECODE = threading.Lock()  # such an image takes hundreds of megabytes, so one at a time
 
@@ -42,10 +55,12 @@ class ImageFile:
         """Decode it for the placeholders that begin at position `start`. Raises JobError."""
         is_large = math.prod(self.stored_size) > _LARGE_PIXELS
         with _LARGE_DECODE if is_large else nullcontext(), _opened(self.data, self.number) as image:
-            turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            ImageOps.exif_transpose(image, in_place=True)
-            width, height = reversed(self.size) if turned else self.size
-            pixels = _as_rgb(image).resize((width, height), vision.resample).tobytes()
+            image.load()
+            orientation, rgb = _orientation(image), _as_rgb(image)
+            if orientation in _UPRIGHT:
+                rgb = rgb.transpose(_UPRIGHT[orientation])
+            width, height = reversed(self.size) if orientation in (5, 6, 7, 8) else self.size
+            pixels = rgb.resize((width, height), vision.resample).tobytes()
         digest = hashlib.sha256(f"{width}x{height} ".encode() + pixels).digest()
         return PromptImage(start, start + self.tokens, width, height, pixels, digest)
 
@@ -63,7 +78,11 @@ def check_images(images: list[ImageUrl], card: ModelCard) -> list[ImageFile]:
     if len(images) > MAX_IMAGES:
         message = f"The chat has {len(images)} images; the limit is {MAX_IMAGES}."
         raise JobError("invalid_request", message, "messages")
-    return [_check(image, number, card.vision) for number, image in enumerate(images, 1)]
+    files = [_check(image, number, card.vision) for number, image in enumerate(images, 1)]
+    if (pixels := sum(math.prod(file.stored_size) for file in files)) > MAX_CHAT_PIXELS:
+        message = f"The chat's images have {pixels:,} pixels; the limit is {MAX_CHAT_PIXELS:,}."
+        raise JobError("invalid_request", f"{message} Shrink them.", "messages")
+    return files
 
 
 def with_placeholders(
@@ -104,10 +123,14 @@ def _check(given: ImageUrl, number: int, vision: VisionSpec) -> ImageFile:
         width, height = image.size
         if width * height > MAX_IMAGE_PIXELS:
             raise _too_large(number)
+        if max(width, height) > MAX_IMAGE_SIDE:
+            raise _refusal(number, f"has a side of over {MAX_IMAGE_SIDE:,} pixels, the limit")
         # Opening a JPEG stops where its pixels begin, which is after any thumbnail's end marker.
-        if image.format in ("JPEG", "MPO") and image.fp:  # noqa: SIM102
+        if image.format in ("JPEG", "MPO") and image.fp:
             if given.url.find(_END_OF_JPEG, image.fp.tell()) < 0:
                 raise OSError("the file is cut short")
+            if given.url.count(_START_OF_SCAN, image.fp.tell()) >= _MAX_SCANS:
+                raise _refusal(number, f"is a JPEG of over {_MAX_SCANS:,} scans, the limit")
         image.verify()  # a PNG's checksums
     budget = min(vision.tokens, _LOW_DETAIL_TOKENS) if given.detail == "low" else vision.tokens
     columns, rows = grid_of(width, height, vision.cell, budget)
@@ -132,6 +155,16 @@ def _opened(data: bytes, number: int) -> Iterator[OpenedImage]:
         raise _refusal(number, problem) from None
     except Exception as error:  # Pillow's readers raise many types, even SyntaxError
         raise _refusal(number, f"is damaged: {error!s:.100}") from None
+
+
+def _orientation(image: Image.Image) -> int:
+    """An image's EXIF orientation. Faults in the rest of its EXIF data do not matter.
+
+    `ImageOps.exif_transpose` writes all of that data anew, and so fails on any odd value.
+    """
+    with suppress(Exception):  # as in `_opened`
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return 1
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
