@@ -107,7 +107,6 @@ def test_swagger_ui_shows_every_route_and_calls_one(page, shared_site, parrot, d
     chat.locator(".opblock-summary-control").click()
     chat.get_by_role("tab", name="Schema").first.click()
     expect(chat).to_contain_text("max_denoising_steps")
-    chat.get_by_role("button", name="messages", exact=True).click()
     expect(chat).to_contain_text("The conversation so far")
     chat.get_by_role("button", name="Try it out").click()
     chat.get_by_role("tab", name="Edit Value").click()

@@ -51,7 +51,11 @@ def add_docs(api: FastAPI, *, needs_key: Callable[[], bool]) -> None:
         swagger_js_url=f"{_ASSETS}/swagger-ui-bundle.js",
         swagger_css_url=f"{_ASSETS}/swagger-ui.css",
         swagger_favicon_url="static/icon.svg",
-        swagger_ui_parameters={"validatorUrl": None, "showCommonExtensions": False},
+        swagger_ui_parameters={
+            "validatorUrl": None,
+            "showCommonExtensions": False,
+            "defaultModelExpandDepth": 2,  # or each description takes a click
+        },
     ).body
     headers = {"content-security-policy": _content_security_policy(bytes(html))}
     api.mount(f"/{_ASSETS}", StaticFiles(packages=[("fastapi_offline", "static")]))
