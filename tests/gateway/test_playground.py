@@ -13,6 +13,7 @@ from tests.gateway.web import frames, http, post, said
 from tests.support.browser import browser as browser  # a fixture
 from tests.support.browser import page as page  # a fixture
 from tests.support.checks import wait_until_erased
+from tests.support.images import Oracle, data_url, file_of, picture
 from tests.support.parrot import PAUSE
 from tests.support.scripted import letters
 from tests.support.shell import Shell
@@ -210,13 +211,63 @@ def test_the_schema_box(visit, gateway, chat_model):
     expect(page.get_by_role("alert")).to_contain_text("The schema is not valid JSON")
     expect(page.get_by_label("Message")).to_have_value("Hi")  # to be sent again
     page.get_by_role("button", name="Example schema").click()
+    expect(page.get_by_role("alert")).to_have_count(0)
     page.get_by_text("Settings").click()
     expect(page.get_by_text("with a schema")).to_be_visible()
     send(page, "Hi")
     expect(page.get_by_role("status")).to_contain_text("steps")
     expect(page.locator(".canvas")).to_contain_text(re.compile(r"\}$"))
     assert json.loads(page.locator(".canvas").text_content())["answer"]
-    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def add_images(page, **files):
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Add image").click()
+    chooser.value.set_files(
+        [
+            {"name": f"{name}.png", "mimeType": "image/png", "buffer": data}
+            for name, data in files.items()
+        ]
+    )
+
+
+@pytest.mark.slow
+def test_an_image_stays_in_the_chat_and_a_damaged_one_loses_nothing(visit, site, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    oracle, cat, dog = Oracle(folder), file_of(picture(1)), file_of(picture(2))
+    defaults = {"max_denoising_steps": 2, "ignore_eos": True}
+    worker = site.worker(folder, served_name="sees", dtype="float32", defaults=defaults)
+    site.worker(queue="text")
+    page = visit(site.gateway(grpc=False), "scripted")
+    alert, waiting = page.get_by_role("alert"), page.locator("#attached img")
+    expect(page.get_by_role("button", name="Add image")).to_be_hidden()
+    page.get_by_label("Model").select_option("sees")
+    set_options(page, Tokens=8)
+
+    def prompt_tokens(turn):
+        expect(page.get_by_role("status").nth(turn)).to_contain_text("8 tokens in")
+        return worker.logged("job started")[-1]["prompt_tokens"]
+
+    add_images(page, notes=b"Not an image", cat=cat)
+    expect(alert).to_have_text("notes.png is damaged, or is not an image.")
+    (first,) = sent(page, "Why?")["messages"]
+    assert first["content"][0]["image_url"]["url"] == data_url(cat)
+    assert (with_one := prompt_tokens(0)) == oracle.inputs(cat, "Why?")["input_ids"].numel()
+    expect(page.locator(".user").get_by_alt_text("cat.png")).to_be_visible()
+
+    # A browser shows a PNG whose last checksum is wrong, and only the worker refuses it.
+    add_images(page, dog=dog, torn=dog[:-16] + bytes(4) + dog[-12:])
+    expect(waiting).to_have_count(2)
+    send(page, "And these?")
+    expect(alert).to_contain_text("torn.png is damaged")
+    expect(page.get_by_label("Message")).to_have_value("And these?")
+    expect(waiting).to_have_count(2)
+    expect(page.locator(".user")).to_have_count(1)
+    page.get_by_role("button", name="Remove torn.png").click()
+    expect(alert).to_have_count(0)
+    before, _, last = sent(page, "And this?")["messages"]
+    assert (before, last["content"][0]["image_url"]["url"]) == (first, data_url(dog))
+    assert prompt_tokens(1) > 2 * with_one
 
 
 @pytest.mark.slow
@@ -260,6 +311,7 @@ def test_a_lost_worker_and_a_frozen_gateway_are_shown(visit, site):
     gateway.process.send_signal(signal.SIGSTOP)
     expect(page.locator("#fleet-note")).to_have_text("The gateway does not answer.")
     expect(page.locator(".queue")).to_have_count(0)
+    expect(page.get_by_role("status")).to_have_text("Waiting for the gateway…")
     page.goto("about:blank")  # before the gateway's end breaks the open stream
 
 

@@ -4,7 +4,7 @@ import { Answer } from "./answer.js";
 import { explain, run } from "./api.js";
 import { byId, counted, element } from "./dom.js";
 import { showKeyProblem, watchFleet } from "./fleet.js";
-import { attach, attached, picture, readFiles } from "./images.js";
+import { attach, attached, attachFiles, withFileName } from "./images.js";
 import { Models } from "./models.js";
 
 const EXAMPLE_SCHEMA = {
@@ -12,6 +12,14 @@ const EXAMPLE_SCHEMA = {
   properties: { answer: { type: "string", minLength: 1, maxLength: 80 } },
   required: ["answer"],
   additionalProperties: false,
+};
+
+const CUTS = {
+  max_new_tokens_reached: "Cut at the limit. Raise Tokens for more.",
+  max_model_len_reached: "Cut: the model's context is full.",
+  max_nfe_reached: "Cut at the worker's limit on steps.",
+  max_repetition_run_reached: "Cut: the model kept repeating a token.",
+  time_limit_reached: "Cut at the worker's time limit.",
 };
 
 const form = byId("form");
@@ -59,18 +67,17 @@ function render() {
 
 function showProgress() {
   if (!running) return;
-  const isWorking = running.answer.hasBegun && !models.hasNoWorker(running.model);
-  running.answer.showStatus(isWorking ? "Denoising…" : "Waiting for a worker…");
+  const { answer, model } = running;
+  if (!models.isCurrent) answer.showStatus("Waiting for the gateway…");
+  else answer.showStatus(answer.hasBegun && !models.hasNoWorker(model) ? "Denoising…" : "Waiting for a worker…");
 }
 
 function summary(request, { tokens, steps, seconds, finish_reason, ignored }) {
   const facts = [`${counted(tokens, "token")} in ${counted(steps, "step")}`, `${seconds.toFixed(1)} s`];
-  if (finish_reason === "max_model_len_reached") facts.push("Cut: the model's context is full.");
-  if (finish_reason === "max_new_tokens_reached") {
-    // Some models always fill a gap to its end, so a full gap need not be a cut one.
-    const isGap = request.suffix && !request.json_schema;
-    facts.push(isGap ? "The gap is full. If its text is cut, raise Tokens." : "Cut at the limit. Raise Tokens for more.");
-  }
+  // Some models always fill a gap to its end, so a full gap need not be a cut one.
+  const isFullGap = finish_reason === "max_new_tokens_reached" && request.suffix && !request.json_schema;
+  if (isFullGap) facts.push("The gap is full. If its text is cut, raise Tokens.");
+  else if (finish_reason in CUTS) facts.push(CUTS[finish_reason]);
   if (ignored.length) facts.push(`No effect on this model: ${ignored.join(", ")}`);
   return facts.join(" · ");
 }
@@ -96,9 +103,9 @@ async function converse(request, ...question) {
     if (controller.signal.aborted) answer.showStatus("Stopped");
     else if (answer.hasBegun) answer.showStatus(explain(error), { isProblem: true });
     else {
-      for (const node of nodes) node.remove();
       if (error.status === 401) showKeyProblem(error, { focus: true });
-      else byId("problem").textContent = explain(error);
+      else byId("problem").textContent = withFileName(explain(error));
+      for (const node of nodes) node.remove();
       return null;
     }
     return answer.textSoFar;
@@ -117,11 +124,11 @@ function setRunning(state) {
 async function chat() {
   const box = byId("message");
   const [text, images] = [box.value, attached()];
-  const parts = [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
+  const parts = [...images.map(({ src }) => ({ type: "image_url", image_url: { url: src } })), { type: "text", text }];
   const messages = [...conversation, { role: "user", content: images.length ? parts : text }];
   box.value = "";
   byId("attached").replaceChildren();
-  const content = await converse({ ...settings(), messages }, element("li", "user", ...images.map(picture), text));
+  const content = await converse({ ...settings(), messages }, element("li", "user", ...images, text));
   if (content !== null) {
     conversation = [...messages, { role: "assistant", content }];
   } else {
@@ -156,17 +163,19 @@ form.addEventListener("input", ({ target }) => {
 byId("settings").addEventListener("invalid", () => (byId("settings").open = true), { capture: true });
 byId("example").addEventListener("click", () => {
   byId("schema").value = JSON.stringify(EXAMPLE_SCHEMA);
+  byId("problem").textContent = "";
   render();
 });
 byId("attach").addEventListener("click", () => byId("files").click());
 byId("files").addEventListener("change", ({ target }) => {
-  readFiles(target.files);
+  attachFiles([...target.files]);
   target.value = "";
 });
 byId("stop").addEventListener("click", () => running?.controller.abort());
 byId("clear").addEventListener("click", () => {
   if (mode() === "chat") conversation = [];
   byId(`${mode()}-turns`).replaceChildren();
+  byId("problem").textContent = "";
   render();
   byId(mode()).querySelector("textarea").focus();
 });

@@ -16,6 +16,10 @@ export class Models {
     return this.#known.get(byId("model").value);
   }
 
+  get isCurrent() {
+    return this.#running !== null;
+  }
+
   hasNoWorker(name) {
     return this.#running?.includes(name) === false;
   }
@@ -48,7 +52,7 @@ export class Models {
     } else if (other && !able.includes(this.selected)) {
       note = [`${name} cannot ${action}. Choose ${other.name}.`];
     } else if (this.hasNoWorker(name)) {
-      note = [`No worker of ${name} is running.`];
+      note = [`No worker of ${name} is running. Wait for one, or choose ${other.name}.`];
     }
     // Writing the same note again would undo a selection of its command.
     const line = element("span", "", ...note);
