@@ -10,10 +10,13 @@ from urllib.parse import unquote, urlsplit
 
 _BOTH = ("tokenizers", "jinja2", "prometheus_client", "uvloop")
 _MODULES = {
-    "worker": ("torch", "transformers", "safetensors", "psutil", "llguidance", "opentelemetry"),
+    "worker": (
+        *("torch", "transformers", "safetensors", "psutil", "llguidance", "opentelemetry"),
+        "PIL",
+    ),
     "gateway": (
         *("fastapi", "uvicorn", "httptools", "grpc", "grpc_health", "grpc_reflection"),
-        *("httpx2", "standardwebhooks", "fsspec", "python_multipart"),
+        *("httpx2", "standardwebhooks", "fsspec", "python_multipart", "fastapi_offline"),
     ),
     "files": ("pyarrow", "python_calamine"),
 }
