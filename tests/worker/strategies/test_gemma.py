@@ -8,6 +8,7 @@ from transformers.models.diffusion_gemma.generation_diffusion_gemma import (
     EntropyBoundSamplerConfig,
 )
 
+from denoised.worker.models.gemma import sparse_product
 from denoised.worker.sampling.draws import Draws
 from tests.support import cores, oracles
 
@@ -108,3 +109,22 @@ def test_a_job_is_the_same_alone_and_in_a_batch(pair, options):
     core = cores.load(pair[1])
     alone = [cores.run(core, [job])[0].tokens for job in jobs]
     assert [o.tokens for o in cores.run(cores.load(pair[1], **options), jobs)] == alone
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_self_conditioning_skips_only_what_rounding_would_lose(dtype):
+    generator = torch.Generator().manual_seed(0)
+    table = torch.rand(2**15, 8, generator=generator).bfloat16()
+    logits = torch.randn(5, 2**15, generator=generator)
+    logits *= torch.tensor([0.0, 1, 6, 20, 0])[:, None]
+    # Each other token is negligible alone, but together they hold 20 rounding errors.
+    eps = torch.finfo(dtype).eps
+    logits[4, 0] = torch.tensor(2**15 / (10 * eps)).log()
+    probabilities = logits.softmax(1).to(dtype)
+    expected = probabilities.double() @ table.double()
+    error = (sparse_product(probabilities, table) - expected).abs().amax(1)
+    whole_error = (probabilities @ table.to(dtype) - expected).abs().amax(1)
+    assert (error <= 2 * whole_error + eps).all()
+
+    table[logits[3].argmin()] = torch.nan  # which the peaked row never reads
+    assert sparse_product(probabilities, table)[:, 0].isnan()[[0, 3, 4]].tolist() == [1, 0, 1]

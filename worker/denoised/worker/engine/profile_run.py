@@ -28,6 +28,7 @@ from denoised.worker.sampling.unmask import ENTROPY_ORDER
 _CPU_ROWS, _GPU_ROWS = 1024, 8192
 _STEP_SHARE = 1 / 3  # of what the weights leave free on a GPU
 _WINDOW_SHARE = 2 / 3  # of the KV pool's bytes, for sliding layers
+_CPU_CONDITIONED_LOGITS = 2**26  # one canvas of DiffusionGemma
 _MIN_ROWS = 256
 _MIN_CHUNK_LOGITS = 2**22
 _DUMMY_LENGTH = 256
@@ -51,7 +52,9 @@ def choose_sizes(runner: ModelRunner, card: ModelCard, options: EngineOptions) -
     """Share the free memory between the step and the KV pool. Raises LoadError if no job fits."""
     if runner.device.type == "cpu":
         rows = options.max_step_tokens or _CPU_ROWS
-        sizes = Sizes(rows, rows, card.context_length)
+        # Self-conditioning doubles the logits' memory, and more rows of them gain a CPU nothing.
+        most = _CPU_CONDITIONED_LOGITS // card.vocab_size if runner.model.conditioning else rows
+        sizes = Sizes(rows, min(rows, most), card.context_length)
     else:
         sizes = _fit_step(runner, card, options)
     model = runner.model

@@ -13,6 +13,7 @@ from denoised.worker.models.layer import Attention, Mlp, Norm
 from denoised.worker.models.weights import Weights, load_experts
 
 _WIDENED_ROWS = 1024
+_SPARSE_SHARE = 1 / 64  # gathering more of the table costs as much as a row of the whole product
 
 
 class GemmaLayer:
@@ -90,6 +91,43 @@ def _widened(table: Tensor) -> Iterator[tuple[slice, Tensor]]:
         yield some, table[some].float()
 
 
+def dense_product(probabilities: Tensor, table: Tensor) -> Tensor:
+    """`probabilities @ table`, where the table may have a narrower dtype."""
+    if table.dtype == probabilities.dtype:
+        return probabilities @ table
+    expected = probabilities.new_zeros(len(probabilities), table.shape[1])
+    for some, piece in _widened(table):
+        expected.addmm_(probabilities[:, some], piece)
+    return expected
+
+
+def sparse_product(probabilities: Tensor, table: Tensor) -> Tensor:
+    """`dense_product`, without the tokens whose probabilities add up to under a rounding error."""
+    expected = probabilities.new_empty(len(probabilities), table.shape[1])
+    flat = []
+    for row, weights in enumerate(probabilities):
+        if (ids := _tokens_that_count(weights)) is None:
+            flat.append(row)
+        else:
+            expected[row] = weights[ids].float() @ table[ids].float()
+    if flat:
+        rest = probabilities if len(flat) == len(probabilities) else probabilities[flat]
+        expected[flat] = dense_product(rest, table)
+    return expected
+
+
+def _tokens_that_count(weights: Tensor) -> Tensor | None:
+    """The ids that hold all of a distribution but a rounding error, or None if they are many."""
+    error = torch.finfo(weights.dtype).eps / 2
+    for cutoff in (error / 2**6, error / 2**12, error / len(weights)):  # the last always suffices
+        is_small = weights < cutoff  # so a NaN is kept
+        if len(weights) - is_small.count_nonzero() > len(weights) * _SPARSE_SHARE:
+            break
+        if (weights * is_small).sum(dtype=torch.float32) <= error:
+            return (~is_small).nonzero()[:, 0]
+    return None
+
+
 class SelfConditioning:
     """Adds the last step's expected embedding to each of the decoder's token embeddings."""
 
@@ -107,14 +145,9 @@ class SelfConditioning:
 
     def remember(self, probabilities: Tensor, rows: Tensor) -> None:
         """Store the expected embeddings of `probabilities`, [n, vocabulary], at `rows`, [n]."""
-        table = self._embedding
-        if table.dtype == probabilities.dtype:
-            expected = probabilities @ table
-        else:
-            expected = probabilities.new_zeros(len(rows), table.shape[1])
-            for some, piece in _widened(table):
-                expected.addmm_(probabilities[:, some], piece)
-        self._memory.index_copy_(0, rows, expected * self._scale)
+        # A GPU's pass has fixed shapes, so it cannot pick out the probabilities that count.
+        product = sparse_product if probabilities.is_cpu else dense_product
+        self._memory.index_copy_(0, rows, product(probabilities, self._embedding) * self._scale)
 
     def __call__(self, embedded: Tensor, batch: Batch) -> Tensor:
         x = embedded * self._scale

@@ -120,7 +120,8 @@ class Adapter:
 
 def read_adapters(entries: Iterable[str], served_name: str) -> list[Adapter]:
     """Read the adapters that `--lora` names, each as NAME=PATH."""
-    adapters = [Adapter(*entry.split("=", 1)) for entry in entries]
+    pairs = (entry.split("=", 1) for entry in entries)
+    adapters = [Adapter(name, location) for name, location in pairs]
     for adapter in adapters:
         if adapter.name == served_name:
             raise adapter.refusal(

@@ -31,8 +31,10 @@ def retest_kernels(
         return
     heads = dict.fromkeys(
         HeadSizes(
-            *map(len, partition.heads(layer)),
-            *(layer.head_size, layer.rotary.dimensions // 2),
+            queries=len(partition.heads(layer)[0]),
+            keys=len(partition.heads(layer)[1]),
+            size=layer.head_size,
+            pairs=layer.rotary.dimensions // 2,
             normed=network.qk_norm,
             slides=layer.window is not None,
             values_from_keys=layer.values_from_keys,
