@@ -1,6 +1,7 @@
 """The manual's commands and flags against the real ones."""
 
 import re
+from unittest.mock import ANY
 
 import pytest
 import typer
@@ -27,24 +28,35 @@ def real_flags(command):
     }
 
 
+def flag_rows(text):
+    """Each flag in a table of flags, with its default."""
+    for table in re.findall(r"^\| Flag \| Default .*\n((?:\|.*\n)+)", text, re.MULTILINE):
+        for flags, default in re.findall(r"^\| (`--.*?)\|(.*?)\|", table, re.MULTILINE):
+            yield from ((flag, default.strip(" `")) for flag in re.findall(FLAG, flags))
+
+
 def documented_flags(name):
-    """The rows of the tables whose sections say that they are for this command."""
-    found = {}
-    for section in re.split(r"^#+ .*\n\n", TEXT, flags=re.MULTILINE):
-        audience = section.partition(".")[0] if section.startswith("For ") else ""
-        named = f"`{name}`" in audience
-        if named or "every command" in audience:
-            excepted = re.findall(r"has no `(\S+)`", audience) if named else []
-            for flags, default in re.findall(r"^\| (`--.*?)\|(.*?)\|", section, re.MULTILINE):
-                listed = [flag for flag in re.findall(r"--[\w-]+", flags) if flag not in excepted]
-                found |= dict.fromkeys(listed, default.strip(" `"))
-    return found
+    """The flags that a reader finds under the command's heading, and by following its links."""
+    parts = re.split(r"^#+ (.*)$", PAGES["docs/cli.md"], flags=re.MULTILINE)
+    sections = dict(zip(parts[1::2], parts[2::2], strict=True))
+    own, found = sections[f"denoised {name}"], {}
+    for title, missing in re.findall(r"\[([\w ]+)\]\(#[\w-]+\)([^\[\n]*)", own):
+        if title == "Sampling":  # their defaults are in the table of parameters
+            shared = dict.fromkeys(re.findall(FLAG, sections[title]), ANY)
+        else:
+            shared = dict(flag_rows(sections[title]))
+        found |= {flag: shared[flag] for flag in shared.keys() - re.findall(FLAG, missing)}
+    return found | dict(flag_rows(own))
 
 
 def test_every_command_is_listed():
-    assert set(re.findall(r"^\| `denoised (\w+)", PAGES["docs/cli.md"], re.MULTILINE)) == set(
-        TOP_LEVEL
-    )
+    overview = PAGES["docs/cli.md"].partition("\n## ")[0]
+    assert set(re.findall(r"\]\(#denoised-(\w+)", overview)) == set(TOP_LEVEL)
+
+
+def test_a_table_on_any_page_has_real_defaults():
+    real = {row for command in COMMANDS.values() for row in real_flags(command).items()}
+    assert set(flag_rows(TEXT)) <= real
 
 
 @pytest.mark.parametrize("name", COMMANDS)

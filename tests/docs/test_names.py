@@ -17,6 +17,7 @@ PATHS = [
     if not {"__pycache__", "node_modules"} & set(path.parts)
 ]
 SOURCE = (".py", ".lua", ".proto", ".c", ".toml", ".yaml", "")
+METRIC = r"\bdenoised_\w*[a-z]\b"
 
 # Other projects' names, which our code has no need to spell.
 OUTSIDE = {"Qwen", "confidence_eos_eot_inf", "input_items", "modules_to_save"}
@@ -34,7 +35,9 @@ def test_the_metrics_are_exactly_those_that_are_served(redis_url, tmp_path):
         with build_opener(ProxyHandler({})).open(f"{gateway.url}/metrics") as answer:
             page = answer.read().decode() + Port(worker).get("/metrics")[1]
     served = set(re.findall(r"^# TYPE (denoised_\w+)", page, re.MULTILINE))
-    assert set(re.findall(r"\bdenoised_\w*[a-z]\b", TEXT)) == served
+    assert set(re.findall(METRIC, PAGES["docs/metrics.md"])) == served
+    named = {re.sub(r"_(bucket|sum|count)$", "", name) for name in re.findall(METRIC, TEXT)}
+    assert named <= served
 
 
 @pytest.mark.parametrize("page", PAGES)

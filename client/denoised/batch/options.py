@@ -38,12 +38,12 @@ class ReadOptions(BaseModel):
     """How to read the input file."""
 
     format: Format | None = Field(
-        default=None, description="The input's format, if its name does not tell."
+        default=None, description="The input's format, if the file's ending does not show it."
     )
     prompt_column: str | None = Field(
         default=None,
         min_length=1,
-        description="The column or key that holds the prompt, if not prompt.",
+        description="The column or key that holds the prompt, if it is not called prompt.",
     )
     template: str | None = Field(
         default=None, description="Build the prompt from columns, such as '{instruction} {input}'."
@@ -56,7 +56,7 @@ class ReadOptions(BaseModel):
         description="The encoding, if the input is not UTF-8 and has no byte-order mark.",
     )
     header_line: int | None = Field(
-        default=None, ge=1, description="The line of a table's header, where two could be it."
+        default=None, ge=1, description="The line number of a table's header, if that is unclear."
     )
     quotes: bool | None = Field(
         default=None, description="Whether quote marks enclose a table's cells, or are only text."
@@ -76,7 +76,8 @@ class RunOptions(BaseModel):
     window: int = Field(default=1024, ge=1, le=100_000, description="The most jobs in flight.")
     priority: int = Field(default=-1, description="Jobs above 0 start first, and below 0 last.")
     allow_mixed: bool = Field(
-        default=False, description="Resume with workers whose dtype, defaults or the like differ."
+        default=False,
+        description="Resume even if the workers' dtype, defaults or other setup has changed.",
     )
 
 

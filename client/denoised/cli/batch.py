@@ -25,9 +25,12 @@ _MAX_WARNINGS = 100
 
 def batch(
     input_path: Annotated[
-        Path, typer.Argument(metavar="IN", help="JSONL, JSON, CSV, text, .xlsx or .parquet.")
+        Path,
+        typer.Argument(metavar="IN", help="The input: JSONL, JSON, CSV, text, .xlsx or .parquet."),
     ],
-    output_path: Annotated[Path, typer.Argument(metavar="OUT", help="A .jsonl, .csv or .tsv.")],
+    output_path: Annotated[
+        Path, typer.Argument(metavar="OUT", help="The output: .jsonl, .csv or .tsv.")
+    ],
     read_options: Annotated[ReadOptions, Flags()],
     run_options: Annotated[RunOptions, Flags()],
     prompt_options: PromptFlags,

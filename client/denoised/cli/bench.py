@@ -53,13 +53,15 @@ class LoadOptions(BaseModel):
         default=None,
         gt=0,
         allow_inf_nan=False,
-        description="Instead, send this many a second, at random times, however many are open.",
+        description="Send this many jobs a second, at random times, in place of a fixed "
+        "--concurrency.",
     )
     prompt_tokens: int = Field(
         default=128, ge=1, le=1_000_000, description="The length of the random prompts."
     )
     prompts: Path | None = Field(
-        default=None, description="Instead, a text file with a prompt on each line, taken in turn."
+        default=None,
+        description="A text file with a prompt on each line, to use in place of random prompts.",
     )
     timeout: float = Field(
         default=600, gt=0, allow_inf_nan=False, description="Seconds after which a job is aborted."

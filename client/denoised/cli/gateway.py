@@ -22,7 +22,7 @@ CANNOT_START = 3  # the exit code of the child, as when a port is taken
 
 
 class GatewayCommandSettings(GatewaySettings):
-    log_level: LogLevel = Field(default="info", description="The least level to log.")
+    log_level: LogLevel = Field(default="info", description="The lowest level to log.")
     log_format: LogFormat = Field(
         default="auto", description="auto is console on a terminal, and JSON otherwise."
     )

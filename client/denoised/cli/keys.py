@@ -15,7 +15,9 @@ from denoised.cli.session import Where, check_tenant, run_on_store
 
 
 def create(
-    tenant: Annotated[str, typer.Argument(metavar="TENANT", help="Whose key it is.")],
+    tenant: Annotated[
+        str, typer.Argument(metavar="TENANT", help="The tenant that the key belongs to.")
+    ],
     connection: Where,
 ) -> None:
     """Make a key for a tenant, and print it. It cannot be shown again."""

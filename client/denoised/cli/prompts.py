@@ -92,7 +92,8 @@ class OutputControls(BaseModel):
         default=None, description="Follow this Lark or GBNF grammar: a file, or the grammar itself."
     )
     whitespace_pattern: str | None = Field(
-        default=None, description="A regex for the whitespace inside JSON. Empty is compact."
+        default=None,
+        description="A regex for the whitespace inside JSON. An empty one gives compact JSON.",
     )
     tools: str | None = Field(
         default=None,

@@ -280,7 +280,9 @@ def dead(
             "--retry", metavar="LETTER", help="Submit this letter as a new job. May be repeated."
         ),
     ] = None,
-    retry_all: Annotated[bool, typer.Option("--retry-all", help="Retry every letter.")] = False,
+    retry_all: Annotated[
+        bool, typer.Option("--retry-all", help="Retry every dead letter.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
     """List the dead letters, or retry them under new job ids."""

@@ -31,7 +31,10 @@ Anywhere = Annotated[
     ConnectionSettings, Flags(only=ConnectionSettings.model_fields.keys() - {"queue"})
 ]
 OneQueue = Annotated[
-    str | None, typer.Option(metavar="TEXT", help="Only in this queue, and not in every one.")
+    str | None,
+    typer.Option(
+        metavar="TEXT", help="Apply the command to this queue only, and not to all queues."
+    ),
 ]
 
 
@@ -43,7 +46,10 @@ def set_tenant(
     tenant: Tenant,
     connection: Anywhere,
     weight: Annotated[
-        str | None, typer.Option(metavar="X", help="Its share of the tokens, from 0.01 to 1000.")
+        str | None,
+        typer.Option(
+            metavar="X", help="The tenant's share of the tokens, from 0.01 to 1000. It starts as 1."
+        ),
     ] = None,
     max_running: Annotated[str | None, _limit("The most jobs that run at once")] = None,
     max_waiting: Annotated[str | None, _limit("The most jobs that may wait")] = None,

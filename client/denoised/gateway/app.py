@@ -141,15 +141,23 @@ class _GatewayCollector:
             for s in statuses
         }
         is_up = self.reachable and registry.all_shards_up
-        values = {
-            "server_up": ("Whether Redis answers.", is_up),
-            "open_requests": ("Requests that wait for output.", self._gateway.open_requests),
-        }
-        gauges = [GaugeMetricFamily(f"denoised_gateway_{name}", *values[name]) for name in values]
-        turned_away = registry.turned_away
-        refusals = CounterMetricFamily(
-            "denoised_gateway_turned_away", "Requests that found no worker.", labels=["queue"]
-        )
-        for queue in sorted({*backlogs, *turned_away}):  # start at 0, or rate() misses the first
-            refusals.add_metric([queue], turned_away[queue])
-        return [*queue_gauges(backlogs), *gauges, refusals]
+        # Every queue starts at 0, or rate() would miss its first refusal.
+        turned_away = dict.fromkeys(backlogs, 0) | registry.turned_away
+        own = gateway_metrics(is_up, self._gateway.open_requests, turned_away)
+        return [*queue_gauges(backlogs), *own]
+
+
+def gateway_metrics(is_up: bool, open_requests: int, turned_away: dict[str, int]) -> list[Metric]:
+    values = {
+        "server_up": ("1 if Redis answers. In a Cluster, every shard must.", is_up),
+        "open_requests": ("HTTP and gRPC requests that wait for output.", open_requests),
+    }
+    gauges = [GaugeMetricFamily(f"denoised_gateway_{name}", *values[name]) for name in values]
+    refusals = CounterMetricFamily(
+        "denoised_gateway_turned_away",
+        "Requests that found no worker, by `queue`.",
+        labels=["queue"],
+    )
+    for queue, count in sorted(turned_away.items()):
+        refusals.add_metric([queue], count)
+    return [*gauges, refusals]

@@ -32,14 +32,17 @@ class GatewaySettings(ConnectionSettings):
     grpc_port: _Port = Field(default=8033, description="The gRPC port. 0 picks a free one.")
     grpc: bool = Field(default=True, description="Serve TGIS over gRPC. On by default.")
     api_key: Annotated[list[SecretStr], NoDecode] = Field(
-        default=[], description="An operator's key, and a tenant of its own. It takes commas."
+        default=[],
+        description="An operator's API key, or several separated by commas. Each is a tenant of "
+        "its own.",
     )
     no_auth: bool = Field(
         default=False,
-        description="Allow a --host off loopback with no key. Keys that are set still apply.",
+        description="Let the gateway listen beyond loopback without any API key. Keys that are "
+        "set still apply.",
     )
     allowed_host: Annotated[list[str], NoDecode] = Field(
-        default=[], description="With no key: a host name by which callers may reach the gateway."
+        default=[], description="A host name by which callers may reach a gateway that has no keys."
     )
     tls_cert: Path | None = Field(
         default=None, description="A PEM certificate chain. It turns on TLS for both ports."
@@ -49,7 +52,7 @@ class GatewaySettings(ConnectionSettings):
         default=[], description="An origin whose web pages may call the gateway, or * for all."
     )
     max_body_bytes: int = Field(
-        default=_MAX_BODY_BYTES, ge=1, lt=2**31, description="The largest request."
+        default=_MAX_BODY_BYTES, ge=1, lt=2**31, description="The size of the largest request."
     )
     max_requests: int = Field(
         default=4096, ge=1, lt=2**31, description="The most requests that may wait for output."
@@ -61,25 +64,35 @@ class GatewaySettings(ConnectionSettings):
         default=3600.0, description="A request that takes longer fails, and its jobs are aborted."
     )
     worker_silence_s: _Seconds = Field(
-        default=5.0, description="Once no worker is heard this long, requests not begun get a 503."
+        default=5.0,
+        description="Once all of a queue's workers have been silent this long, requests that "
+        "have not started get a 503. Keep it above 2.",
     )
     worker_wait_s: _Seconds = Field(
-        default=300.0, description="How long a request that has begun waits for another worker."
+        default=300.0,
+        description="How long a request that has started waits for a new worker, once its queue "
+        "has none.",
     )
     keep_alive_s: _Seconds = Field(
         default=15.0, description="A stream that is silent this long gets a keep-alive."
     )
     drain_s: float = Field(
-        default=25.0, ge=0, allow_inf_nan=False, description="Time to finish requests on SIGTERM."
+        default=25.0,
+        ge=0,
+        allow_inf_nan=False,
+        description="How long the gateway may take to finish its requests after SIGTERM or "
+        "SIGINT. A second signal ends the wait.",
     )
     files_url: str | None = Field(
         default=None,
         min_length=1,
         repr=False,  # it may hold a password
-        description="The folder or fsspec URL for /v1/files, which all gateways must share. "
-        "Default: `files` in --data-dir.",
+        description="The folder or fsspec URL for /v1/files, which all gateways must share. By "
+        "default it is the folder `files` in --data-dir.",
     )
-    max_file_bytes: int = Field(default=2**29, ge=1, lt=2**53, description="The largest upload.")
+    max_file_bytes: int = Field(
+        default=2**29, ge=1, lt=2**53, description="The size of the largest uploaded file."
+    )
     max_stored_bytes: int = Field(
         default=2**34, ge=1, lt=2**53, description="The most that one tenant's files may take."
     )
@@ -87,10 +100,12 @@ class GatewaySettings(ConnectionSettings):
         default=10.0,
         ge=0.5,
         le=3600,
-        description="How long after a gateway is lost another one goes on with its batches.",
+        description="If a gateway is silent this long, another one takes over its batches.",
     )
     keep_replies: bool = Field(
-        default=False, description="Leave delivered replies in Redis until they expire."
+        default=False,
+        description="Leave delivered replies in Redis until they expire. Otherwise they are "
+        "erased.",
     )
     include_stop_sequence: bool = Field(
         default=True, description="TGIS: keep the stop sequence in the text. On by default."

@@ -92,7 +92,8 @@ class SamplingParams(Record):
     temperature: float = Field(
         default=1.0,
         ge=0,
-        description="0 always takes the best token; more is more random. A model may set its own.",
+        description="0 always takes the best token, and higher values are more random. A model "
+        "may have its own default.",
     )
     max_tokens: Count | None = Field(
         default=512, description="The most tokens to write.", json_schema_extra={"fallback": 512}
@@ -103,22 +104,34 @@ class SamplingParams(Record):
     max_repetition_run: Positive | None = Field(
         default=None, description="Stop after this many equal tokens in a row."
     )
-    ignore_eos: bool = Field(default=False, description="Go on past end tokens.")
+    ignore_eos: bool = Field(default=False, description="Keep writing after an end token.")
 
     top_k: int = _control(
-        0, "Draw from this many best tokens; 0 is off. A model may set its own.", ge=-1, lt=2**63
+        0,
+        "Sample only from this many best tokens. 0 is off. A model may have its own default.",
+        ge=-1,
+        lt=2**63,
     )
     top_p: Fraction = _control(
-        1.0, "Draw from the best tokens that hold this much probability. A model may set its own."
+        1.0,
+        "Sample only from the best tokens whose probabilities add up to this. A "
+        "model may have its own default.",
     )
     min_p: Fraction = _control(
         0.0, "Drop tokens below this fraction of the best one's probability."
     )
     typical_p: float = _control(
-        1.0, "Draw from the most typical tokens that hold this much probability.", gt=0, le=1
+        1.0,
+        "Sample only from the most typical tokens whose probabilities add up to this.",
+        gt=0,
+        le=1,
     )
     seed: int | None = _control(
-        None, "The same seed gives the same draws.", fallback=0, ge=-(2**63), lt=2**64
+        None,
+        "The random seed. The same seed gives the same samples.",
+        fallback=0,
+        ge=-(2**63),
+        lt=2**64,
     )
     repetition_penalty: float = _control(
         1.0, "Above 1, tokens of the prompt and the output become less likely.", gt=0
@@ -134,26 +147,31 @@ class SamplingParams(Record):
     )
     min_tokens: Count = _control(0, "Ignore end tokens and stop strings before this many tokens.")
     length_penalty: LengthPenalty | None = _control(
-        None, 'Favour ending, such as {"start_index": 50, "decay_factor": 1.1}.'
+        None,
+        'Make an end token more likely as the output grows, such as {"start_index": '
+        '50, "decay_factor": 1.1}.',
     )
     stop: Items[_Stop] = _control([], "Stop at this text.", max_length=32)
     include_stop_str_in_output: bool = _control(False, "Keep the stop string in the text.")
-    stop_token_ids: Items[Count] = _control([], "Stop at this token, too.", max_length=32)
+    stop_token_ids: Items[Count] = _control(
+        [], "Treat this token id as an end token.", max_length=32
+    )
     time_limit_ms: Positive | None = _control(
-        None, "Stop after this long, the wait in the queue included."
+        None, "Stop this many milliseconds after the job was created."
     )
     truncate_prompt_tokens: Positive | Literal[-1] | None = _control(
-        None, "Keep only the prompt's last tokens; -1 keeps as many as fit."
+        None, "Keep only this many tokens from the end of the prompt. -1 keeps as many as fit."
     )
     skip_special_tokens: bool = _control(False, "Leave special tokens out of the text.")
     logprobs: int | None = _control(
         None,
-        "Score each output token, with this many alternatives. The JSON reply has the scores.",
+        "Return each output token's log probability, and this many alternatives, in "
+        "the JSON reply.",
         ge=0,
         le=20,
     )
     prompt_logprobs: int | None = _control(
-        None, "Score each prompt token, with this many alternatives.", ge=0, le=20
+        None, "Return each prompt token's log probability, and this many alternatives.", ge=0, le=20
     )
     structured_outputs: dict[str, Any] | None = _control(
         None, "Constrain the output to a JSON schema, a regex, a choice or a grammar."
@@ -168,37 +186,41 @@ class SamplingParams(Record):
         pattern=r"^[A-Za-z0-9_/-]{1,200}$",
     )
 
-    block_size: Positive | None = _decoding("Positions in a block.", fallback=1)
+    block_size: Positive | None = _decoding(
+        "The number of positions that are denoised together.", fallback=1
+    )
     accept_threshold: Fraction | None = _decoding(
-        "The confidence at which a position is decided early.", fallback=1.0, shortcut=True
+        "A step decides every position whose confidence is above this. Lower is faster.",
+        fallback=1.0,
+        shortcut=True,
     )
     max_denoising_steps: Positive | None = _decoding("The most steps for one block.", shortcut=True)
     diffusion_eb_t_max: float | None = _decoding(
-        "Entropy-bound sampler: the temperature at a block's first step.",
+        "DiffusionGemma: the temperature at a block's first step.",
         fallback=0.8,
         shortcut=True,
         gt=0,
     )
     diffusion_eb_t_min: float | None = _decoding(
-        "Entropy-bound sampler: the temperature that the steps fall towards.",
+        "DiffusionGemma: the temperature that a block's later steps approach.",
         fallback=0.4,
         shortcut=True,
         ge=0,
     )
     diffusion_eb_entropy_bound: float | None = _decoding(
-        "Entropy-bound sampler: the entropy that one step may accept.",
+        "DiffusionGemma: the total entropy of the positions that one step keeps.",
         fallback=0.1,
         shortcut=True,
         gt=0,
     )
     diffusion_eb_confidence: float | None = _decoding(
-        "Entropy-bound sampler: the mean entropy that ends a stable block.",
+        "DiffusionGemma: a stable block ends once its mean entropy is below this.",
         fallback=0.005,
         shortcut=True,
         gt=0,
     )
     diffusion_kv_cache: bool | None = _decoding(
-        "On is cache mode prefix, and off is none.", alias_of="cache_mode"
+        "Another way to set cache_mode: true is prefix, and false is none.", alias_of="cache_mode"
     )
     unmask_order: Name | None = _decoding(
         "Which positions are decided first: confidence, margin, entropy, left_to_right, random, "
@@ -209,17 +231,20 @@ class SamplingParams(Record):
         "Which keys and values are reused between steps.", fallback="prefix", shortcut=True
     )
     accept_factor: float | None = _decoding(
-        "Turns on the factor rule: a larger one decides more positions a step.", shortcut=True, gt=0
+        "Use Fast-dLLM's factor rule. A larger factor decides more positions in each step.",
+        shortcut=True,
+        gt=0,
     )
     suffix_window: Count | None = _decoding(
-        "Under full attention, feed only this many masks after the open block, and the last one.",
+        "Under full attention, show the model only this many masks after the "
+        "current block, and the last mask.",
         shortcut=True,
     )
     cfg_scale: float | None = _decoding(
         "The strength of classifier-free guidance; 0 is off.", fallback=0.0, ge=0
     )
     sub_block_size: Positive | None = _decoding(
-        "Positions in a sub-block, on models that have them."
+        "Fast-dLLM v2: the number of positions in a sub-block."
     )
     edit_threshold: Fraction | None = _decoding(
         "The confidence at which an editing model replaces a decided token.", fallback=1.0
@@ -234,20 +259,23 @@ class SamplingParams(Record):
         "Decide end tokens after the other positions.", fallback=False
     )
     buffer_size: Positive | None = _decoding(
-        "The most blocks open at once.", fallback=1, shortcut=True
+        "The most blocks that are denoised at the same time.", fallback=1, shortcut=True
     )
     add_block_threshold: Fraction | None = _decoding(
-        "The share of a block that is decided before the next one opens.", fallback=0.1
+        "The next block starts once this share of the newest one is decided.", fallback=0.1
     )
     semi_complete_threshold: Fraction | None = _decoding(
-        "The share of a block that is decided before the next must advance.", fallback=0.9
+        "Until this share of a block is decided, the next block decides only "
+        "positions above accept_threshold.",
+        fallback=0.9,
     )
     decoding_mode: Literal["speculative", "diffusion", "autoregressive"] | None = _decoding(
         "How Nemotron decodes. speculative and autoregressive give the same text.",
         fallback="speculative",
     )
     draft_threshold: Fraction | None = _decoding(
-        "The confidence at which a draft's position is decided early. 0 drafts in one pass.",
+        "Nemotron: a drafting pass decides every position whose confidence is above "
+        "this. 0 writes the whole draft in one pass.",
         fallback=0.0,
     )
 

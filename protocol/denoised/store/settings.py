@@ -56,11 +56,17 @@ class QueueSettings(BaseSettings):
     )
     redis_password: SecretStr | None = _url_option("Redis's password.")
     sentinel_password: SecretStr | None = _url_option("The Sentinels' own password.")
-    redis_tls_ca: Path | None = _url_option("A PEM file of authorities to trust for Redis.")
-    redis_tls_cert: Path | None = _url_option("A PEM certificate to show to Redis.")
-    redis_tls_key: Path | None = _url_option("That certificate's key, if it is in another file.")
-    queue: str = Field(default="default", description="The queue: one pool of workers, one model.")
-    key_prefix: str = Field(default="denoised", description="The start of every key's name.")
+    redis_tls_ca: Path | None = _url_option(
+        "A PEM file of certificate authorities to trust for Redis."
+    )
+    redis_tls_cert: Path | None = _url_option("A PEM client certificate for Redis.")
+    redis_tls_key: Path | None = _url_option(
+        "The client certificate's key, if it is in another file."
+    )
+    queue: str = Field(
+        default="default", description="The queue's name. Each queue serves one model."
+    )
+    key_prefix: str = Field(default="denoised", description="The prefix of every Redis key.")
 
     @classmethod
     def settings_customise_sources(
@@ -211,8 +217,8 @@ def _default_data_dir() -> Path:
 class ConnectionSettings(QueueSettings):
     data_dir: Path = Field(
         default_factory=_default_data_dir,
-        description="The folder of the private Redis that `serve` starts. While it runs, it "
-        "stands in for the default --redis-url. Default: ~/.local/share/denoised.",
+        description="The folder of the private Redis that `serve` starts. While that Redis "
+        "runs, it is the default for --redis-url. Default: ~/.local/share/denoised.",
     )
 
     @field_validator("data_dir")

@@ -27,13 +27,18 @@ _NUMBER = re.compile(r"(?:(?<![\w-])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\
 
 class TuneOptions(BaseModel):
     max_loss: float = Field(
-        default=0.02, ge=0, le=1, description="The share of accuracy or agreement to give up."
+        default=0.02,
+        ge=0,
+        le=1,
+        description="How much accuracy or agreement may be lost. 0.02 is two percentage points.",
     )
     rows: int = Field(
         default=200, ge=2, le=10_000, description="Use a random sample of at most this many rows."
     )
     expected_column: str | None = Field(
-        default=None, min_length=1, description="The column with the right answer, if not expected."
+        default=None,
+        min_length=1,
+        description="The column with the right answer, if it is not called expected.",
     )
     match: Match = Field(default="exact", description="When an output counts as right.")
     setting: list[str] | None = Field(

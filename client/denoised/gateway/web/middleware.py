@@ -34,13 +34,14 @@ class AccessLog:
         self._app = app
         self._requests = Counter(
             "denoised_gateway_requests",
-            "HTTP requests that have ended.",
+            "HTTP requests that have ended, by `route`, `status` and `error` code. The "
+            "status 499 means that the caller left before the answer began.",
             ["route", "status", "error"],
             registry=registry,
         )
         self._seconds = Histogram(
             "denoised_gateway_request_seconds",
-            "The time from an HTTP request to the end of its answer.",
+            "The time from an HTTP request to the end of its answer, by `route`.",
             ["route"],
             buckets=_BUCKETS_S,
             registry=registry,

@@ -22,9 +22,11 @@ class EngineOptions(BaseModel):
 
     model: str = Field(description="A Hugging Face name or a folder.")
     revision: str | None = Field(None, description="The hub branch, tag or commit.")
-    served_name: str | None = Field(None, description="The name that jobs call the model by.")
+    served_name: str | None = Field(
+        None, description="The model name that jobs and API requests use."
+    )
     family: str | None = Field(
-        None, description="The model family, built in or a plugin's, if its files cannot tell."
+        None, description="The model family, if the worker cannot recognise it from the checkpoint."
     )
     ignore_config_key: list[str] = Field(
         [], description="Load the model as if its config files lacked this key."
@@ -33,19 +35,27 @@ class EngineOptions(BaseModel):
         None, description="The path of a Jinja file to use as the model's chat template."
     )
     device: str = Field(
-        "auto", description="auto, cpu, cuda or cuda:N. Or a GPU for each rank: cuda:0,cuda:2."
+        "auto",
+        description="auto, cpu, cuda or cuda:N. With --tensor-parallel it may be a list, such "
+        "as cuda:0,cuda:2.",
     )
     tensor_parallel: int = Field(
-        1, ge=1, le=64, description="Divide the model between this many devices, or ranks."
+        1,
+        ge=1,
+        le=64,
+        description="Divide the model between this many processes, called ranks. At most 64.",
     )
     rank_timeout_s: float = Field(
         30.0, ge=1, le=86_400, description="The worker exits if a rank is frozen this long."
     )
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="auto is the fastest type that the hardware runs natively."
+        "auto",
+        description="The type to compute in. auto is the fastest that the hardware runs natively.",
     )
     quantize: Literal["none", "int8", "int4", "fp8"] = Field(
-        "none", description="Rounds weights: int8 on x86, int4 on x86 or CUDA, fp8 on Ada or later."
+        "none",
+        description="Round the weights as they load. int8 needs x86, int4 needs x86 or CUDA, "
+        "and fp8 needs an Ada or later GPU.",
     )
     reference_kernels: bool = Field(
         False, description="Compute with plain PyTorch alone, which is several times slower."
@@ -54,30 +64,43 @@ class EngineOptions(BaseModel):
         True, description="Load the vision tower, if the model has one, so that it takes images."
     )
     threads: PositiveInt | None = Field(
-        None, description="CPU threads for the model, over all ranks."
+        None, description="The number of CPU threads for the model. Ranks divide them."
     )
     max_batch: PositiveInt = Field(64, description="The most jobs to run at once.")
     max_step_tokens: PositiveInt | None = Field(
-        None, description="Rows in one forward pass. Fewer make steps short and aborts quick."
+        None,
+        description="The most tokens in one forward pass. A lower value makes steps shorter and "
+        "aborts quicker.",
     )
     kv_tokens: PositiveInt | None = Field(
-        None, description="Size of the KV pool. By default it follows the free memory."
+        None,
+        description="The size of the KV pool in tokens. By default it depends on the free memory.",
     )
     kv_share: float | None = Field(
-        None, gt=0, le=1, description="The KV pool's share of the free memory, as in 0.25."
+        None, gt=0, le=1, description="The KV pool's share of the free memory, such as 0.25."
     )
     max_model_len: PositiveInt | None = Field(
         None, description="The longest prompt plus output. By default the model's trained context."
     )
     default_max_tokens: PositiveInt | None = Field(
-        None, description="For a nil max_tokens. By default 512 under full attention, else 4096."
+        None,
+        description="The output length of a job whose max_tokens is null. By default it is 512 "
+        "under full attention, and otherwise 4096.",
     )
-    max_output_tokens: PositiveInt | None = Field(None, description="A cap on max_tokens.")
+    max_output_tokens: PositiveInt | None = Field(
+        None, description="The longest output of any job, whatever its max_tokens."
+    )
     max_scored_prompt: PositiveInt = Field(
-        512, description="The longest prompt_logprobs on a masked model, at a pass a token."
+        512,
+        description="The longest prompt that a masked model scores for prompt_logprobs. Each "
+        "token costs one pass.",
     )
-    mask_token_id: NonNegativeInt | None = Field(None, description="Overrides the mask id.")
-    eos_token_id: list[NonNegativeInt] | None = Field(None, description="Overrides the end ids.")
+    mask_token_id: NonNegativeInt | None = Field(
+        None, description="Use this mask token in place of the checkpoint's."
+    )
+    eos_token_id: list[NonNegativeInt] | None = Field(
+        None, description="Use this end token in place of the checkpoint's."
+    )
     tool_call_parser: ToolCallParser = Field(
         "auto", description="How the model writes tool calls. auto reads it from the template."
     )
@@ -85,7 +108,8 @@ class EngineOptions(BaseModel):
         "auto", description="How the model marks reasoning. auto reads it from the template."
     )
     defaults: dict[str, Any] = Field(
-        {}, description="JSON of sampling parameters, for those that a job leaves out."
+        {},
+        description="A JSON object of sampling parameters. They apply where a job gives no value.",
     )
     lora: list[str] = Field(
         [], description="NAME=PATH: a LoRA adapter in PEFT's format, from a folder or the hub."

@@ -32,7 +32,10 @@ class WorkerSettings(QueueSettings, EngineOptions):
         default=15.0, ge=0.1, description="A worker that is silent this long loses its jobs."
     )
     drain_s: float = Field(
-        default=25.0, ge=0, le=_TEN_YEARS_S, description="Time to finish jobs after SIGTERM."
+        default=25.0,
+        ge=0,
+        le=_TEN_YEARS_S,
+        description="How long the worker may take to finish its jobs after SIGTERM.",
     )
     watchdog_s: _Seconds = Field(default=300.0, description="Exit if one step takes this long.")
     max_attempts: _Limit = Field(
@@ -43,11 +46,16 @@ class WorkerSettings(QueueSettings, EngineOptions):
     )
     max_waiting: _Limit = Field(default=MAX_WAITING, description="The most jobs that may wait.")
     max_waiting_per_user: _Limit | None = Field(
-        default=None, description="The most waiting jobs of one user."
+        default=None, description="The most jobs that one user may have waiting."
     )
-    max_command_bytes: _Limit = Field(default=MAX_COMMAND_BYTES, description="The largest command.")
+    max_command_bytes: _Limit = Field(
+        default=MAX_COMMAND_BYTES, description="The size of the largest command that is accepted."
+    )
     max_depth: int = Field(
-        default=MAX_DEPTH, ge=4, le=DEPTH_CEILING, description="The deepest nesting in a command."
+        default=MAX_DEPTH,
+        ge=4,
+        le=DEPTH_CEILING,
+        description="How deeply a command may nest maps and lists.",
     )
     reply_ttl_s: _Seconds = Field(
         default=86_400.0, description="How long a job's events are kept after its ending."
@@ -62,12 +70,13 @@ class WorkerSettings(QueueSettings, EngineOptions):
     snapshot_ttl_s: _Seconds = Field(
         default=60.0, description="How long a job's snapshots are kept after its ending."
     )
-    log_level: LogLevel = Field(default="info", description="The least level to log.")
+    log_level: LogLevel = Field(default="info", description="The lowest level to log.")
     log_format: LogFormat = Field(
         default="auto", description="auto is console on a terminal, and JSON otherwise."
     )
     gpus: str | None = Field(
-        default=None, description="Supervise one worker on each of these GPUs: all, or as in 0,1."
+        default=None,
+        description="Supervise one worker on each of these GPUs: all, or a list such as 0,1.",
     )
     workers: int | None = Field(
         default=None, ge=1, le=256, description="Supervise this many workers on the CPU."
@@ -76,7 +85,7 @@ class WorkerSettings(QueueSettings, EngineOptions):
         default=None,
         ge=0,
         le=65_535,
-        description="Serve /metrics, /livez and /readyz on this port. 0 takes any free one.",
+        description="Serve /metrics, /livez and /readyz on this port. 0 picks a free one.",
     )
     metrics_host: str = Field(
         default="127.0.0.1", min_length=1, description="The address for --metrics-port."

@@ -41,16 +41,20 @@ class Histogram:
 class Metrics:
     def __init__(self) -> None:
         self.queue_wait = Histogram(
-            "job_wait_seconds", "From a job's arrival to its start.", _LONG_SECONDS
+            "job_wait_seconds",
+            "The time from a job's arrival to its start. Takeovers are left out.",
+            _LONG_SECONDS,
         )
         self.first_token = Histogram(
-            "job_first_token_seconds", "From a job's arrival to its first token.", _LONG_SECONDS
+            "job_first_token_seconds",
+            "The time from a job's arrival to its first final token.",
+            _LONG_SECONDS,
         )
         self.duration = Histogram(
-            "job_duration_seconds", "From a job's arrival to its ending.", _LONG_SECONDS
+            "job_duration_seconds", "The time from a job's arrival to its ending.", _LONG_SECONDS
         )
         self.tokens_per_pass = Histogram(
-            "job_tokens_per_pass", "A job's tokens over its forward passes.", _RATES
+            "job_tokens_per_pass", "A job's output tokens divided by its forward passes.", _RATES
         )
         self.step_time = Histogram("step_seconds", "The time of one step.", _SECONDS)
         self.batch_size = Histogram("step_batch_size", "Jobs in one step.", _SIZES)
@@ -62,7 +66,10 @@ class Metrics:
 
     def read(self, *, jobs: int, tokens: int, kv_used: float) -> list[Metric]:
         endings = CounterMetricFamily(
-            "denoised_job_endings", "Jobs that ended here.", labels=["status", "reason"]
+            "denoised_job_endings",
+            "Jobs that ended here, by `status` (finished, aborted or failed) and "
+            "`reason` (the finish reason or the error code).",
+            labels=["status", "reason"],
         )
         for labels, count in self.endings.items():
             endings.add_metric(labels, count)
@@ -71,16 +78,26 @@ class Metrics:
             ("job_leases_lost", "Jobs that were taken away from this worker.", self.leases_lost),
             ("prompt_tokens", "Prompt tokens of the jobs started here.", self.prompt_tokens),
             ("output_tokens", "Tokens made final here.", tokens),
-            ("job_passes", "The model's passes, once for each job in them.", self.job_passes),
-            ("draft_tokens", "Guesses that the model has verified.", self.draft_tokens),
-            ("accepted_draft_tokens", "Guesses that it accepted.", self.accepted_draft_tokens),
+            (
+                "job_passes",
+                "Forward passes, counted once for each job in them. A drafter's are left out.",
+                self.job_passes,
+            ),
+            ("draft_tokens", "Draft tokens that the model has checked.", self.draft_tokens),
+            (
+                "accepted_draft_tokens",
+                "Draft tokens that the model accepted.",
+                self.accepted_draft_tokens,
+            ),
         )
         return [
             *(each.read() for each in vars(self).values() if isinstance(each, Histogram)),
             endings,
             *(CounterMetricFamily(f"denoised_{name}", text, n) for name, text, n in counters),
             GaugeMetricFamily("denoised_worker_jobs", "Jobs that the worker holds.", jobs),
-            GaugeMetricFamily("denoised_kv_used_ratio", "The share of KV pages in use.", kv_used),
+            GaugeMetricFamily(
+                "denoised_kv_used_ratio", "The share of the KV pool in use.", kv_used
+            ),
         ]
 
 
