@@ -254,7 +254,7 @@ def test_a_bad_chat_names_its_field(gateway, code, param, given):
         ({"max_tokens": 0}, (400, "invalid_request", "max_tokens")),
         ({"prompt": ["a"] * 65, "n": 2}, (400, "invalid_request", "n")),
         ({"prompt": "a" * 5000, "stream": True}, (400, "context_length_exceeded", "prompt")),
-        ({"prompt": "a" * 1_200_000, "n": 128}, (400, "invalid_request", None)),
+        ({"prompt": "a" * 1_600_000, "n": 128}, (400, "invalid_request", None)),
         ({"n": 128, "logprobs": 20, "max_tokens": 400}, (400, "invalid_request", "logprobs")),
         ({"prompt": [1] * 4097}, (400, "context_length_exceeded", "prompt")),
         ({"model": "other"}, (404, "model_not_found", "model")),
