@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from denoised.client import Client, DenoisedError
-from tests.gateway.large import ANSWERS, BODIES, RESPONSES, TEXTS
+from tests.gateway.large import ANSWERS, BODIES, IMAGES, RESPONSES, TEXTS
 from tests.gateway.web import CHAT, post, said
 from tests.support.gateways import Site
 from tests.support.proxy import DOWN, UP, LossyProxy
@@ -85,8 +85,21 @@ def large_bodies():
         ]
 
 
+def large_images():
+    with _site() as site:
+        site.worker("parrot", lease_s=600)
+        return [_stall(_warm_gateway(site), "A body with images, near its limit", IMAGES)]
+
+
 def many_large_bodies():
-    request = BODIES["one text"]
+    return _crowd(BODIES["one text"])
+
+
+def many_large_images():
+    return _crowd(IMAGES["one photo"])
+
+
+def _crowd(request):
     data = request.data()
     with _site() as site, ThreadPoolExecutor(CROWD) as pool:
         site.worker("parrot", lease_s=600)
@@ -94,7 +107,8 @@ def many_large_bodies():
         before = _resident_bytes(gateway)
         statuses = [*pool.map(lambda _: request.send(gateway, data)[0], range(CROWD))]
         grown_mb = (gateway.peak_bytes() - before) / 1e6
-    case = f"{CROWD} bodies of 8 MB at once, with {CROWD_BUDGET_MB} MB as `--max-buffer-bytes`"
+    budget = f"{CROWD_BUDGET_MB} MB as `--max-buffer-bytes`"
+    case = f"{CROWD} bodies of {len(data) / 1e6:.0f} MB at once, with {budget}"
     measured = f"{grown_mb:.0f} MB more; {statuses.count(429)} got a 429"
     met = grown_mb < CROWD_MB and set(statuses) <= {429, request.status}
     return [(case, measured, f"Under {CROWD_MB} MB more", met)]
@@ -176,4 +190,13 @@ def full_redis():
     ]
 
 
-ROWS = [large_bodies, many_large_bodies, tokenize, slow_readers, dead_link, full_redis]
+ROWS = [
+    large_bodies,
+    large_images,
+    many_large_bodies,
+    many_large_images,
+    tokenize,
+    slow_readers,
+    dead_link,
+    full_redis,
+]

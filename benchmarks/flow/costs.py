@@ -21,6 +21,7 @@ import redis
 
 from denoised.client import Client
 from denoised.protocol.codec import Encoding, pack
+from denoised.protocol.limits import MAX_COMMAND_BYTES
 from denoised.store.types import id_order
 from tests.support import cores
 from tests.support.bare import generate, key
@@ -34,6 +35,7 @@ Row = list[tuple[str, str, str, bool]]
 _QUEUE = "costs"
 _STEP_ROWS = 1024
 _MB = 10**6
+_LARGEST_MB = MAX_COMMAND_BYTES // _MB
 
 
 @dataclass
@@ -150,13 +152,13 @@ def costly_grammars() -> Row:
 
 
 def long_prompts() -> Row:
-    text = " ".join(CORPUS) * (7 * _MB // len(" ".join(CORPUS).encode()))
+    text = " ".join(CORPUS) * (_LARGEST_MB * _MB // len(" ".join(CORPUS).encode()))
     last = byte_level_tokenizer().encode(text[-5000:]).ids[-10:]
     cases = {
-        "7 MB of text, truncated to 10 tokens": (text, 10),
-        "A chat of 7 MB, truncated to 10 tokens": ({"role": "user", "content": text}, 10),
-        "7 MB of one letter, truncated to 10 tokens": ("a" * 7 * _MB, 10),
-        "7 MB of text, not truncated": (text, None),
+        f"{_LARGEST_MB} MB of text, truncated to 10 tokens": (text, 10),
+        "A chat as long, truncated to 10 tokens": ({"role": "user", "content": text}, 10),
+        "As much of one letter, truncated to 10 tokens": ("a" * _LARGEST_MB * _MB, 10),
+        "As much text, not truncated": (text, None),
     }
     row = []
     with _rig() as rig:
@@ -189,6 +191,20 @@ def stalls() -> Row:
             "served",
         ),
     }
+    return _stalls(cases)
+
+
+def largest_commands() -> Row:
+    """The tiny model refuses an image once it has been claimed and fetched."""
+    size, cases = _LARGEST_MB * _MB, {}
+    for name, photo_size in (("A photo of 5 MB", 5 * _MB), (f"A photo of {_LARGEST_MB} MB", size)):
+        part = {"type": "image_url", "image_url": {"url": random.Random(0).randbytes(photo_size)}}
+        cases[name] = _command({"role": "user", "content": [part]}, "msgpack"), "unsupported"
+    text = _command("why " * (size // 4), "msgpack", truncate_prompt_tokens=10)
+    return _stalls(cases | {"As much text, truncated to 10 tokens": (text, "served")})
+
+
+def _stalls(cases: dict[str, tuple[tuple[str, bytes], str]]) -> Row:
     row = []
     with _rig() as rig:
         goal_ms = 2 * _full_step_ms(rig.model)
@@ -219,4 +235,4 @@ def _full_step_ms(model: Path) -> float:
     return 1000 * statistics.median(r.seconds for r in reports if r.rows == _STEP_ROWS)
 
 
-ROWS: list[Callable[[], Row]] = [costly_grammars, long_prompts, stalls]
+ROWS: list[Callable[[], Row]] = [costly_grammars, long_prompts, stalls, largest_commands]

@@ -156,16 +156,21 @@ def long_stream():
 
 
 def large_command():
+    return [_on_a_slow_link(megabytes) for megabytes in (7, 16)]
+
+
+def _on_a_slow_link(megabytes):
     with queue() as it:
         it.link.bytes_per_s = 1 * MB
         it.start(redis_url=it.link.url)
-        large = it.client.submit("go " * 2_333_000, truncate_prompt_tokens=10)
+        large = it.client.submit("go " * (megabytes * 333_000), truncate_prompt_tokens=10)
         small = [it.client.submit("go") for _ in range(10)]
         small_s = seconds_until(lambda: [job.result(120) for job in small])
         abort_s = seconds_until(lambda: abort(large))
-    case = "A 7 MB command on a link of 1 MB/s, and then ten small jobs"
+    case = f"A {megabytes} MB command on a link of 1 MB/s, and then ten small jobs"
     measured = f"They end after {small_s:.1f} s. Its abort then takes {abort_s:.1f} s"
-    return [(case, measured, "They run, and it can be aborted", small_s < 7 and abort_s < 15)]
+    met = small_s < 7 and abort_s < 2 * megabytes + 1  # it may have to cross the link twice
+    return case, measured, "They run, and it can be aborted", met
 
 
 ROWS = [cut_then_slow_link, frozen_server, abort_among_streams, long_stream, large_command]

@@ -1,6 +1,8 @@
 """Requests at the gateway's limits, for a gateway in front of the parrot."""
 
+import base64
 import json
+import random
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +13,8 @@ from tests.gateway.tgis.stub import SERVICE
 from tests.gateway.web import CHAT, COMPLETIONS, http, said
 
 RESPONSES = "/v1/responses"
-SIZE = 8_300_000  # bytes, just under the limit
+SIZE = 8_300_000  # bytes, just under `max_body_bytes`
+IMAGE_SIZE = 16_700_000  # just under `max_image_bytes`, and as a file under `max_command_bytes`
 LAST = {"truncate_prompt_tokens": 8, "max_tokens": 1}
 
 
@@ -145,6 +148,41 @@ BODIES = {
         lambda: _generate(["a"], decoding={"choice": {"choices": ["a" * 20] * 299_000}}),
         "INVALID_ARGUMENT",
     ),
+}
+
+
+def _photo(size=IMAGE_SIZE):
+    """The parrot refuses it unread, after the gateway has done all its work."""
+    return f"data:image/jpeg;base64,{base64.b64encode(random.Random(0).randbytes(size)).decode()}"
+
+
+def _chat(*urls, **fields):
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return {"messages": said(parts), **fields}
+
+
+def _input(url):
+    return {"input": said([{"type": "input_image", "image_url": url}])}
+
+
+IMAGES = {
+    "one photo": Large(CHAT, lambda: _chat(_photo()), 400),
+    "32 photos": Large(CHAT, lambda: _chat(*[_photo(IMAGE_SIZE // 32)] * 32), 400),
+    "one photo, four times": Large(CHAT, lambda: _chat(_photo(6_000_000), n=4), 400),
+    "a photo too large, twice": Large(CHAT, lambda: _chat(_photo(18_000_000), n=2), 400),
+    "a photo with escaped slashes": Large(
+        CHAT, lambda: json.dumps(_chat(_photo())).replace("/", "\\/").encode(), 400
+    ),
+    "a URL of line ends": Large(CHAT, lambda: _chat("data:;base64," + "\n" * 12_000_000), 400),
+    "a photo and a text": Large(
+        CHAT,
+        lambda: {"messages": [*_chat(_photo(8_000_000))["messages"], *said(prose(SIZE, "é"))]},
+        400,
+    ),
+    "a stored response to a photo": Large(
+        RESPONSES, lambda: _input(_photo()) | {"background": True}, 200
+    ),
+    "a text in the room for images": Large(CHAT, lambda: {"messages": said(prose(3 * SIZE))}, 413),
 }
 
 _SCORED = {"prompt": [300] * 8000, "max_tokens": 1, "echo": True, "logprobs": 20}

@@ -15,7 +15,7 @@ from denoised.gateway.memory import is_in_thread
 from denoised.gateway.responses.protocol import Item, messages_of
 from denoised.gateway.web import response
 from denoised.gateway.web.request import _SLICE
-from tests.gateway.large import ANSWERS, BODIES, RESPONSES, TEXTS, Large, prose
+from tests.gateway.large import ANSWERS, BODIES, IMAGES, RESPONSES, TEXTS, Large, prose
 from tests.gateway.tgis.stub import Stub
 from tests.gateway.tgis.stub import refusal as grpc_refusal
 from tests.gateway.web import COMPLETIONS, frames, http, post, refusal, said
@@ -143,7 +143,11 @@ def test_large_requests_are_refused_while_others_fill_the_memory(shared_site, ga
 def test_every_route_answers_at_its_limit(site):
     gateway = site.gateway(worker_silence_s=3600)
     site.worker("parrot", lease_s=600)
-    requests: list[tuple[str, Large]] = [*BODIES.items(), *ANSWERS.items(), *TEXTS.items()]
+    requests: list[tuple[str, Large]] = [
+        *(BODIES | IMAGES).items(),
+        *ANSWERS.items(),
+        *TEXTS.items(),
+    ]
     found = [(name, request.send(gateway)[0]) for name, request in requests]
     assert found == [(name, request.status) for name, request in requests]
     assert post(gateway, RESPONSES, input="a").status_code == 200

@@ -14,14 +14,12 @@ from pydantic import (
 )
 from pydantic_settings import NoDecode
 
-from denoised.protocol.limits import MAX_COMMAND_BYTES
 from denoised.runtime.environment import PREFIX, read_env_file, read_environment
 from denoised.runtime.machine import is_loopback
 from denoised.store.settings import ConnectionSettings
 
 _API_KEY = f"{PREFIX}API_KEY"
 _WEEK_S = 604_800
-_MAX_BODY_BYTES = MAX_COMMAND_BYTES * 3 // 2  # base64 makes an image a third larger
 _Seconds = Annotated[float, Field(gt=0, le=_WEEK_S)]
 _Port = Annotated[int, Field(ge=0, le=65_535)]
 
@@ -52,7 +50,16 @@ class GatewaySettings(ConnectionSettings):
         default=[], description="An origin whose web pages may call the gateway, or * for all."
     )
     max_body_bytes: int = Field(
-        default=_MAX_BODY_BYTES, ge=1, lt=2**31, description="The size of the largest request."
+        default=8 * 2**20,
+        ge=1,
+        lt=2**31,
+        description="The size of the largest request, without its images.",
+    )
+    max_image_bytes: int = Field(
+        default=16 * 2**20,
+        ge=0,
+        lt=2**31,
+        description="How much images may add to `--max-body-bytes`.",
     )
     max_requests: int = Field(
         default=4096, ge=1, lt=2**31, description="The most requests that may wait for output."

@@ -1,6 +1,7 @@
 """The default limits of a queue. A worker's settings change them."""
 
-MAX_COMMAND_BYTES = 32 * 2**20  # room for a phone's photo of 50 megapixels, or a PNG of 12
+# Room for a phone's photo of 48 megapixels. Redis serves no one else while it stores a command.
+MAX_COMMAND_BYTES = 16 * 2**20
 MAX_DEPTH = 100
 MAX_WAITING = 100_000
 

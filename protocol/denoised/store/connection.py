@@ -6,7 +6,7 @@ TLS names its peer and closes.
 
 import asyncio
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -67,6 +67,19 @@ class NodePool:
         await self._pool.disconnect()
 
 
+def _pieces(command: Command) -> Iterator[bytes]:
+    """An encoded command. A large last argument is never copied whole: that would hold the loop."""
+    last, parts = command[-1], list[bytes]()
+    if isinstance(last, bytes) and len(last) > _PIECE_BYTES:
+        head = hiredis.pack_command((*command[:-1], b"")).removesuffix(b"$0\r\n\r\n")
+        parts += b"%b$%d\r\n" % (head, len(last)), last, b"\r\n"
+    else:
+        parts.append(hiredis.pack_command(command))  # type: ignore[arg-type]
+    for part in parts:
+        for start in range(0, len(part), _PIECE_BYTES):
+            yield part[start : start + _PIECE_BYTES]
+
+
 class _Parser(redis_py.DefaultParser):  # type: ignore[misc, valid-type]
     """Tells its connection before each wait for more of a reply."""
 
@@ -122,17 +135,16 @@ class _Connection(redis_py.AbstractConnection):
 
     async def exchange(self, command: Command) -> Any:
         """Send a command and read its reply."""
-        request = hiredis.pack_command(command)  # type: ignore[arg-type]
-        async with asyncio.timeout_at(self._deadline(min(len(request), _PIECE_BYTES))) as timer:
-            for start in range(0, len(request), _PIECE_BYTES):
-                piece = request[start : start + _PIECE_BYTES]
-                if start:
-                    timer.reschedule(self._deadline(start + len(piece)))
+        sent = 0
+        async with asyncio.timeout(None) as timer:
+            for piece in _pieces(command):
+                timer.reschedule(self._deadline(sent + len(piece)))
                 # redis-py would reconnect or send a PING before a piece. Redis would then read the
                 # rest of the request, which may be a user's text, as commands.
                 if not self.is_connected:
                     raise exceptions.ConnectionError("the connection was closed")
-                await self.send_packed_command(piece, check_health=not start)
+                await self.send_packed_command(piece, check_health=not sent)
+                sent += len(piece)
             self._timer, self._has_read = timer, False
             try:
                 return await self.read_response()

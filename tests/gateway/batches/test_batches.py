@@ -104,6 +104,12 @@ def test_a_bad_line_goes_to_the_error_file_and_stops_no_other(ada, stored):
     wait_for(lambda: not (stored / batch.id).exists())
 
 
+def test_an_image_may_take_a_line_past_the_limit(ada):
+    part = {"type": "image_url", "image_url": {"url": "data:;base64," + "AAAA" * MAX_BODY_BYTES}}
+    batch = ended(ada, start(ada, line(0, CHAT, messages=said([part])), CHAT))
+    assert "takes no images" in ada.files.content(batch.error_file_id).text  # so a worker got it
+
+
 def test_a_file_that_cannot_run_fails_by_its_cause(ada, stored):
     good = prompts("a")
     cases = {

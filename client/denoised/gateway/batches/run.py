@@ -35,6 +35,7 @@ from denoised.gateway.errors import GatewayError, NoWorker
 from denoised.gateway.group import JobRequest
 from denoised.gateway.limits import check_bounds
 from denoised.gateway.registry import Model
+from denoised.gateway.web.images import take_images
 from denoised.gateway.web.request import check_counts
 from denoised.protocol.records import quoted
 from denoised.runtime.event_loop import race
@@ -119,10 +120,16 @@ class BatchRun:
 
     def _rows(self) -> Iterator[Row]:
         file = self._storage.open(self._request.input_file_id, self._request.input_bytes)
-        max_chars = self._gateway.settings.max_body_bytes
+        limit = self._gateway.settings.max_body_bytes
+        max_chars = limit + self._gateway.settings.max_image_bytes
         for number, line in decoded_lines(file, "The input file", max_chars=max_chars):
+            rest = data = line.encode()
+            if (excess := len(line) - line.endswith("\n") - limit) > 0:
+                rest = take_images(data)[0]
+                if excess > len(data) - len(rest):
+                    raise BatchError(f"Line {number} has over {limit} characters, the limit.")
             try:
-                check_counts(line.encode())
+                check_counts(rest)
             except GatewayError as error:
                 yield Row(number, fault=error.message)
             else:

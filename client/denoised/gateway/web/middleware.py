@@ -1,6 +1,7 @@
 """The ASGI middleware that every HTTP request passes: the access log, then admission."""
 
 import asyncio
+import io
 import time
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -9,7 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import ERROR_GRACE_S, GatewayError, timed_out
-from denoised.gateway.memory import COPIES, charge
+from denoised.gateway.memory import COPIES, charge, offload
+from denoised.gateway.web.images import take_images
 from denoised.gateway.web.request import IDEMPOTENCY_KEY, RequestContext
 from denoised.gateway.web.response import HttpError, error_response
 from denoised.runtime.machine import is_allowed_host
@@ -63,7 +65,7 @@ class AccessLog:
         finally:
             self._record(scope, ctx, status)
             # uvicorn's scope is in a reference cycle, and would keep the body alive.
-            ctx.body, ctx.request_field_name = b"", str
+            ctx.body, ctx.images, ctx.request_field_name = b"", {}, str
 
     def _record(self, scope: Scope, ctx: RequestContext, status: int) -> None:
         # Use the route's template. The raw path could hold a secret, or make unbounded labels.
@@ -135,7 +137,7 @@ class AdmissionMiddleware:
             if IDEMPOTENCY_KEY in headers:  # a route that honours it takes this back
                 ctx.ignore([IDEMPOTENCY_KEY])
             if not _is_upload(scope):
-                ctx.body = await self._read_body(headers, receive)
+                ctx.body, ctx.images = await self._read_body(headers, receive)
             ctx.trace(headers.get("traceparent"))
 
     def _check_host(self, headers: Headers) -> None:
@@ -156,16 +158,25 @@ class AdmissionMiddleware:
         if origin.partition("://")[2] != headers["host"].lower():
             raise GatewayError("forbidden", "Pages of this origin may not call (cors_origin).")
 
-    async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
-        limit, body = self._settings.max_body_bytes, bytearray()
-        refusal = f"The body has more than {limit} bytes, the limit (max_body_bytes)."
-        receive = _limited(receive, headers, limit, refusal)
-        while True:
+    async def _read_body(self, headers: Headers, receive: Receive) -> tuple[bytes, dict[str, str]]:
+        """The body, and the images that were taken out of it if it is too large with them."""
+        limit, for_images = self._settings.max_body_bytes, self._settings.max_image_bytes
+        refusal = (
+            f"The body has more than {limit} bytes, the limit (max_body_bytes). "
+            f"Only images may add to that, and at most {for_images} bytes (max_image_bytes)."
+        )
+        receive, buffer = _limited(receive, headers, limit + for_images, refusal), io.BytesIO()
+        more = True
+        while more:
             message = await receive()
-            body += (piece := message.get("body", b""))
-            charge(COPIES * len(piece))
-            if not message.get("more_body", False):
-                return bytes(body)
+            charge(COPIES * buffer.write(message.get("body", b"")))
+            more = message.get("more_body", False)
+        if len(body := buffer.getvalue()) <= limit:
+            return body, {}
+        rest, images = await offload(lambda: take_images(body))
+        if len(rest) > limit:
+            raise HttpError(413, refusal)
+        return rest, images
 
     def _upload(self, scope: Scope, receive: Receive) -> Receive:
         limit = self._settings.max_file_bytes

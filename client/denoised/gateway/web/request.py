@@ -16,6 +16,7 @@ from pydantic_core import from_json
 from denoised.gateway.auth import Caller
 from denoised.gateway.errors import GatewayError, invalid, translate
 from denoised.gateway.memory import charge
+from denoised.gateway.web.images import put_images_back
 from denoised.protocol.limits import MAX_DEPTH, MAX_VALUES
 from denoised.protocol.records import check_values, container_counter, explain, quoted
 
@@ -36,6 +37,7 @@ class RequestContext:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     caller: Caller = field(default_factory=Caller)
     body: bytes = b""
+    images: dict[str, str] = field(default_factory=dict)  # what `take_images` took from the body
     traceparent: str | None = None
     ignored: dict[str, None] = field(default_factory=dict)
     failure: str | None = None  # the code of the error that it ended with
@@ -112,12 +114,16 @@ _B = TypeVar("_B", bound=Body)
 def read_json(ctx: RequestContext) -> dict[str, Any]:
     """Parse the body, within the limits of a queue command. Raises GatewayError or RecordError."""
     body, ctx.body = ctx.body, b""  # free it early: the request may last an hour
+    images, ctx.images = ctx.images, {}
     check_counts(body)
     try:
         given = from_json(body, allow_inf_nan=False, cache_strings=len(body) <= _SLICE)
     except ValueError as error:
         raise invalid(_explain_bad_json(body, error)) from None
-    return check_json(given)
+    checked = check_json(given)
+    if images:
+        put_images_back(checked, images)
+    return checked
 
 
 def _explain_bad_json(body: bytes, error: ValueError) -> str:

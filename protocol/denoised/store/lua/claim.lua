@@ -8,8 +8,6 @@
 -- requires commands
 local MAX_ENDINGS, MAX_PASSED_OVER = 256, 16
 local MAX_JOBS, MAX_BYTES = 512, 2 ^ 20  -- so that the script is short and its reply arrives soon
--- A worker fetches a longer command by itself, once it can renew that job's lease.
-local MAX_SHORT_BYTES = 32768
 local SILENT_MS = 2000  -- a worker beats at least once a second
 
 local claims, commands, bytes, held_back = {}, {}, 0, false
@@ -17,7 +15,7 @@ local leased, expiry = {}, string.format('%d', NOW + args.lease_ms)
 local run_field  -- the HSET arguments that store Redis's run id, if it has one
 
 local function read_claim(rid)
-  local job = read_job(rid, 'place', 'user', 'entry', 'encoding', 'data', 'created', 'attempt',
+  local job = read_job(rid, 'place', 'user', 'entry', 'encoding', 'size', 'created', 'attempt',
     'losses', 'company', 'abort', 'checkpoint', 'verdict', 'message', 'param', 'traceparent',
     'state', 'route', 'settings', 'event_bytes', 'tenant', 'estimate')
   if job.losses then
@@ -28,11 +26,13 @@ local function read_claim(rid)
 end
 
 local function add_to_reply(job)
-  local data = job.data or ''
-  commands[#commands + 1] = #data <= MAX_SHORT_BYTES and data
+  -- Lua would copy and hash all of a long command. A job that will not run has none.
+  local is_long = job.size and not job.verdict
+  local data = not is_long and redis.call('HGET', key('job', job.rid), 'data') or ''
+  commands[#commands + 1] = not is_long and #data <= MAX_SHORT_BYTES and data
   job.tokens = job.checkpoint and (redis.call('GET', key('tokens', job.rid)) or '')
-  bytes = bytes + #data + #(job.tokens or '')
-  job.data, job.place, job.user, job.state, job.route, job.estimate = nil, nil, nil, nil, nil, nil
+  bytes = bytes + (is_long and job.size or #data) + #(job.tokens or '')
+  job.size, job.place, job.user, job.state, job.route, job.estimate = nil, nil, nil, nil, nil, nil
   claims[#claims + 1] = job
 end
 

@@ -1,6 +1,8 @@
 -- Apply a batch of commands that a worker has read and checked, and delete them from the stream.
 -- Workers may apply entries twice or out of order, so only entry ids decide what came first.
 local ABORT_KEY_TTL_MS, MAX_LETTER_BYTES = 600000, 4096
+-- A claim leaves out a longer command. Its worker fetches that, once it can renew the job's lease.
+local MAX_SHORT_BYTES = 32768
 local intake = args.intake
 
 -- A job with a `verdict` is already set to end without running. See `jobs.lua` for a job's fields.
@@ -78,6 +80,7 @@ local function admit(item, data, existing)
   end
   record_job(item, 'data', data, 'lane', item.lane, 'state', 'waiting', 'place', item.lane,
     'event_bytes', item.event_bytes, 'estimate', item.estimate)
+  if #data > MAX_SHORT_BYTES then redis.call('HSET', key('job', item.rid), 'size', #data) end
   if not was_submitted then prepay(tenant_of(item.tenant), item.rid, tonumber(item.estimate)) end
   add_to_lane(item, item.lane, item.order)
   waiting = waiting + 1

@@ -3,7 +3,7 @@
 --   state       submitted (recorded by a client, not yet taken in), waiting, running, or an ending
 --   entry       the id of its command; `first` is the lowest order of any generate with its rid
 --   data        the command as it came; `encoding`, `user`, `notify`, `created` and `traceparent`
---               are copied out
+--               are copied out. A long one has its `size`, so that a claim need not read it
 --   tenant      its tenant's name; in layout 1 it may have none, and is then the default tenant's
 --   estimate    its tokens, as guessed from its command; `prepaid` of them count against its tenant's
 --               `tokens_per_minute` so far
