@@ -210,6 +210,7 @@ def test_a_full_tenant_is_refused_before_its_request_is_accepted(keyed, operator
     pair = post(keyed, COMPLETIONS, headers, prompt="a", n=2)
     assert refusal(pair)[:2] == (429, "overloaded")
     assert place.client().job(f"{pair.headers['x-request-id']}-0").info().state == "unknown"
+    assert post(keyed, COMPLETIONS, headers, prompt="a", n=3).status_code == 400  # it never fits
     last = queue_one("bob").json()
     for path, body in REQUESTS:
         answer = post(keyed, path, headers, **body)

@@ -143,6 +143,7 @@ class Gateway:
     ) -> list[JobRequest]:
         """Give the jobs their model and caller, and check them against the tenant's limits."""
         limits = await self._limits.read(caller.tenant, model.queue.name, again=True)
+        limits.check_count(len(job_requests))
         job_requests = [
             with_caller(job_request.on(model.info.name, model.adapter), caller)
             for job_request in job_requests

@@ -38,6 +38,12 @@ class TenantLimits:
             message = f"The priority is {priority}, and this tenant's limit is {limit}"
             raise GatewayError("forbidden", f"{message} (max_priority).")
 
+    def check_count(self, jobs: int) -> None:
+        """Raise GatewayError for a request of more jobs than may ever wait. No retry would help."""
+        if (limit := self.settings.max_waiting) and jobs > limit:
+            message = f"The request has {jobs} jobs, and this tenant's limit is {limit}"
+            raise GatewayError("invalid_request", f"{message} (max_waiting). Split it.")
+
     def check_model(self, model: str) -> None:
         if not self.allows(model):
             message = f"This tenant may not use {quoted(model)}. {self.choices}"
