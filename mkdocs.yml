@@ -18,9 +18,11 @@ nav:
   - Guides:
       - quickstart.md
       - backend.md
+      - choosing-a-model.md
       - tune.md
       - operations.md
       - backlog.md
+      - research.md
   - Reference:
       - Jobs:
           - cli.md
@@ -38,6 +40,7 @@ nav:
           - responses.md
           - batch-api.md
           - tgis.md
+          - clients.md
           - keys.md
           - tenants.md
           - webhooks.md
@@ -51,6 +54,7 @@ nav:
           - servers.md
           - containers.md
           - monitoring.md
+          - metrics.md
           - faults.md
       - Speed:
           - performance.md

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tomllib
 from contextlib import contextmanager
 
 import numpy as np
@@ -64,6 +65,14 @@ def _save_adapter(folder, model):
     save_file(pair, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1}
     (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+def install_the_plugin(folder):
+    """The PYTHONPATH under which examples/plugin counts as installed."""
+    from tests.worker.strategies.test_plugin import EXAMPLE, install
+
+    project = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]
+    return install(folder, project["entry-points"])
 
 
 def leave_a_backlog(url, queue, folder):

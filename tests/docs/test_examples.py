@@ -45,8 +45,10 @@ def follow(reader, block):
 def test_the_block_runs(first_terminal, block):
     assert plan.faults(block) == []
     with Reader(beside=first_terminal) as reader:
-        if block.page == "docs/backlog.md":
+        if block.page == "docs/backlog.md" and re.search(r"\bann\b|denoised dead", block.code):
             props.leave_a_backlog(reader.url, reader.use_another_queue(), reader.folder)
+        if "right_to_left" in block.code:
+            reader.env["PYTHONPATH"] = props.install_the_plugin(reader.folder)
         if block.page == "docs/tools.md":
             reader.start("denoised worker --model Qwen/Qwen3-0.6B")
         if plan.SENTINELS in block.code:

@@ -4,6 +4,7 @@ import re
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
+import yaml
 
 from tests.docs.manual import BLOCKS, PAGES, ROOT, TEXT, inline_code
 from tests.release.surface import settings
@@ -17,6 +18,7 @@ PATHS = [
     if not {"__pycache__", "node_modules"} & set(path.parts)
 ]
 SOURCE = (".py", ".lua", ".proto", ".c", ".toml", ".yaml", "")
+ALERTS = yaml.safe_load((ROOT / "examples/alerts.yaml").read_text())["groups"][0]["rules"]
 METRIC = r"\bdenoised_\w*[a-z]\b"
 
 # Other projects' names, which our code has no need to spell.
@@ -38,6 +40,12 @@ def test_the_metrics_are_exactly_those_that_are_served(redis_url, tmp_path):
     assert set(re.findall(METRIC, PAGES["docs/metrics.md"])) == served
     named = {re.sub(r"_(bucket|sum|count)$", "", name) for name in re.findall(METRIC, TEXT)}
     assert named <= served
+    assert set(re.findall(METRIC, " ".join(rule["expr"] for rule in ALERTS))) <= served
+
+
+def test_the_table_of_alerts_has_every_rule():
+    section = PAGES["docs/monitoring.md"].partition("## Alerts")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| (\w+) \|", section, re.MULTILINE)[1:] == [r["alert"] for r in ALERTS]
 
 
 @pytest.mark.parametrize("page", PAGES)
