@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers as hf
 from gguf.quants import dequantize, quantize
+from safetensors.torch import load_file
 
 from benchmarks import quality
 from denoised.worker.errors import LoadError
@@ -17,6 +18,7 @@ from denoised.worker.kernels.reference.fp8 import FP8
 from denoised.worker.kernels.reference.int4 import Int4Scheme, Int4Tensor
 from denoised.worker.kernels.self_test import Inputs, Sizes, in_int4, relative_error
 from tests.support import cores, golden, in_4_bits, oracles
+from tests.support.folders import change_tensors
 from tests.support.in_4_bits import CHECKPOINTS, FOLDER
 
 pytestmark = pytest.mark.skipif(instructions.detect() is None, reason="needs x86 with AVX2")
@@ -121,6 +123,20 @@ def test_by_default_inputs_are_rounded_and_the_card_says_so(name):
     assert core.card.kernels["int4_linear"].startswith("int8 inputs, c-")
     for got, wanted in in_4_bits.logit_pairs(core, name):
         assert 1e-4 < ((got - wanted).norm(dim=1) / wanted.norm(dim=1)).median() < 0.1
+
+
+def test_a_fused_layer_has_room_for_a_gate_that_is_not_in_4_bits(tmp_path):
+    """Its packed input is four times as large as those of the layer's other matrices."""
+    sizes = oracles.DECODER | {"hidden_size": 128, "intermediate_size": 128, "head_dim": 16}
+    oracles.saved(hf.Qwen3ForCausalLM(hf.Qwen3Config(**sizes)), tmp_path / "plain")
+    plain = load_file(tmp_path / "plain" / "model.safetensors")
+    folder = in_4_bits.store(tmp_path / "plain", tmp_path / "mixed", "int4")
+    for name in (f"model.layers.0.mlp.{half}_proj.weight" for half in ("gate", "up")):
+        change_tensors(folder, {name: plain[name], f"{name}_packed": None, f"{name}_scale": None})
+    core, ids = cores.load(folder, dtype="auto"), list(range(5, 45))
+    fused = cores.logits(core, ids, range(1, 41))
+    core.executor.runner.model._layers[0].fused = None
+    assert fused.equal(cores.logits(core, ids, range(1, 41)))
 
 
 def test_a_kernel_that_fails_its_check_is_replaced_or_refused(monkeypatch):

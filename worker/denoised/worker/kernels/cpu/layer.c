@@ -22,7 +22,9 @@ typedef struct {
 static long tiled_bytes(const Layer *l, long rows) {
   const long slots = round_up(rows, TILE_ROWS);
   const long bytes = max(inputs_bytes(l->qkv, slots), inputs_bytes(l->output, slots));
-  return l->down ? max(bytes, inputs_bytes(l->down, slots)) : bytes;
+  if (!l->down) return bytes;
+  // A checkpoint may hold each of the four in another format.
+  return max(bytes, max(inputs_bytes(l->gate_up, slots), inputs_bytes(l->down, slots)));
 }
 
 INLINE void *at_row(const Layer *l, void *array, long row, long size) {
