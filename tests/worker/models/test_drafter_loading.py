@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from huggingface_hub.utils import filter_repo_objects
+from structlog.testing import capture_logs
 
 from denoised.protocol.sampling import SamplingParams
 from denoised.worker.config.options import EngineOptions
@@ -52,6 +53,25 @@ def test_a_drafter_that_does_not_fit_is_refused_before_the_targets_weights(chang
     )
     message = refusal(target, drafter=str(drafter))
     assert message.startswith(f"The drafter {drafter} cannot be used.") and named in message
+
+
+def test_the_model_card_tells_the_target_from_others_of_its_shape(drafter, tmp_path, monkeypatch):
+    def warned(model, card=""):
+        shutil.copytree(TARGET, model, dirs_exist_ok=True)
+        (tmp_path / model / "README.md").write_text(card)
+        with capture_logs() as log:
+            card_of(model, drafter=str(drafter))
+        return [line["made_for"] for line in log if line["log_level"] == "warning"]
+
+    monkeypatch.chdir(tmp_path)  # where a hub name is also a folder
+    assert warned("Qwen/Qwen3-4B-Base") == ["unknown"]
+    (drafter / "README.md").write_text("Use it with the target model `Qwen/Qwen3-4B`.")
+    assert "its README.md names Qwen/Qwen3-4B, and this model is Qwen/Qwen3-4B-Base" in refusal(
+        "Qwen/Qwen3-4B-Base", drafter=str(drafter)
+    )
+    assert warned("Qwen/Qwen3-4B") == warned("copies/qwen3-4b") == []
+    assert warned("Qwen/Qwen3-4B-FP8", "---\nbase_model:\n- Qwen/Qwen3-4B\n---") == []
+    assert warned("my-model") == ["Qwen/Qwen3-4B"]
 
 
 def test_a_missing_drafter_and_a_tensor_that_is_left_over_are_refused(drafter):

@@ -25,14 +25,20 @@ from denoised.worker.models.config import (
     refuse_unknown_keys,
     transformers_keys,
 )
-from denoised.worker.models.drafter import DraftedTransformer, Drafter, DrafterConfig, read_drafter
+from denoised.worker.models.drafter import (
+    DraftedTransformer,
+    Drafter,
+    DrafterConfig,
+    check_target,
+    read_drafter,
+)
 from denoised.worker.models.encoder import Encoder
 from denoised.worker.models.families import FAMILIES, Family
 from denoised.worker.models.generation import model_defaults
 from denoised.worker.models.lora import find_drafting_adapter, read_adapters, read_drafting_adapter
 from denoised.worker.models.partition import WHOLE, check_divides
 from denoised.worker.models.quantization import Quantization, read_quantization
-from denoised.worker.models.recognition import recognise
+from denoised.worker.models.recognition import recognise, release_names
 from denoised.worker.models.self_test import prepare_int4, retest_kernels
 from denoised.worker.models.transformer import Transformer
 from denoised.worker.models.vision import Vision, has_vision
@@ -79,7 +85,7 @@ def load_model(
     served_name = options.served_name or (local.resolve().name if local.is_dir() else options.model)
     adapters = read_adapters(options.lora, served_name)
     drafting_adapter = find_drafting_adapter(folder, family.drafting_adapter)
-    drafter_config = _drafter_config(options, network)
+    drafter_config = _drafter_config(options, network, release_names(config, folder))
     context = network.context_length if network else sys.maxsize  # an encoder's is known once built
     card = ModelCard(
         name=served_name,
@@ -147,12 +153,16 @@ def load_model(
     return model, replace(card, fingerprint=fingerprint, context_length=context)
 
 
-def _drafter_config(options: EngineOptions, target: Architecture | None) -> DrafterConfig | None:
+def _drafter_config(
+    options: EngineOptions, target: Architecture | None, names: list[str]
+) -> DrafterConfig | None:
     if options.drafter is None:
         return None
     assert target is not None
     with _blaming_drafter(options.drafter):
-        return read_drafter(options.drafter, target, fp8=options.quantize == "fp8")
+        config = read_drafter(options.drafter, target, fp8=options.quantize == "fp8")
+        check_target(config.folder, options.model, names)
+    return config
 
 
 def _load_drafter(config: DrafterConfig, platform: Platform, options: EngineOptions) -> Drafter:

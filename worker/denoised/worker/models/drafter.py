@@ -5,12 +5,14 @@ of the target's layers. The context's keys and values go in the same slots as th
 they are shared, preempted and recomputed with them.
 """
 
+import re
 from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from denoised.runtime.logs import logger
 from denoised.worker.config.card import DrafterSpec
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.batch import Batch
@@ -25,6 +27,7 @@ from denoised.worker.models.transformer import LayerStack, Transformer
 from denoised.worker.models.weights import Weights, load_linear
 
 _ARCHITECTURE = "DFlashDraftModel"
+_TARGET_IN_CARD = re.compile(r"the target model[\s`*\[]+([\w.-]+)/([\w.-]*\w)")  # z-lab's wording
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,27 @@ def read_drafter(name: str, target: Architecture, *, fp8: bool) -> DrafterConfig
     refuse_unknown_keys(config, folder)
     spec = DrafterSpec(name, block_size, mask_id)
     return DrafterConfig(folder, spec, network, quantization, layers)
+
+
+def check_target(drafter: Folder, model: str, names: list[str]) -> None:
+    """Tell a drafter's target from other models of its shape, by the drafter's model card.
+
+    `names` are those of `model` and of its base. Raises LoadError for another release by the
+    target's publisher. Anyone else's may be a renamed copy, and so gets only a warning.
+    """
+    found = _TARGET_IN_CARD.search(drafter.text("README.md"))
+    if found and found[2].lower() in map(str.lower, names):
+        return
+    if found and model.lower().startswith(f"{found[1].lower()}/"):
+        raise LoadError(
+            f"It was made for another target: its README.md names {found[1]}/{found[2]}, and "
+            f"this model is {model}."
+        )
+    logger().warning(
+        "only the drafter's shape is known to fit: for another model, its drafts are of little use",
+        drafter=drafter.model,
+        made_for=f"{found[1]}/{found[2]}" if found else "unknown",
+    )
 
 
 def _is_index(value: object, count: int) -> bool:
