@@ -96,6 +96,10 @@ class Generate(Record):
     def lane(self) -> Lane:
         return "high" if self.priority > 0 else "low" if self.priority < 0 else "normal"
 
+    @property
+    def has_images(self) -> bool:
+        return isinstance(self.input, ChatInput) and bool(self.input.images)
+
     def digest(self, in_pieces: Callable[[Any], Iterable[str]] | None = None) -> str:
         """A hash of what the job asks for. Two commands with one rid must agree in it.
 

@@ -21,7 +21,7 @@ from denoised.protocol.builder import GENERATION_KEYWORDS, build_generate
 from denoised.worker import Engine, JobError, LoadError
 from denoised.worker.text.images import grid_of
 from tests.support import cores, oracles
-from tests.support.images import PLACEHOLDER, Oracle, data_url, file_of, picture, said
+from tests.support.images import PLACEHOLDER, PROCESSOR, Oracle, data_url, file_of, picture, said
 from tests.worker.engine.test_static_path import with_replays
 from tests.worker.strategies.test_gemma import TorchDraws
 
@@ -130,6 +130,29 @@ def test_a_job_that_is_taken_over_goes_on_with_the_same_tokens(oracle, engine):
     request = request_of(other, said(CAT, "Why?"), **PARAMS)
     other._core.add(replace(request, final=whole.token_ids[:8]))
     assert cores.finish(other._core, {})["0"].tokens == whole.token_ids[8:]
+
+
+@pytest.mark.parametrize("changed", ["weights", "processor"])
+def test_another_tower_takes_over_only_jobs_without_images(oracle, engine, changed, tmp_path):
+    folder = shutil.copytree(oracle.folder, tmp_path / "copy")
+    if changed == "weights":
+        tensors = load_file(oracle.folder / "model.safetensors")
+        tensors["model.encoder.vision_tower.std_bias"] += 1
+        save_file(tensors, folder / "model.safetensors")
+    else:
+        settings = {"image_processor": PROCESSOR | {"max_soft_tokens": 70}}
+        (folder / "processor_config.json").write_text(json.dumps(settings))
+
+    def take_over(taker, *parts):
+        command, _ = build_generate([said(*parts)], {"seed": 1}, GENERATION_KEYWORDS, 100)
+        first = engine._input_processor.open(command, key="0", arrived_s=0)
+        resume = first.checkpoint().model_copy(update={"tokens": [5]})
+        return taker._input_processor.open(command, key="0", arrived_s=0, resume=resume).request
+
+    other = load(folder)
+    assert take_over(engine, CAT).final == take_over(other, "Why?").final == [5]
+    with pytest.raises(JobError, match="other weights"):
+        take_over(other, CAT)
 
 
 def test_grammars_and_controls_apply(engine):

@@ -105,6 +105,7 @@ class VisionSpec:
     resample: int  # Pillow's filter for resizing
     bidirectional: bool  # each of an image's rows attends to all of them, in every layer
     window: int  # of the sliding layers
+    fingerprint: str = ""  # a short hash of the values above and the weights, with the tower's
 
 
 @dataclass(frozen=True)
@@ -215,11 +216,12 @@ class ModelCard:
         """The most tokens that a job's prompt and output may have together."""
         return min(self.context_length, self.guided_context_length if cfg_scale else sys.maxsize)
 
-    def fingerprint_with(self, adapter: str | None) -> str:
-        """The fingerprint of the model's weights together with this one adapter, if any."""
+    def fingerprint_with(self, adapter: str | None, *, images: bool = False) -> str:
+        """The fingerprint of the weights that a job uses, with its adapter and the vision tower."""
+        model = self.vision.fingerprint if images and self.vision else self.fingerprint
         if adapter is None:
-            return self.fingerprint
-        both = f"{self.fingerprint} {self.adapters[adapter]}"
+            return model
+        both = f"{model} {self.adapters[adapter]}"
         return hashlib.sha256(both.encode()).hexdigest()[: len(self.fingerprint)]
 
 

@@ -148,7 +148,9 @@ def load_model(
     if options.images and network and tensors and has_vision(config, network, tensors):
         assert isinstance(model, Transformer)
         model.vision = Vision(config, folder, network, tensors, platform, adapters)
-        card = replace(card, vision=model.vision.spec)
+        spec = model.vision.spec
+        with_tower = shards.fingerprint(repr(spec), digests) if shards else fingerprint
+        card = replace(card, vision=replace(spec, fingerprint=with_tower))
     context = _context_length(family, model.context_length, options.max_model_len)
     return model, replace(card, fingerprint=fingerprint, context_length=context)
 

@@ -54,7 +54,7 @@ class InputProcessor:
         """
         self._check_model(command)
         prompt, params, structure = self._prepare(command)
-        final, nfe = self._starting_point(resume, params)
+        final, nfe = self._starting_point(resume, params, command.has_images)
         scored = [detail for delta in published for detail in delta.logprobs or ()]
         if params.logprobs is not None and [detail.id for detail in scored] != final:
             message = "The job lost its worker, and Redis has lost its earlier logprobs."
@@ -139,12 +139,13 @@ class InputProcessor:
             raise JobError("model_not_found", message, "model")
 
     def _starting_point(
-        self, resume: Checkpoint | None, params: ResolvedParams
+        self, resume: Checkpoint | None, params: ResolvedParams, has_images: bool
     ) -> tuple[list[int], int]:
         """The final tokens to go on from, and the passes that they took."""
         if resume is None or not resume.tokens:
             return [], 0
-        if resume.fingerprint != (fingerprint := self._card.fingerprint_with(params.adapter_id)):
+        fingerprint = self._card.fingerprint_with(params.adapter_id, images=has_images)
+        if resume.fingerprint != fingerprint:
             message = (
                 f"The job lost its worker after {len(resume.tokens)} tokens, and the one that took "
                 f"over has other weights ({fingerprint}, not {resume.fingerprint}). "

@@ -67,6 +67,10 @@ class JobMetadata:
         # A space that was moved from the prompt's end to the output, and is left out of its text.
         self.known_start = " " if prompt.space_moved else ""
         self.fingerprint = shared.card.fingerprint_with(params.adapter_id)
+        # A takeover needs the same vision tower too. Replies leave it out, as the status does.
+        self.fingerprint_for_takeover = shared.card.fingerprint_with(
+            params.adapter_id, images=command.has_images
+        )
         self._shared = shared
         self._params = params
         self._ids = prompt.ids
@@ -228,7 +232,7 @@ class OutputProcessor:
             tokens=self._output.ids[skip_tokens:] if self._sends_deltas else [],
             text_sent=self._text_sent,
             nfe=self._nfe if self._sends_deltas else 0,
-            fingerprint=self._metadata.fingerprint,
+            fingerprint=self._metadata.fingerprint_for_takeover,
             prompt_tokens=self._metadata.prompt_tokens,
             queue_ms=self._timer.queue_ms,
             ttft_ms=self._timer.ttft_ms if self._sends_deltas else None,

@@ -23,7 +23,6 @@ from denoised.worker.service.queue.routing import (
     card_for,
     first_context,
     fixed_settings,
-    has_images,
     unmet_needs,
 )
 from denoised.worker.text.details import build_event, encoded
@@ -120,7 +119,7 @@ class Opener:
             )
 
         tiny = claim.data is not None and len(claim.data) <= _TINY_BYTES and resume is None
-        slow = has_grammar(command) or has_images(command)
+        slow = has_grammar(command) or command.has_images
         return await _or_error(claim, open_job, inline=tiny and not slow)
 
 

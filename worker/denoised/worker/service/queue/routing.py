@@ -5,7 +5,7 @@ the first worker that starts it.
 import json
 from dataclasses import fields, replace
 
-from denoised.protocol.commands import ChatInput, Generate
+from denoised.protocol.commands import Generate
 from denoised.protocol.events import Error
 from denoised.store.types import Needs
 from denoised.worker.config.card import ModelCard, short_hash
@@ -34,11 +34,10 @@ def weights_of(card: ModelCard) -> dict[str, str]:
     A worker that takes images lists each again, under a prefix that a job with images asks for.
     """
     weights = {name: card.fingerprint_with(name or None) for name in ("", *card.adapters)}
-    return weights | {_WITH_IMAGES + name: each for name, each in weights.items() if card.vision}
-
-
-def has_images(command: Generate) -> bool:
-    return isinstance(command.input, ChatInput) and bool(command.input.images)
+    names = list(weights) if card.vision else []
+    return weights | {
+        _WITH_IMAGES + n: card.fingerprint_with(n or None, images=True) for n in names
+    }
 
 
 def profile_of(card: ModelCard) -> str:
@@ -76,7 +75,7 @@ def unmet_needs(
     """
     if isinstance(opened, Error):
         lacks_weights = opened.code in ("adapter_not_found", "weights_changed")
-        lacks_weights |= card.vision is None and has_images(command)
+        lacks_weights |= card.vision is None and command.has_images
         context = 0
         if opened.code == "context_length_exceeded":
             prompt_tokens = opened.usage.prompt_tokens if opened.usage else 0
@@ -96,7 +95,7 @@ def unmet_needs(
     resume = claim.checkpoint
     adapter = command.sampling_params.adapter_id or card.operator_params.adapter_id or ""
     return Needs(
-        adapter=_WITH_IMAGES + adapter if has_images(command) else adapter,
+        adapter=_WITH_IMAGES + adapter if command.has_images else adapter,
         fingerprint=resume.fingerprint if resume and resume.tokens else None,
         context=first or context,
     )

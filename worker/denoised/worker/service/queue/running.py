@@ -23,7 +23,6 @@ from denoised.worker.service.queue.opening import (
     refusal,
 )
 from denoised.worker.service.queue.publisher import HeldJob, Publisher
-from denoised.worker.service.queue.routing import has_images
 from denoised.worker.service.settings import WorkerSettings
 from denoised.worker.service.telemetry.jobs import JobTelemetry
 from denoised.worker.service.telemetry.metrics import Meter
@@ -198,7 +197,7 @@ class RunningJobs:
             opened = await self._opener.decode(claim, data)
             del data  # it may be megabytes
         if isinstance(opened, Generate):
-            if has_images(opened) and not may_take_long:  # a tiny file can be slow to decode
+            if opened.has_images and not may_take_long:  # a tiny file can be slow to decode
                 self._long.put_nowait(job)
                 return
             if has_grammar(opened) and not may_take_long:
