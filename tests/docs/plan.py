@@ -78,7 +78,7 @@ PRINTS = {
     r"denoised keys list": r"^key-\w{8} +acme ",
     r"webhooks\.unwrap": r"^response\.(completed|incomplete) ",
     r"denoised webhooks list": r"globex(?s:.*)^wh-\w+ +acme +1 +0 +0 ",
-    r"right_to_left": r"\A1 (▨|\[MASK\]|<\|?mask\|?>){3}(?!\1)",
+    r"right_to_left": r"\A1 (▨|\[MASK\]|<\|?mask\|?>){9}(?!\1)",
     r"client\.endings": r"^ann 8$",
     r"client\.dead_letters": r"^poison ",
     r"benchmarks\.batch_memory": r"^Each row is there once",
