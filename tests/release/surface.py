@@ -3,6 +3,7 @@
 python -m tests.release.surface > tests/release/surface.txt
 """
 
+import dataclasses
 import inspect
 import re
 import typing
@@ -65,7 +66,9 @@ def _default(path, field):
 def _attributes(kind):
     """Those that a constructor sets, which the class itself does not have."""
     for base in kind.__mro__:
-        if inspect.isfunction(start := vars(base).get("__init__")):
+        if dataclasses.is_dataclass(base):  # its constructor has no source
+            yield from (field.name for field in dataclasses.fields(base))
+        elif inspect.isfunction(start := vars(base).get("__init__")):
             yield from re.findall(r"self\.([a-z]\w*)(?:: .+)? = ", inspect.getsource(start))
 
 
