@@ -75,6 +75,11 @@ def test_bad_flags_are_named(here, arguments, status, message):
     assert message in done.stderr
 
 
+def test_retrying_no_letters_says_so(here):
+    done = here.run("dead", "--retry-all")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "There are no dead letters.\n")
+
+
 def test_dead_letters_are_listed_and_retried_as_new_jobs(here, bare, client, queue, start_worker):
     add(bare, queue, b"\xc1")
     command = generate("victim", "wait", max_tokens=5) | {"user": "ann", "created_time": 1.0}

@@ -11,8 +11,9 @@ import pytest
 
 from denoised.batch.rows import Row
 from denoised.batch.tune.examples import Example
-from denoised.batch.tune.figures import overlap, paired_loss, rate, share
+from denoised.batch.tune.figures import Estimate, Figures, overlap, paired_loss, rate, share
 from denoised.batch.tune.trials import usual_settings
+from denoised.cli.tune import Report, _show
 from denoised.worker import Engine
 from tests.support.workers import Fleet
 
@@ -74,6 +75,17 @@ def test_it_tries_thresholds_caches_and_windows_and_prints_defaults_that_load(he
     flag, defaults = shlex.split(done.stdout.splitlines()[-1])
     assert flag == "--defaults"
     assert Engine(masked_model, defaults=json.loads(defaults)).card.operator_params.preset
+
+
+@pytest.mark.parametrize(
+    ("lowest", "picked", "warns"), [(9, 1, True), (13, 1, False), (9, 0, False)]
+)
+def test_a_gain_within_the_noise_is_called_so(capsys, lowest, picked, warns):
+    one, zero = Estimate(1, 1, 1), Estimate(0, 0, 0)
+    speeds = Estimate(10, 8, 12), Estimate(15, lowest, 20)
+    figures = [Figures(HASTY, False, speed, one, one, None, zero) for speed in speeds]
+    _show(Report("model", 2, 1, "agreement", figures, figures[picked], HASTY), 0.02)
+    assert ("may be noise" in capsys.readouterr().out) == warns
 
 
 def test_answers_that_nothing_matches_do_not_make_every_setting_look_free(here):

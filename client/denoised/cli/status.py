@@ -294,7 +294,7 @@ def dead(
             await _retry(client, list(dict.fromkeys(retry)), as_json)
             return
         letters = [letter async for letter in client.dead_letters()]
-        if retry_all:
+        if retry_all and letters:
             await _retry(client, [letter.id for letter in letters], as_json)
         else:
             _show_letters(letters, as_json)

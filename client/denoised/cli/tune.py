@@ -137,6 +137,8 @@ def _show(report: Report, max_loss: float) -> None:
         f"The fastest within a loss of {100 * max_loss:g}% in {measure} is {label}, "
         f"at {speed_up:.1f} times the exact speed."
     )
+    if chosen is not figures[0] and chosen.tokens_per_s.low <= figures[0].tokens_per_s.high:
+        print("That gain may be noise: the two speeds' intervals overlap.")
     if chosen.loss.high > max_loss:
         print(f"Its true loss may be up to {chosen.loss.high:.1%}. More rows would narrow that.")
     if chosen.is_current:

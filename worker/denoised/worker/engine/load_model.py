@@ -114,7 +114,8 @@ def load_model(
         config_hash=short_hash(config.values),
     )
     check_defaults(card)  # before the weights download or load
-    logger().info("model defaults", **defaults)
+    if defaults:
+        logger().info("model defaults", **defaults)
     if network is not None:
         retest_kernels(platform, network, quantization, partition)
     prepare_int4(platform, network, quantization)
