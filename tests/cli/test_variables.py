@@ -82,7 +82,7 @@ def test_a_line_that_would_lose_a_setting_stops_the_command(run, line):
 def test_every_command_stops(run, name, tmp_path):
     arguments = {"batch": ["a.txt", "b.jsonl"], "queues": ["remove", "a"]}.get(name, [])
     arguments += ["list"] * (name in ("keys", "tenants", "webhooks"))
-    arguments += ["a"] * (name in ("generate", "submit", "result", "abort"))
+    arguments += ["a"] * (name in ("generate", "submit", "result", "abort", "tune"))
     done = run('DENOISED_QUEUE="a', name, *arguments, "--redis-url", f"unix://{tmp_path}/none")
     assert "Line 1 of .env" in refusal(done)
 

@@ -10,7 +10,7 @@ import redis
 
 from denoised.client import AsyncClient, Overloaded, ServerUnavailable, Snapshot, WaitTimeout
 from denoised.client.connection import connection_of
-from denoised.client.options import generate_command
+from denoised.client.options import Submission, generate_command
 from denoised.store.connection import NodePool
 from denoised.store.queue import QueueStore
 from denoised.store.url import read_url
@@ -150,7 +150,8 @@ async def test_a_bulk_submit_holds_up_no_other_submit_and_no_abort(link):
     command, data = generate_command("a" * 4_000_000, {})
     async with AsyncClient(link.url, "q") as client:
         link.bytes_per_s = 100_000
-        bulk = asyncio.create_task(connection_of(client).submit(command.rid, data, None, bulk=True))
+        submission = Submission.of(command, data, None)
+        bulk = asyncio.create_task(connection_of(client).submit(submission, bulk=True))
         await asyncio.sleep(0.1)
         await (await client.submit("a")).abort()
         assert not bulk.done()

@@ -11,7 +11,7 @@ import httpx2 as httpx
 import openai
 import pytest
 
-from denoised.gateway.auth import Caller
+from denoised.gateway.caller import Caller
 from denoised.gateway.core import Gateway
 from denoised.gateway.group import JobRequest
 from denoised.gateway.settings import GatewaySettings

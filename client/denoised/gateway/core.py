@@ -12,7 +12,8 @@ import structlog
 
 from denoised.client import DenoisedError, Reply
 from denoised.client.connection import Connection
-from denoised.gateway.auth import ApiKeys, Caller
+from denoised.gateway.auth import ApiKeys
+from denoised.gateway.caller import Caller
 from denoised.gateway.errors import GatewayError, TooManyRequests, no_worker, timed_out, translate
 from denoised.gateway.group import JobGroup, JobRequest
 from denoised.gateway.limits import check_bounds

@@ -18,7 +18,6 @@ from denoised.batch.requests import RowRequest, fail_repeated_ids
 from denoised.batch.rows import JsonlWriter, Row
 from denoised.batch.threads import in_thread
 from denoised.batch.window import InFlightWindow, Outcome, add_up, rids_of
-from denoised.gateway.auth import Caller
 from denoised.gateway.batches.files import Files
 from denoised.gateway.batches.lines import ENVELOPE, NotRun, envelope_fault, read_batch_line
 from denoised.gateway.batches.protocol import (
@@ -30,6 +29,7 @@ from denoised.gateway.batches.protocol import (
     Progress,
 )
 from denoised.gateway.batches.storage import StorageError
+from denoised.gateway.caller import Caller
 from denoised.gateway.core import Gateway, with_caller
 from denoised.gateway.errors import GatewayError, NoWorker
 from denoised.gateway.group import JobRequest

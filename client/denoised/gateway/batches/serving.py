@@ -11,7 +11,6 @@ from pydantic import BaseModel, ValidationError
 from starlette.datastructures import FormData, UploadFile
 from starlette.responses import StreamingResponse
 
-from denoised.gateway.auth import Caller
 from denoised.gateway.batches.files import is_id, no_file
 from denoised.gateway.batches.protocol import (
     BATCH_PREFIX,
@@ -29,6 +28,7 @@ from denoised.gateway.batches.protocol import (
 )
 from denoised.gateway.batches.scheduler import BatchScheduler
 from denoised.gateway.batches.storage import PIECE_BYTES
+from denoised.gateway.caller import Caller
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import GatewayError, invalid, unsupported
 from denoised.gateway.idempotency import KEY_DOCS, Idempotency, Made

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from denoised.client import ModelInfo, SubmitOptions
-from denoised.gateway.auth import Caller
+from denoised.gateway.caller import Caller
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import GatewayError, invalid, redis_unavailable
 from denoised.gateway.memory import COPIES, charge, offload, temporary_charge

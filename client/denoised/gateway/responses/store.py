@@ -11,7 +11,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from denoised.client import Error, Reply, ServingEvent
-from denoised.gateway.auth import Caller
+from denoised.gateway.caller import Caller
 from denoised.gateway.errors import GatewayError
 from denoised.gateway.events import EventReader
 from denoised.gateway.memory import COPIES, charge, offload

@@ -13,7 +13,7 @@ import structlog
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 
-from denoised.gateway.auth import Caller
+from denoised.gateway.caller import Caller
 from denoised.gateway.errors import GatewayError, invalid, translate
 from denoised.gateway.memory import charge
 from denoised.gateway.web.images import put_images_back

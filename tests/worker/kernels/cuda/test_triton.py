@@ -119,7 +119,7 @@ def test_the_4_bit_kernels_compile_at_real_widths(capability):
     assert result["rows_for_torch"] == [8]
 
 
-@pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.parametrize("capability", [pytest.param("80", marks=pytest.mark.slow), "90"])
 def test_every_kernel_compiles_ahead_of_time(capability):
     compiled = check("compile_self_tests", capability)
     assert {name for name, _, _ in compiled} == KERNELS | (

@@ -28,7 +28,7 @@ class Traits:
     # The decoding parameters that it reads. `cache_mode` is implied if it has several modes.
     parameters: tuple[str, ...] = ()
     # If it reads `decoding_mode`: which of the other `parameters` apply in each mode.
-    mode_parameters: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    mode_parameters: dict[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
     cache_modes: tuple[CacheMode, ...] = ("prefix",)  # the first is the default
     # "module:Class" of a pydantic model of the keys that it takes in `extra_args`.
     extra_args: str | None = None

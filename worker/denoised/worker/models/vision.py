@@ -163,7 +163,10 @@ def _load_tensors(
         narrow = name.endswith(".linear.weight") and tensor.dtype.itemsize < dtype.itemsize
         tensors[name] = tensor.to(device, tensor.dtype if narrow else dtype, copy=True)
     root.load_state_dict(tensors, assign=True)
-    root.to(device).eval().requires_grad_(False)
+    root.eval().requires_grad_(False)
+    for module in root.modules():  # some buffers are computed, and not stored
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
     for layer in root.modules():
         if type(layer) is nn.Linear and layer.weight.dtype != dtype:
             vars(layer)["forward"] = partial(_widened, layer.weight)
