@@ -44,6 +44,7 @@ SMALLEST = {
     r"benchmarks\.(profile_step|scaling)": _ONCE,
     r"benchmarks\.quality": "--passages 1 --precisions int8",
     r"benchmarks\.scale compare": "--jobs 20 --rounds 1 --queues denoised streams",
+    r"benchmarks\.self_conditioning": "--vocab-size 2048",
     r"benchmarks\.suffix_window": f"{_ONCE} --layers 1",
     r"benchmarks\.through_queue": f"{_ONCE} --steps 2",
 }
@@ -66,6 +67,7 @@ PRINTS = {
     r"denoised result .*--json": r'^\{"type": "reply"',
     r"denoised status": r"0 waiting",
     r"denoised tune": r"^The fastest within a loss of 2%",
+    r"benchmarks\.self_conditioning": "--vocab-size 2048",
     r"benchmarks\.suffix_window": r"suffix_window 32: \d+ ms",
     r"reply:hello-1": r'"type": ?"reply", ?"rid": ?"hello-1"',
     r"reply:hello-2": r'"finish_reason": ?"aborted"',
