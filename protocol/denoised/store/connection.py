@@ -71,7 +71,8 @@ def _pieces(command: Command) -> Iterator[bytes]:
     """An encoded command. A large last argument is never copied whole: that would hold the loop."""
     last, parts = command[-1], list[bytes]()
     if isinstance(last, bytes) and len(last) > _PIECE_BYTES:
-        head = hiredis.pack_command((*command[:-1], b"")).removesuffix(b"$0\r\n\r\n")
+        emptied = hiredis.pack_command((*command[:-1], b""))  # type: ignore[arg-type]
+        head = emptied.removesuffix(b"$0\r\n\r\n")
         parts += b"%b$%d\r\n" % (head, len(last)), last, b"\r\n"
     else:
         parts.append(hiredis.pack_command(command))  # type: ignore[arg-type]
