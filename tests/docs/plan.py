@@ -67,7 +67,6 @@ PRINTS = {
     r"denoised result .*--json": r'^\{"type": "reply"',
     r"denoised status": r"0 waiting",
     r"denoised tune": r"^The fastest within a loss of 2%",
-    r"benchmarks\.self_conditioning": "--vocab-size 2048",
     r"benchmarks\.suffix_window": r"suffix_window 32: \d+ ms",
     r"reply:hello-1": r'"type": ?"reply", ?"rid": ?"hello-1"',
     r"reply:hello-2": r'"finish_reason": ?"aborted"',
