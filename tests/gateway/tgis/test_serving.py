@@ -19,6 +19,7 @@ from denoised.gateway.settings import GatewaySettings
 from denoised.gateway.tgis import generation_pb2 as pb
 from denoised.gateway.tgis.server import Health
 from denoised.gateway.tgis.service import Service
+from denoised.gateway.web.request import RequestContext
 from tests.gateway.tgis.stub import Stub, joined, refusal
 from tests.support.checks import wait_until_erased
 from tests.support.scripted import STALL_AFTER, letters
@@ -147,12 +148,12 @@ async def test_a_new_model_is_found_at_once_and_health_takes_any_model(site):
     directory, service = gateway.registry, Service(gateway)  # not entered: it reads on demand
 
     async def cap(name):
-        answers = service.model_info(pb.ModelInfoRequest(model_id=name), None)
+        answers = service.model_info(pb.ModelInfoRequest(model_id=name), RequestContext())
         (data,) = [data async for data in answers]
         return pb.ModelInfoResponse.FromString(data).max_new_tokens
 
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(directory.close)
+        stack.push_async_exit(gateway)
         assert await cap("") == 4096
         site.worker(queue="b", served_name="new", max_output_tokens=2)
         assert await cap("new") == 2  # at once, and not from the default
