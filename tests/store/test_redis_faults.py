@@ -203,6 +203,7 @@ def test_a_server_that_would_evict_replies_is_kept_below_its_limit(
     assert bare.info("stats")["evicted_keys"] == 0
 
 
+@pytest.mark.slow
 def test_long_streams_take_turns_on_a_server_that_would_evict(bare, client, start_worker):
     """Together they would write several times its limit."""
     bare.config_set("maxmemory-policy", "volatile-lru", "maxmemory", "8mb")

@@ -55,6 +55,7 @@ def abort_and_check(jobs):
         assert (reply.finish_reason, reply.text) == ("aborted", letters(len(reply.token_ids)))
 
 
+@pytest.mark.slow
 def test_streams_go_on_over_a_link_that_was_cut_and_is_now_slow(client, link, start_worker):
     worker = start_worker(redis_url=impatient(link), max_batch=64)
     jobs = [client.submit("slow", **ENDLESS) for _ in range(64)]
@@ -123,6 +124,7 @@ async def test_the_engine_is_at_most_two_steps_ahead_of_the_service(monkeypatch,
     assert reports[-1].updates[0].ending.reason == "aborted"
 
 
+@pytest.mark.slow
 def test_a_long_stream_has_every_step_at_first_and_then_grows_in_proportion(
     bare, client, queue, start_worker, tmp_path
 ):

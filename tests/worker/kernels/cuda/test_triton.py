@@ -128,7 +128,8 @@ def test_every_kernel_compiles_ahead_of_time(capability):
     assert all(size > 0 and shared <= SHARED_MEMORY[capability] for _, size, shared in compiled)
 
 
-@pytest.mark.parametrize("capability", [pytest.param("80", marks=pytest.mark.slow), "90"])
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["80", "90"])
 def test_a_step_at_real_widths_traces_without_a_read_and_in_calls_that_do_not_grow(capability):
     result = check("trace", capability)
     assert max(shared for _, _, shared in result["kernels"]) <= SHARED_MEMORY[capability]
