@@ -93,22 +93,22 @@ class PromptOptions(BaseModel):
 
     def check(self, text: str) -> str | list[int]:
         """The text, or its token ids. Raises OptionError."""
-        if self.system is not None and self._verbatim:
+        if self.system is not None and self.verbatim:
             raise OptionError("--system needs a chat, so not --raw, --token-ids or --suffix.")
-        if not (self.suffix or (text if self._verbatim else text.strip())):
+        if not (self.suffix or (text if self.verbatim else text.strip())):
             raise OptionError("The prompt is empty.")
         return _ids(text) if self.token_ids else text
 
     def wrap(self, prompt: str | list[int], model: ModelInfo | None) -> Any:
         """Make the text a user's message, unless it is raw or the model has no chat template."""
         chats = model is None or model.has_chat_template or self.system is not None
-        if self._verbatim or not chats:
+        if self.verbatim or not chats:
             return prompt
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
         return [*system, {"role": "user", "content": prompt}]
 
     @property
-    def _verbatim(self) -> bool:
+    def verbatim(self) -> bool:
         return self.raw or self.token_ids or self.suffix is not None
 
 

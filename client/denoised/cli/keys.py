@@ -9,7 +9,7 @@ import typer
 
 from denoised.cli.errors import CommandError
 from denoised.cli.screen import ago, note, print_rows
-from denoised.cli.session import Where, check_tenant, run_on_store
+from denoised.cli.session import Where, check_name, run_on_store
 
 # Each command imports the store itself: it loads redis-py, which --help does not need.
 
@@ -23,7 +23,7 @@ def create(
     """Make a key for a tenant, and print it. It cannot be shown again."""
     from denoised.store.api_keys import NOTICE_S, KeyStore
 
-    check_tenant(tenant, "TENANT")
+    check_name(tenant, "TENANT")
 
     async def work(store: KeyStore) -> None:
         is_first = await store.require_keys()

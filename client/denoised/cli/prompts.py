@@ -41,7 +41,7 @@ ImageFlags = Annotated[ImageOptions, Flags()]
 
 def read_images(images: ImageOptions, options: PromptOptions) -> list[dict[str, Any]]:
     """A message part for each `--image`."""
-    if images.image and (options.raw or options.token_ids or options.suffix is not None):
+    if images.image and options.verbatim:
         raise UsageError("--image needs a chat, so not --raw, --token-ids or --suffix.")
     files = (_read_bytes("image", path) for path in images.image or ())
     return [{"type": "image_url", "image_url": {"url": data}} for data in files]

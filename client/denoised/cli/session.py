@@ -32,7 +32,7 @@ class _Closable(Protocol):
 _Store = TypeVar("_Store", bound=_Closable)
 
 
-def check_tenant(name: str, argument: str) -> None:
+def check_name(name: str, argument: str) -> None:
     if not is_name(name):
         raise UsageError(f"{argument} should be {NAME_RULE}.")
 

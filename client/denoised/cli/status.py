@@ -16,7 +16,7 @@ from rich.table import Table
 from denoised.cli.errors import CommandError, UsageError
 from denoised.cli.flags import Flags
 from denoised.cli.screen import ago, count, note, out, plain, print_rows
-from denoised.cli.session import Where, explaining_silence, run_with
+from denoised.cli.session import Where, check_name, explaining_silence, run_with
 from denoised.client import (
     AsyncClient,
     DeadLetter,
@@ -29,7 +29,6 @@ from denoised.client import (
 )
 from denoised.client.connection import connection_of
 from denoised.client.status import likely_cause
-from denoised.protocol.records import NAME_RULE, is_name
 from denoised.store.settings import ConnectionSettings
 
 _WATCH_S = 1.0
@@ -342,8 +341,7 @@ def remove(
     connection: Where,
 ) -> None:
     """Remove a queue that has no workers and no open jobs. Its usage totals stay."""
-    if not is_name(name):
-        raise UsageError(f"NAME should be {NAME_RULE}.")
+    check_name(name, "NAME")
 
     async def work(client: AsyncClient) -> str:
         return await (link := connection_of(client)).call(link.store.remove_queue)

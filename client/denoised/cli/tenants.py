@@ -11,10 +11,10 @@ from pydantic import BaseModel, Field, ValidationError
 from denoised.cli.errors import UsageError
 from denoised.cli.flags import Flags, flag_of
 from denoised.cli.screen import note, print_rows
-from denoised.cli.session import Where, check_tenant, connect, run_on_store, run_with
+from denoised.cli.session import Where, check_name, connect, run_on_store, run_with
 from denoised.client import AsyncClient, UsageTotal
 from denoised.client.connection import connection_of
-from denoised.protocol.records import NAME_RULE, Name, is_name
+from denoised.protocol.records import Name
 from denoised.protocol.status import TenantSettings
 from denoised.store.settings import ConnectionSettings
 
@@ -111,9 +111,9 @@ def _run(connection: ConnectionSettings, work: Callable[["TenantStore"], Awaitab
 
 
 def _check_names(tenant: str, queue: str | None) -> None:
-    check_tenant(tenant, "TENANT")
-    if queue is not None and not is_name(queue):
-        raise UsageError(f"--queue should be {NAME_RULE}.")
+    check_name(tenant, "TENANT")
+    if queue is not None:
+        check_name(queue, "--queue")
 
 
 def _parse_settings(given: Mapping[str, str]) -> dict[str, Any]:

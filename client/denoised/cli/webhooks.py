@@ -11,7 +11,7 @@ from pydantic import HttpUrl, ValidationError
 
 from denoised.cli.errors import CommandError, UsageError
 from denoised.cli.screen import count, note, print_rows
-from denoised.cli.session import Where, check_tenant, run_on_store
+from denoised.cli.session import Where, check_name, run_on_store
 from denoised.protocol.commands import DEFAULT_TENANT
 
 # Each command imports the store itself: it loads redis-py, which --help does not need.
@@ -36,7 +36,7 @@ def add(
     """Post a tenant's endings to a URL. It prints the secret that signs them."""
     from denoised.store.webhooks import MAX_WEBHOOKS, WebhookStore
 
-    check_tenant(tenant, "--tenant")
+    check_name(tenant, "--tenant")
     url = _checked_url(url)
     added = run_on_store(connection, WebhookStore, lambda store: store.add_webhook(tenant, url))
     if added is None:

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from denoised.store.keys import Keys
 from denoised.store.queue import QueueStore
+from denoised.store.types import parse_map
 
 NOTICE_S = 1.0  # within this time, a gateway that needs no key notices the first one
 
@@ -90,6 +91,6 @@ class KeyStore:
         while cursor != b"0":
             page = ("MATCH", "key-*", "COUNT", 1000)
             cursor, flat = await self._redis.call("HSCAN", self._name, cursor or 0, *page)
-            found.update(zip(flat[::2], flat[1::2], strict=True))
+            found.update(parse_map(flat))
         keys = map(StoredKey.model_validate_json, found.values())
         return sorted(keys, key=lambda key: (key.tenant, key.created_at))

@@ -7,13 +7,14 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.reference import int4
 from denoised.worker.models import gemma
 from denoised.worker.models import weights as loading
 from tests.support import cores, in_4_bits, oracles
+from tests.support.folders import change_tensors
 from tests.support.in_4_bits import CHECKPOINTS, FOLDER
 
 SIZES = oracles.DECODER | {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
@@ -29,8 +30,7 @@ def changed(name, folder, config=None, weights=None, tensors=None):
     values["quantization_config"]["config_groups"]["group_0"]["weights"] |= weights or {}
     values["quantization_config"] |= config or {}
     (folder / "config.json").write_text(json.dumps(values))
-    stored = load_file(FOLDER / name / "model.safetensors") | (tensors or {})
-    save_file({k: v for k, v in stored.items() if v is not None}, folder / "model.safetensors")
+    change_tensors(folder, tensors or {})
     return folder
 
 

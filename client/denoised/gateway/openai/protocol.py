@@ -156,18 +156,24 @@ def refuse_images(messages: list[dict[str, Any]], reason: str) -> None:
         raise unsupported(f"The messages have an image, but {reason}.", "messages")
 
 
+# A Responses tool has these fields too.
+FunctionDescription = Annotated[
+    str | None, Field(description="Tells the model what the function does.")
+]
+FunctionParameters = Annotated[
+    dict[str, Any] | None, Field(description="A JSON schema of the function's arguments.")
+]
+FunctionStrict = Annotated[
+    bool | None,
+    Field(description="If true, the arguments of every call are made to fit `parameters`."),
+]
+
+
 class FunctionDefinition(Body):
     name: str = Field(min_length=1, max_length=64, description="The function's name.")
-    description: str | None = Field(
-        default=None, description="Tells the model what the function does."
-    )
-    parameters: dict[str, Any] | None = Field(
-        default=None, description="A JSON schema of the function's arguments."
-    )
-    strict: bool | None = Field(
-        default=None,
-        description="If true, the arguments of every call are made to fit `parameters`.",
-    )
+    description: FunctionDescription = None
+    parameters: FunctionParameters = None
+    strict: FunctionStrict = None
 
 
 class Tool(Body):

@@ -15,6 +15,9 @@ from denoised.gateway.openai.protocol import (
     ContentPart,
     FunctionCall,
     FunctionDefinition,
+    FunctionDescription,
+    FunctionParameters,
+    FunctionStrict,
     ImageUrl,
     Message,
     MessageToolCall,
@@ -123,16 +126,9 @@ class ResponsesTool(Body):
     name: str | None = Field(
         default=None, min_length=1, max_length=64, description="The function's name."
     )
-    description: str | None = Field(
-        default=None, description="Tells the model what the function does."
-    )
-    parameters: dict[str, Any] | None = Field(
-        default=None, description="A JSON schema of the function's arguments."
-    )
-    strict: bool | None = Field(
-        default=None,
-        description="If true, the arguments of every call are made to fit `parameters`.",
-    )
+    description: FunctionDescription = None
+    parameters: FunctionParameters = None
+    strict: FunctionStrict = None
 
     def to_chat(self, param: str) -> Tool:
         """Convert to chat's format. Raises GatewayError."""

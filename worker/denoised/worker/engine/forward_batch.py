@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -54,7 +55,7 @@ class ForwardBatch:
             arrays["window_tiles"] = self._tiles(self.window_segments)
         return arrays | {"pages": self.pages}
 
-    @property
+    @cached_property
     def window_segments(self) -> list[Segment]:
         """The segments with the page tables of the sliding layers."""
         return [replace(s, first_page=s.first_page + s.window_offset) for s in self.segments]

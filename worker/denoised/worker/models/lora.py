@@ -158,9 +158,7 @@ class LowRank:
     downs: Tensor  # [ranks, inputs]
     ups: Tensor  # [outputs, ranks]
     owners: Tensor  # [ranks]: the value in `Batch.adapters` that selects each rank
-    bits: (
-        Tensor  # [ranks]: the bits of that value that count. A draft's row can select two adapters
-    )
+    bits: Tensor  # [ranks]: the bits of that value that count, as a draft can select two adapters
 
     def __call__(self, x: Tensor, adapters: Tensor) -> Tensor:
         """What to add to the layer's output, for `x` [rows, inputs] and `adapters` [rows]."""

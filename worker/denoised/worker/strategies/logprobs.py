@@ -23,7 +23,8 @@ class ScoreTracker:
         """Record the scores of the tokens that a pass writes. Call it before `Strategy.apply`."""
         provisional, self._guessed = strategy.provisional(), {}
         for candidates, decision in zip(step_input.candidates, decisions, strict=True):
-            self._guessed.update(zip(candidates.positions, decision.confidences, strict=True))
+            if self.traced:
+                self._guessed.update(zip(candidates.positions, decision.confidences, strict=True))
             for index, at in enumerate(candidates.positions):
                 # A canvas of random tokens is rewritten as a whole at every step.
                 writes = decision.accepted[index] or candidates.entropy_bound

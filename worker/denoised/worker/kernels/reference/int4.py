@@ -8,6 +8,7 @@ int8, with a scale for every 32 values.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from operator import itemgetter
 from typing import Any, Literal
 
 import torch
@@ -199,9 +200,8 @@ def experts(
     gate_up: Int4Tensor, down: Int4Tensor, activation: Activation, rounds_input: bool = False
 ) -> Experts:
     def each(stack: Int4Tensor) -> list[Linear]:
-        matrices = zip(*stack.by_row.values(), strict=True)
-        fields = (dict(zip(stack.by_row, matrix, strict=True)) for matrix in matrices)
-        return [linear(stack.replace(own), None, rounds_input) for own in fields]
+        matrices = (stack.map(itemgetter(expert)) for expert in range(len(stack.codes)))
+        return [linear(matrix, None, rounds_input) for matrix in matrices]
 
     return grouped(each(gate_up), each(down), activation)
 
