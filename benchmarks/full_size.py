@@ -13,7 +13,6 @@ import asyncio
 import ctypes
 import json
 import os
-import re
 import signal
 import statistics
 import subprocess
@@ -27,6 +26,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import random_release
+from benchmarks.resident import resident_bytes
 from denoised.client import AsyncClient, Snapshot
 from denoised.store.settings import private_url
 from tests.support.in_4_bits import as_nvidia
@@ -83,8 +83,7 @@ def serving(model, flags, folder):
 
 
 def memory_gb(process, field):
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) * 1024 / 1e9
+    return resident_bytes(process.pid, field) / 1e9
 
 
 def beside(engine):

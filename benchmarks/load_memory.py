@@ -1,7 +1,7 @@
 """Peak memory while a model loads, as a multiple of its weights. Linux, on the CPU.
 
-    python benchmarks/load_memory.py                  # checkpoints with random weights
-    python benchmarks/load_memory.py --model NAME     # a folder or a hub name
+    python -m benchmarks.load_memory                  # checkpoints with random weights
+    python -m benchmarks.load_memory --model NAME     # a folder or a hub name
 
 Each load runs in a fresh process. The figure is the rise in its resident set, mapped file pages
 included, from after the imports to the peak, over the weights' size in the type that is served.
@@ -10,7 +10,6 @@ included, from after the imports to the peak, over the weights' size in the type
 import argparse
 import math
 import multiprocessing
-import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -19,6 +18,7 @@ from typing import Any
 import torch
 import transformers as hf
 
+from benchmarks.resident import resident_bytes
 from denoised.runtime.logs import configure_logging
 from denoised.worker.config.options import EngineOptions
 from denoised.worker.engine.load import load_core
@@ -67,12 +67,6 @@ def save(kind: str, folder: str, stored: torch.dtype) -> None:
     (Path(folder) / "README.md").write_text("# mdlm")  # which of the two A2D families
 
 
-def resident_bytes(field: str) -> int:
-    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    assert found
-    return int(found[1]) * 1024
-
-
 def measure(model: str, dtype: str) -> tuple[int, int]:
     """The size of the weights, and the rise to the peak."""
     configure_logging("error")
@@ -80,9 +74,9 @@ def measure(model: str, dtype: str) -> tuple[int, int]:
     shapes = Shards(Folder(model, None).shards()).shapes
     size = sum(map(math.prod, shapes.values())) * getattr(torch, dtype).itemsize
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident_bytes("VmRSS")
+    before = resident_bytes("self", "VmRSS")
     load_core(EngineOptions.model_validate({"model": model, "device": "cpu", "dtype": dtype}))
-    return size, resident_bytes("VmHWM") - before
+    return size, resident_bytes("self", "VmHWM") - before
 
 
 def report(label: str, model: str, dtype: str) -> bool:

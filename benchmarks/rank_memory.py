@@ -10,13 +10,13 @@ before the load to its end and to its peak. Rank 0's embedding and head are subt
 import argparse
 import json
 import math
-import re
 import tempfile
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
+from benchmarks.resident import resident_bytes
 from denoised.runtime.logs import configure_logging
 from denoised.worker.config.options import EngineOptions
 from denoised.worker.engine.load import load_core
@@ -56,12 +56,6 @@ def save(kind, folder, layers):
     }
     save_file(tensors, folder / "model.safetensors")
     return sum(tensor.nbytes for name, tensor in tensors.items() if ".layers." in name)
-
-
-def resident_bytes(pid, field):
-    return 1024 * int(
-        re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]
-    )
 
 
 def on_cpu(warm_up, folder, size):

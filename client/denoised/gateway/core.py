@@ -3,10 +3,10 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Container, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import structlog
 
@@ -18,7 +18,7 @@ from denoised.gateway.errors import GatewayError, TooManyRequests, no_worker, ti
 from denoised.gateway.group import JobGroup, JobRequest
 from denoised.gateway.limits import check_bounds
 from denoised.gateway.memory import MemoryBudget, charged, offload
-from denoised.gateway.queue import RECONNECT_S, Queue
+from denoised.gateway.queue import RECONNECT_S, Queue, promptly
 from denoised.gateway.registry import Model, ModelRegistry
 from denoised.gateway.settings import GatewaySettings
 from denoised.gateway.tenants import LimitsReader, TenantLimits
@@ -28,6 +28,7 @@ _DEADLINE_CHECK_S = 0.25
 _CLEANUP_S = 5.0
 
 log = structlog.get_logger()
+_T = TypeVar("_T")
 
 
 class Gateway:
@@ -66,6 +67,10 @@ class Gateway:
     @property
     def open_requests(self) -> int:
         return len(self._groups)
+
+    async def call_promptly(self, attempt: Callable[[], Awaitable[_T]]) -> _T:
+        """Make an idempotent call to the shared keys, which does not wait out an outage."""
+        return await promptly(self.shared.call(attempt))
 
     async def limits(self, tenant: str, queue: Queue | None = None) -> TenantLimits:
         """A tenant's limits as they are now. Its models need no `queue`. Raises GatewayError."""

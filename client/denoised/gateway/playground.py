@@ -19,7 +19,7 @@ from denoised.gateway.group import JobRequest
 from denoised.gateway.memory import offload
 from denoised.gateway.openai.protocol import Messages
 from denoised.gateway.web.request import Body, RequestContext, get_context, read_body
-from denoised.gateway.web.response import DONE, EventStream, JsonResponse, frame
+from denoised.gateway.web.response import DONE, NO_STORE, EventStream, JsonResponse, frame
 from denoised.gateway.web.unsupported import reject_unsupported
 from denoised.tokenizer.vocabulary import Vocabulary
 
@@ -42,7 +42,6 @@ _POLICY = (  # the page's Content-Security-Policy
     "require-trusted-types-for 'script'",  # the browser then refuses to parse a string as markup
 )
 _HEADERS = {"content-security-policy": "; ".join(_POLICY), "cache-control": "no-cache"}
-_NO_STORE = {"cache-control": "no-store"}
 
 
 class RunRequest(Body):
@@ -93,13 +92,13 @@ def router(gateway: Gateway) -> APIRouter:
 
     @routes.get("/playground/models")
     async def models(request: Request) -> Response:
-        return JsonResponse({"models": await list_models(request)}, headers=_NO_STORE)
+        return JsonResponse({"models": await list_models(request)}, headers=NO_STORE)
 
     @routes.get("/playground/fleet")
     async def fleet(request: Request) -> Response:
         get_context(request).caller.check_operator()
         answer = {"models": await list_models(request), "queues": gateway.registry.statuses()}
-        return JsonResponse(answer, headers=_NO_STORE)
+        return JsonResponse(answer, headers=NO_STORE)
 
     @routes.post("/playground/run")
     async def run(request: Request) -> Response:

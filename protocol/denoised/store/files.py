@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypedDict, cast
 
 from denoised.store.queue import QueueStore
+from denoised.store.types import parse_text
 
 PAGE = 256  # the most entries that one call gives
 
@@ -77,12 +78,12 @@ class FileStore:
         limit = await self._shared.run(
             "file", action="check", tenant=tenant, bytes=size, quota=quota
         )
-        return cast(QuotaLimit | None, _text(limit))
+        return cast(QuotaLimit | None, parse_text(limit))
 
     async def add(self, tenant: str, file: NewFile, quota: Quota) -> QuotaLimit | None:
         """Store a file's record, or else return the limit that it would pass."""
         limit = await self._shared.run("file", action="add", tenant=tenant, file=file, quota=quota)
-        return cast(QuotaLimit | None, _text(limit))
+        return cast(QuotaLimit | None, parse_text(limit))
 
     async def read(self, tenant: str, file_id: str) -> bytes | None:
         record: bytes | None = await self._shared.run(
@@ -149,7 +150,7 @@ class BatchStore:
         """A page of the batches that a gateway may take, those that have waited longest first."""
         rows = await self._shared.run("batch", action="due", offset=offset, count=PAGE)
         return [
-            DueBatch(name.decode(), tenant.decode(), source.decode(), _text(stop), bool(needs))
+            DueBatch(name.decode(), tenant.decode(), source.decode(), _stop(stop), bool(needs))
             for name, tenant, source, stop, needs in filter(None, rows)
         ]
 
@@ -162,7 +163,7 @@ class BatchStore:
     ) -> Stop | Literal["lost"] | None:
         """Keep a lease, and store any progress, unless another gateway has taken the batch."""
         answer = await self._shared.run("batch", action="renew", **lease, progress=progress)
-        return cast(Stop | Literal["lost"] | None, _text(answer))
+        return cast(Stop | Literal["lost"] | None, parse_text(answer))
 
     async def release(self, lease: BatchLease) -> bool:
         """Give a lease up, if it is still held. Returns whether the batch has ended."""
@@ -177,8 +178,8 @@ class BatchStore:
         )
 
 
-def _text(value: bytes | None) -> Any:
-    return value and value.decode()
+def _stop(value: bytes | None) -> Stop | None:
+    return cast(Stop | None, parse_text(value))
 
 
 def _seconds(ms: bytes | None) -> int | None:
@@ -193,9 +194,9 @@ def _record(row: list[Any] | None) -> BatchRecord | None:
         tenant.decode(),
         request,
         progress,
-        _text(stop),
+        _stop(stop),
         bool(is_overdue),
         _seconds(cancelled_at),
-        _text(ended_as),
+        cast(BatchEnding | None, parse_text(ended_as)),
         _seconds(ended_at),
     )

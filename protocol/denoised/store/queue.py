@@ -53,6 +53,7 @@ from denoised.store.types import (
     Write,
     parse_entries,
     parse_map,
+    parse_text,
 )
 from denoised.store.url import read_url
 
@@ -256,7 +257,7 @@ class QueueStore:
         other = await self.run(
             "join", **presence, model=model, **limits, load=load, room=room, group=_GROUP
         )
-        return _text(other)
+        return parse_text(other)
 
     async def heartbeat(
         self, presence: Presence, leases: Sequence[Lease], *, renew: bool, max_attempts: int
@@ -457,10 +458,6 @@ def _starts_large(write: Write) -> bool:
     return write["sequence"] == "1" and len(event) >= _STAGED_BYTES and not is_snapshot
 
 
-def _text(value: bytes | None) -> str | None:
-    return None if value is None else value.decode()
-
-
 def _entry_page(reply: list[Any]) -> EntryPage:
     entries, cursor, has_more = reply
     return EntryPage(parse_entries(entries), cursor.decode(), bool(has_more))
@@ -469,17 +466,17 @@ def _entry_page(reply: list[Any]) -> EntryPage:
 def _job_record(*row: Any) -> JobRecord:
     state, ahead, final_tokens, attempt, worker, ending_id, unread, digest, *details = row
     tenant, lane, waits_for, progress_ms = details
-    digest = None if digest == b"malformed" else _text(digest)
+    digest = None if digest == b"malformed" else parse_text(digest)
     return JobRecord(
         state.decode(),
         ahead,
         final_tokens,
         attempt,
-        _text(worker),
-        _text(ending_id),
+        parse_text(worker),
+        parse_text(ending_id),
         unread,
         digest,
-        _text(tenant),
+        parse_text(tenant),
         lane and lane.decode(),
         waits_for and waits_for.decode(),
         progress_ms,
@@ -492,9 +489,9 @@ def _listed_job(*row: Any) -> ListedJob:
         entry_id.decode(),
         rid.decode(),
         state.decode(),
-        _text(user),
+        parse_text(user),
         attempt,
-        _text(worker),
+        parse_text(worker),
         tenant.decode(),
     )
 

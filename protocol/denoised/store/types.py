@@ -42,6 +42,10 @@ def parse_entries(reply: list[Any]) -> list[Entry]:
     return [Entry(entry_id.decode(), parse_map(fields or [])) for entry_id, fields in reply]
 
 
+def parse_text(value: bytes | None) -> str | None:
+    return None if value is None else value.decode()
+
+
 def parse_map(flat: list[Any]) -> dict[bytes, Any]:
     return dict(zip(flat[::2], flat[1::2], strict=True))
 

@@ -12,7 +12,6 @@ from denoised.gateway.batches.protocol import FILE_PREFIX, FileObject, new_id
 from denoised.gateway.batches.storage import Storage, StorageError
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import GatewayError, invalid
-from denoised.gateway.queue import promptly
 from denoised.protocol.records import quoted
 from denoised.store.files import PAGE, FileStore, Quota, QuotaLimit
 
@@ -62,7 +61,7 @@ class Files:
     ) -> FileObject:
         """Store a new file's bytes. They are removed within a day, unless its record is added."""
         file_id = new_id(FILE_PREFIX)
-        await promptly(self._call(partial(self.store.reserve, file_id)))
+        await self._gateway.call_promptly(partial(self.store.reserve, file_id))
         try:
             size = await self.storage.write(file_id, pieces)
         except BaseException:
@@ -80,15 +79,15 @@ class Files:
 
     async def check_room(self, tenant: str, size: int) -> None:
         """Raise unless the tenant may store one more file of this size."""
-        if limit := await promptly(
-            self._call(partial(self.store.check, tenant, size, self._quota))
+        if limit := await self._gateway.call_promptly(
+            partial(self.store.check, tenant, size, self._quota)
         ):
             raise self._no_room(limit)
 
     async def add(self, tenant: str, file: FileObject) -> None:
         """Record an upload, unless others have taken its room meanwhile."""
         add = partial(self.store.add, tenant, file.for_store(), self._quota)
-        if limit := await promptly(self._call(add)):
+        if limit := await self._gateway.call_promptly(add):
             self._gateway.spawn(self.discard(file.id))
             raise self._no_room(limit)
 
@@ -96,14 +95,14 @@ class Files:
         """A tenant's file. Another tenant's is reported as not found."""
         if is_id(file_id, FILE_PREFIX):
             read = partial(self.store.read, tenant, file_id)
-            if record := await promptly(self._call(read)):
+            if record := await self._gateway.call_promptly(read):
                 return FileObject.model_validate_json(record)
         raise no_file(file_id, param)
 
     async def delete(self, tenant: str, file_id: str) -> None:
         """Hide a file at once. Its bytes go as soon as no open batch reads them."""
         await self.find(tenant, file_id)
-        await promptly(self._call(partial(self.store.delete, tenant, file_id)))
+        await self._gateway.call_promptly(partial(self.store.delete, tenant, file_id))
 
     async def discard(self, name: str) -> None:
         """Remove bytes that nothing refers to. If that fails, a sweep removes them later."""

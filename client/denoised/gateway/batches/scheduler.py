@@ -16,7 +16,7 @@ from denoised.gateway.batches.run import BatchRun, LeaseLost
 from denoised.gateway.batches.storage import StorageError
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import GatewayError
-from denoised.gateway.queue import RECONNECT_S, Poller, promptly
+from denoised.gateway.queue import RECONNECT_S, Poller
 from denoised.store.files import BatchLease, BatchStore, DueBatch
 
 # Batches that one gateway runs at once. As many again may be winding up after a cancel or expiry.
@@ -110,5 +110,5 @@ class BatchScheduler:
             await BatchRun(self._gateway, self.files, lease, record).run()
         finally:
             with suppress(DenoisedError, TimeoutError):  # the lease runs out anyway
-                if await promptly(self._call(partial(self.store.release, lease))):
+                if await self._gateway.call_promptly(partial(self.store.release, lease)):
                     await self.files.discard(batch_id)

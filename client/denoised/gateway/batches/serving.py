@@ -33,7 +33,6 @@ from denoised.gateway.core import Gateway
 from denoised.gateway.errors import GatewayError, invalid, unsupported
 from denoised.gateway.idempotency import KEY_DOCS, Idempotency, Made
 from denoised.gateway.memory import COPIES, charge, offload
-from denoised.gateway.queue import promptly
 from denoised.gateway.web.middleware import too_large
 from denoised.gateway.web.request import (
     IDEMPOTENCY_KEY,
@@ -43,13 +42,12 @@ from denoised.gateway.web.request import (
     read_json,
     request_docs,
 )
-from denoised.gateway.web.response import HttpError, JsonResponse, response_docs
+from denoised.gateway.web.response import NO_STORE, HttpError, JsonResponse, response_docs
 from denoised.protocol.records import explain, quoted
 from denoised.store.files import PAGE, BatchRecord
 
 _MAX_OPEN_BATCHES = 256  # of one tenant
 _MAX_FILENAME = 255
-_NO_STORE = {"cache-control": "no-store"}
 
 _FileId = Annotated[str, Path(description="The id of a file.")]
 _BatchId = Annotated[str, Path(description="The id of a batch.")]
@@ -140,7 +138,7 @@ def files_router(gateway: Gateway, scheduler: BatchScheduler) -> APIRouter:
                 yield piece
 
         headers = {"content-length": str(file.bytes), "content-disposition": "attachment"}
-        return StreamingResponse(pieces(), 200, headers | _NO_STORE, "application/octet-stream")
+        return StreamingResponse(pieces(), 200, headers | NO_STORE, "application/octet-stream")
 
     @routes.delete("/{file_id}", responses=response_docs(DeletedFile))
     async def delete_file(request: Request, file_id: _FileId) -> Response:
@@ -159,7 +157,7 @@ def batches_router(gateway: Gateway, scheduler: BatchScheduler) -> APIRouter:
         act: Callable[[str, str], Awaitable[BatchRecord | None]], tenant: str, batch_id: str
     ) -> Response:
         call = partial(act, tenant, batch_id)
-        if is_id(batch_id, BATCH_PREFIX) and (record := await promptly(gateway.shared.call(call))):
+        if is_id(batch_id, BATCH_PREFIX) and (record := await gateway.call_promptly(call)):
             return _json(BatchObject.of(record))
         message = f"There is no batch {quoted(batch_id)}. It may have expired."
         raise GatewayError("not_found", message)
@@ -179,7 +177,7 @@ def batches_router(gateway: Gateway, scheduler: BatchScheduler) -> APIRouter:
         call = partial(
             store.create, tenant, made.id, source.id, request, WINDOW_S, _MAX_OPEN_BATCHES
         )
-        match await promptly(gateway.shared.call(call)):
+        match await gateway.call_promptly(call):
             case "no_input":
                 raise no_file(source.id, "input_file_id")
             case "too_many":
@@ -201,7 +199,7 @@ def batches_router(gateway: Gateway, scheduler: BatchScheduler) -> APIRouter:
         ctx.ignored.pop(IDEMPOTENCY_KEY, None)
         if key and (earlier := await key.earlier()):
             read = partial(store.read, tenant, earlier.id)
-            if record := await promptly(gateway.shared.call(read)):
+            if record := await gateway.call_promptly(read):
                 return _json(BatchObject.of(record))
         source = await scheduler.files.find(tenant, body.input_file_id, "input_file_id")
         if source.purpose != "batch":
@@ -247,7 +245,7 @@ def _tenant(request: Request, *known: str) -> str:
 
 
 def _json(value: BaseModel) -> Response:
-    return JsonResponse(value.model_dump(), headers=_NO_STORE)
+    return JsonResponse(value.model_dump(), headers=NO_STORE)
 
 
 def _checked_upload(form: FormData, max_bytes: int) -> tuple[UploadFile, str]:
@@ -295,7 +293,7 @@ async def _list(
     """One page of a list. `convert` gives None for an entry that is not wanted."""
     found: list[dict[str, Any]] = []
     while len(found) <= limit:
-        page = await promptly(gateway.shared.call(partial(read, after)))
+        page = await gateway.call_promptly(partial(read, after))
         entries = filter(None, (convert(record) for _, record in page if record))
         found += [entry.model_dump() for entry in islice(entries, limit + 1 - len(found))]
         if len(page) < PAGE:
@@ -304,4 +302,4 @@ async def _list(
     data = found[:limit]
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     ends = {"first_id": first, "last_id": last, "has_more": len(found) > limit}
-    return JsonResponse({"object": "list", "data": data, **ends}, headers=_NO_STORE)
+    return JsonResponse({"object": "list", "data": data, **ends}, headers=NO_STORE)

@@ -42,7 +42,7 @@ from denoised.gateway.web.request import (
     read_json,
     request_docs,
 )
-from denoised.gateway.web.response import JsonResponse, json_response, response_docs
+from denoised.gateway.web.response import NO_STORE, JsonResponse, json_response, response_docs
 from denoised.gateway.web.sampling import read_request
 from denoised.protocol.commands import WEBHOOKS_ONLY
 
@@ -68,7 +68,7 @@ def router(gateway: Gateway) -> APIRouter:
             events = ResponseStream(stored, ctx, after)
             return events.stream(following, keep_alive_s, foreground=False)
         builder = await read_so_far(stored)
-        return await json_response(builder.response, {"cache-control": "no-store"})
+        return await json_response(builder.response, NO_STORE)
 
     @routes.post(
         "",

@@ -24,6 +24,7 @@ _SLICE_CHARS, _SLICE_NUMBERS, _SLICE_OBJECTS = 2**17, 2**14, 32
 _to_json = partial(to_json, ensure_ascii=True, inf_nan_mode="null")
 
 PIECE_BYTES = 2**18  # the most in one write to the socket
+NO_STORE = {"cache-control": "no-store"}
 
 _STATUS: dict[Code, int] = {
     "invalid_request": 400,
