@@ -7,7 +7,9 @@ the work under that id, unless it exists. So a retry finishes what a killed gate
 import hashlib
 import json
 import re
-from collections.abc import Awaitable
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -15,12 +17,13 @@ from typing import Any, Self
 from pydantic import BaseModel
 from starlette.requests import Request
 
+from denoised.client import DenoisedError, InvalidRequest, Overloaded
 from denoised.gateway.core import Gateway
 from denoised.gateway.errors import GatewayError, invalid
 from denoised.gateway.memory import offload
-from denoised.gateway.queue import promptly
 from denoised.gateway.web.request import IDEMPOTENCY_KEY, get_context
 from denoised.gateway.web.response import sorted_pieces
+from denoised.store.idempotency import IdempotencyStore
 
 _KEPT_S = 86_400
 _KEY = r"[ -~]{1,255}"
@@ -54,7 +57,7 @@ class Idempotency:
     """One request's key. The methods raise GatewayError if it was used with another body."""
 
     gateway: Gateway
-    name: str  # in Redis
+    name: str  # a hash of the tenant and the key
     digest: str
 
     @classmethod
@@ -73,21 +76,36 @@ class Idempotency:
             return hashed.hexdigest()
 
         scoped = hashlib.sha256(json.dumps([ctx.caller.tenant, key]).encode()).hexdigest()
-        return cls(gateway, gateway.shared.keys.idempotency(scoped), await offload(digest))
+        return cls(gateway, scoped, await offload(digest))
 
     async def earlier(self) -> Made | None:
         """What an earlier request with this key has reserved."""
-        return self._checked(await self._call("GET", self.name))
+        return self._checked(await self.gateway.call_promptly(partial(self._store.read, self.name)))
 
-    async def reserve(self, made: Made) -> Made:
-        """Tie the key to `made`, and return that. If another request was first, return its own."""
-        text = self._text(made)
-        before = await self._call("SET", self.name, text, "NX", "GET", "EX", _KEPT_S)
-        return self._checked(before) or made
+    @asynccontextmanager
+    async def reserved(self, made: Made) -> AsyncIterator[Made]:
+        """Tie the key to `made`, and give that. If another request was first, give its own.
+
+        The block queues the work. If that is refused, the key is free again, unless another
+        request with it may have queued the work. After an outage nobody knows, so the key stays.
+        """
+        call, holder = self.gateway.call_promptly, secrets.token_hex(8)
+        reserve = partial(self._store.reserve, self.name, self._text(made), holder, _KEPT_S)
+        made = self._checked(await call(reserve)) or made
+        try:
+            yield made
+        except (GatewayError, InvalidRequest, Overloaded):
+            with suppress(DenoisedError, TimeoutError):  # the refusal is what the caller needs
+                await call(partial(self._store.release, self.name, holder))
+            raise
 
     async def confirm(self, made: Made) -> None:
         text = self._text(made.model_copy(update={"is_confirmed": True}))
-        await self._call("SET", self.name, text, "XX", "KEEPTTL")
+        await self.gateway.call_promptly(partial(self._store.confirm, self.name, text))
+
+    @property
+    def _store(self) -> IdempotencyStore:
+        return IdempotencyStore(self.gateway.shared.store)
 
     def _text(self, made: Made) -> str:
         return made.model_copy(update={"digest": self.digest}).model_dump_json()
@@ -99,7 +117,3 @@ class Idempotency:
             message = "This Idempotency-Key was used for a request with another body."
             raise GatewayError("conflict", f"{message} Give each request a key of its own.")
         return made
-
-    def _call(self, *command: str | int) -> Awaitable[Any]:
-        shared = self.gateway.shared
-        return promptly(shared.call(partial(shared.store.call, *command)))

@@ -51,9 +51,6 @@ class Keys:
     def done(self, name: str) -> str:
         return self._key(f"done:{name}")
 
-    def idempotency(self, digest: str) -> str:
-        return self._key(f"idempotency:{digest}")
-
     def unblock(self, reader: str) -> str:
         return self._key(f"nudge:{reader}")
 

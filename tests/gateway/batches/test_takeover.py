@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from collections import Counter
 
 import openai
 import pytest
@@ -77,6 +78,9 @@ def test_a_batch_waits_for_workers_in_the_low_lane_and_within_its_tenant_s_limit
         sdk.responses.create(input="There is room for me.", background=True)
         batches += [start(sdk, prompts(*["a"] * 4)) for _ in range(2)]
         wait_for(lambda: gauges(gateway)[waiting] == 6)
+        keyed = {"background": True, "extra_headers": {"Idempotency-Key": "k"}}
+        with pytest.raises(openai.RateLimitError):
+            sdk.responses.create(input="There is none for me.", **keyed)
         commands = bare.xrange(Keys(site.key_prefix, "default").commands)
         sent = [decode_command(fields[b"data"]) for _, fields in commands]
         assert {one.priority for one in sent if one.rid.startswith("batch-")} == {-1}
@@ -84,9 +88,36 @@ def test_a_batch_waits_for_workers_in_the_low_lane_and_within_its_tenant_s_limit
         site.worker()
         for batch in [ended(sdk, made) for made in batches]:
             assert (texts(sdk, batch), batch.error_file_id) == (answered(4), None)
+        sdk.responses.create(input="The refusal has left my key free.", **keyed)
 
         set_limits(site, models=["another"])
         assert ended(sdk, start(sdk, prompts("a"))).errors.data[0].code == "forbidden"
+
+
+@pytest.mark.slow
+def test_a_batch_that_keeps_hitting_a_bug_fails_and_keeps_its_results(site):
+    gateway = site.gateway(module="tests.gateway.batches.buggy", batch_lease_s=0.5, grpc=False)
+    site.worker()
+    with connect(gateway) as sdk:
+        made = [
+            start(sdk, prompts(*lines), metadata={method: str(times)})
+            for method, times, lines in (
+                ("_commit", 2, "aaaa"),
+                ("_commit", 99, ("a", "a", "a", "wait")),
+                ("_validate", 99, "a"),
+                ("_assemble", 99, "a"),
+            )
+        ]
+        recovered, *failed = [ended(sdk, one) for one in made]
+        assert (recovered.status, texts(sdk, recovered)) == ("completed", answered(4))
+        for batch in failed:
+            (fault,) = batch.errors.data
+            assert (batch.status, fault.code) == ("failed", "server_error")
+            assert "unexpected error" in fault.message and "private" not in fault.message
+        assert texts(sdk, failed[0]) == answered(2)
+    wait_for(lambda: not site.client().status().running)
+    tries = Counter(line["batch"] for line in gateway.logged("batch left to another gateway"))
+    assert [tries[one.id] for one in made] == [2, 3, 3, 6]
 
 
 @pytest.mark.slow
@@ -117,8 +148,9 @@ def test_a_tenant_s_open_batches_are_limited_and_listed_across_pages(site, tmp_p
         (tmp_path / "data/files" / source).unlink()  # so that they stay open
         asked = {"input_file_id": source, "endpoint": COMPLETIONS, "completion_window": "24h"}
         ids = [sdk.batches.create(**asked).id for _ in range(256)]
+        asked["extra_headers"] = {"Idempotency-Key": "k"}  # which the refusal must leave free
         with pytest.raises(openai.RateLimitError, match="256 open batches"):
-            sdk.batches.create(**asked)
+            sdk.batches.create(**asked, metadata={"another": "body"})
         ended(sdk, sdk.batches.cancel(ids[-1]))
         ids.append(sdk.batches.create(**asked).id)
         assert [batch.id for batch in sdk.batches.list(limit=100)] == ids[::-1]

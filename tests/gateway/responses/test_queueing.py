@@ -8,6 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from denoised.store.idempotency import IdempotencyStore
+from denoised.store.keys import Keys
+from denoised.store.queue import QueueStore
 from tests.gateway.responses.sdk import connect, plain, polled, replay
 from tests.gateway.web import CHAT, COMPLETIONS, gauges, ignored, post, refusal, said
 from tests.support.parrot import PAUSE
@@ -60,6 +63,27 @@ def test_a_retry_finishes_what_a_lost_request_had_begun(
     assert responses.create(**asked).id == made.id
     assert polled(responses_sdk, made, lambda now: now.output_text).output_text == "Hi"
     responses.delete(made.id)
+
+
+async def test_a_key_is_freed_only_if_every_request_that_held_it_was_refused(redis_url, queue):
+    shared = QueueStore(redis_url, Keys(queue, "q").shared)
+    store, record = IdempotencyStore(shared), json.dumps({"id": "first", "digest": "d"})
+    for holder in ("a", "b", "b"):
+        await store.reserve("k", record, holder, 60)
+    await store.reserve("k", json.dumps({"id": "other", "digest": "e"}), "c", 60)
+    for holder in ("a", "a", "unknown"):
+        await store.release("k", holder)
+    assert json.loads(await store.read("k"))["id"] == "first"  # b may have queued its work
+    await store.release("k", "b")
+    assert await store.read("k") is None
+
+    await store.reserve("k", record, "a", 60)
+    await store.confirm("k", record)
+    await store.reserve("k", record, "b", 60)
+    for holder in ("a", "b"):
+        await store.release("k", holder)
+    assert await store.read("k")
+    await shared.close()
 
 
 def test_a_key_that_has_no_effect_or_is_malformed_is_reported(gateway, key):

@@ -173,6 +173,7 @@ class Progress(BaseModel):
     errors: Parts = Parts()
     usage: BatchUsage = BatchUsage()
     has_given_up: bool = False  # a cancel or the deadline has cut its rows short
+    failed_tries: int = 0  # turns that an unexpected error has ended, since the last new result
     finalizing_at: int | None = None
     fault: BatchFault | None = None
     output_file_id: str | None = None

@@ -18,6 +18,7 @@ from denoised.batch.requests import RowRequest, fail_repeated_ids
 from denoised.batch.rows import JsonlWriter, Row
 from denoised.batch.threads import in_thread
 from denoised.batch.window import InFlightWindow, Outcome, add_up, rids_of
+from denoised.client import Overloaded, ServerError
 from denoised.gateway.batches.files import Files
 from denoised.gateway.batches.lines import ENVELOPE, NotRun, envelope_fault, read_batch_line
 from denoised.gateway.batches.protocol import (
@@ -47,6 +48,12 @@ _RENEW_EVERY_S = 1.0  # also how soon a cancel is noticed
 _SCANNED_AT_ONCE = 1000
 _MAX_LINES = 200_000  # a line of two bytes gives an error of two hundred
 _MAX_MODEL_NAMES = 16  # that are tried, to find a batch's model
+_MAX_TRIES = 3  # at running its rows, and as many again at writing its files
+_GAVE_UP = BatchFault(
+    code="server_error",
+    message=f"The batch hit an unexpected error {_MAX_TRIES} times in a row. "
+    "The gateway's log has the cause.",
+)
 
 _NOT_RUN = {
     "cancelled": NotRun("batch_cancelled", "The batch was cancelled before this request ended."),
@@ -62,6 +69,13 @@ class _Failure(BatchError):
     def __init__(self, code: str, message: str, line: int | None = None) -> None:
         super().__init__(message)
         self.fault = BatchFault(code=code, message=message, line=line)
+
+
+def is_outage(error: Exception) -> bool:
+    """Whether Redis or the storage is at fault, so that waiting may help."""
+    if isinstance(error, GatewayError):
+        return error.code == "unavailable"
+    return isinstance(error, ServerError | Overloaded | TimeoutError)
 
 
 class BatchRun:
@@ -89,6 +103,8 @@ class BatchRun:
                 return
 
     async def _carry_out(self) -> None:
+        if self._progress.failed_tries >= 2 * _MAX_TRIES:
+            return await self._end("failed", self._progress, _GAVE_UP)
         try:
             await self._finish(await self._run_or_fail())
         except JobsAborted:  # that is how an operator stops a batch
@@ -100,8 +116,21 @@ class BatchRun:
                 raise
             fault = BatchFault(code="server_error", message="No gateway could reach its files.")
             await self._end("failed", self._progress, fault)
+        except Exception as error:
+            if self._costs_a_try(error):
+                tries = self._progress.failed_tries + 1
+                await self._save(self._progress.model_copy(update={"failed_tries": tries}))
+            raise
+
+    def _costs_a_try(self, error: Exception) -> bool:
+        """An outage is waited out, until the batch is long past its deadline."""
+        if isinstance(error, LeaseLost | JobsAborted):
+            return False
+        return self._record.is_overdue or not is_outage(error)
 
     async def _run_or_fail(self) -> BatchFault | None:
+        if self._progress.failed_tries >= _MAX_TRIES:
+            return _GAVE_UP
         try:
             if not (self._progress.plan or self._record.stop):
                 await self._save(self._progress.model_copy(update={"plan": await self._validate()}))
@@ -214,8 +243,9 @@ class BatchRun:
         has_failed = False
         try:
             await window.run(commit, 0 if give_up else _COMMIT_EVERY_S)
-        except BatchError as error:
-            has_failed = not isinstance(error, JobsAborted)
+        except Exception as error:
+            is_last = isinstance(error, BatchError) or self._progress.failed_tries + 1 >= _MAX_TRIES
+            has_failed = is_last and self._costs_a_try(error)
             raise
         finally:
             await window.close(abort=has_failed)
@@ -256,6 +286,8 @@ class BatchRun:
             if data:
                 name = parts.add(f"{kind}-{self._lease['lease']}", data)
                 await self._storage.put(f"{self._request.id}/{name}", data)
+        if outcomes:
+            progress.failed_tries = 0
         state = progress.checkpoint
         # A run that has given up starts no jobs, so its window reaches no further.
         ahead = 0 if self._record.stop else window

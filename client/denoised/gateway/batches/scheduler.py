@@ -12,10 +12,9 @@ import structlog
 from denoised.client import DenoisedError
 from denoised.client.connection import reconnect_limit
 from denoised.gateway.batches.files import Files, all_pages
-from denoised.gateway.batches.run import BatchRun, LeaseLost
+from denoised.gateway.batches.run import BatchRun, LeaseLost, is_outage
 from denoised.gateway.batches.storage import StorageError
 from denoised.gateway.core import Gateway
-from denoised.gateway.errors import GatewayError
 from denoised.gateway.queue import RECONNECT_S, Poller
 from denoised.store.files import BatchLease, BatchStore, DueBatch
 
@@ -92,8 +91,7 @@ class BatchScheduler:
         except Exception as error:
             # Longer than a poll, so that every other gateway gets its chance.
             self._left_until[due.id] = time.monotonic() + max(self._lease_s, 2 * _POLL_S)
-            is_expected = isinstance(error, GatewayError | DenoisedError | TimeoutError)
-            facts = {"cause": str(error), "exc_info": None if is_expected else error}
+            facts = {"cause": str(error), "exc_info": None if is_outage(error) else error}
             log.warning("batch left to another gateway", batch=due.id, **facts)
         finally:
             del self._running[due.id]

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from typing import Annotated, Any, Literal, TypeVar
@@ -206,8 +207,8 @@ def batches_router(gateway: Gateway, scheduler: BatchScheduler) -> APIRouter:
             raise invalid("The file is a batch's result, and not an upload.", "input_file_id")
         await scheduler.files.check_room(tenant, 0)  # its results are never refused
         made = Made(id=new_id(BATCH_PREFIX), created_at=int(time.time()))
-        made = await key.reserve(made) if key else made
-        await create(ctx.caller, body, made, source)
+        async with key.reserved(made) if key else nullcontext(made) as made:
+            await create(ctx.caller, body, made, source)
         response = await answer(store.read, tenant, made.id)
         scheduler.wake()
         return response

@@ -139,7 +139,7 @@ async def create_once(
 ) -> StoredResponse:
     """The background response that this key stands for, started if need be. Raises GatewayError.
 
-    A failure undoes nothing, since another request with the key may have been given the response.
+    A failure erases no job, since another request with the key may have been given the response.
     """
     if made := await key.earlier():
         queue = gateway.registry.queue_named(made.queue)
@@ -150,17 +150,17 @@ async def create_once(
             message = "The response that this Idempotency-Key made was deleted, or has expired."
             raise GatewayError("not_found", message)
     new = await NewResponse.prepare(gateway, ctx, body)
-    # A request that is refused for what it asks must not use its key up.
     (job_request,) = await gateway.admit(new.model, ctx.caller, [new.job_request])
     submission, record = await offload(job_request.submission), new.stored.record
     own = Made(id=new.stored.rid, created_at=record.created_at, queue=new.model.queue.name)
-    if (made := await key.reserve(own)).id != own.id:
-        job_request.options["rid"] = made.id
-        submission = await offload(job_request.submission)
-    queue = gateway.registry.queue_named(made.queue)
+    async with key.reserved(own) as made:
+        if made.id != own.id:
+            job_request.options["rid"] = made.id
+            submission = await offload(job_request.submission)
+        queue = gateway.registry.queue_named(made.queue)
+        with suppress(Conflict):  # the job is there, as another version of the gateway built it
+            await queue.submit(submission)
     stored = StoredResponse(queue, made.id, replace(record, created_at=made.created_at))
-    with suppress(Conflict):  # the job is there, and another version of the gateway has built it
-        await queue.submit(submission)
     await stored.save()
     await key.confirm(made)
     return stored
