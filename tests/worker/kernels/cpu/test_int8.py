@@ -25,18 +25,27 @@ def test_outlier_channels_do_not_drown_the_others(kernels):
     assert relative_error(kernels.int8_linear(weight, None)(x), exact) < 0.025
 
 
-def test_extreme_values_do_not_saturate(kernels):
-    """A lone channel is rotated into the largest value everywhere, on both sides."""
-    x, weight = torch.zeros(2, 256), torch.zeros(2, 256)
-    x[:, 0] = weight[:, 0] = torch.tensor([1.0, -1.0])
-    assert (int8.quantize(weight).values.abs() == int8.levels()).all()
-    torch.testing.assert_close(kernels.int8_linear(weight, None)(x), x @ weight.T)
+@pytest.mark.parametrize("channels", [[0], [0, 2], [1, 4, 7], range(0, 256, 8)])
+def test_extreme_values_do_not_overflow(kernels, channels):
+    """A few channels are rotated into a few large values, which line up on both sides."""
+    weight = torch.zeros(2, 256)
+    weight[:, list(channels)] = torch.tensor([[1.0], [-1.0]])
+    assert relative_error(kernels.int8_linear(weight, None)(weight), weight @ weight.T) < 0.02
+
+
+def test_no_input_can_overflow_a_16_bit_sum(kind):
+    if kind.vnni:
+        pytest.skip("its sums have 32 bits")
+    values = int8.quantize(torch.randn(512, 1024)).values.long().view(-1, 8)
+    runs = torch.cat([values[:, [0, 1, 4, 5]], values[:, [2, 3, 6, 7]]])
+    largest = max(runs.clamp(min=0).sum(1).max(), -runs.clamp(max=0).sum(1).min())
+    assert 0.98 * 2**15 < largest * 2 * int8.levels() < 2**15
 
 
 def test_a_kernel_that_saturates_is_refused(kind, monkeypatch):
     if kind.vnni:
         pytest.skip("its sums have 32 bits")
-    monkeypatch.setattr(int8, "levels", lambda: 127)
+    monkeypatch.setattr(int8, "run_limit", lambda: 4 * 127)
     with pytest.raises(LoadError, match=f"int8 cannot be used.*c-{kind.name} is off by"):
         cores.load(**golden.options("llada"), quantize="int8")
 

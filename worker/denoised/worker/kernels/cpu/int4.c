@@ -130,28 +130,7 @@ INLINE int step_words(const Int4 *q) {
   return q->fp4 || q->group % INPUT_GROUP || (q->zeros && !VNNI) ? 4 : 8;
 }
 
-INLINE Ints first_products(Ints inputs, Ints weights) {
-  if (VNNI) return add_byte_products((Ints){0}, inputs, weights);
-  Ints sums;  // in assembly too, or the compiler moves it and runs out of registers
-  __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(sums) : "v"(inputs), "v"(weights));
-  return sums;
-}
-
-INLINE Floats step_total(Ints sums) {
-  return to_floats(VNNI ? sums : (Ints)SIMD(madd_epi16)((Register)sums, SIMD(set1_epi16)(1)));
-}
-
-INLINE Ints add_step_products(Ints sums, Ints inputs, Ints weights) {
-#if VNNI
-  return add_byte_products(sums, inputs, weights);
-#else
-  Ints pairs;
-  __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
-          : "+v"(sums), "=&v"(pairs)
-          : "v"(inputs), "v"(weights));
-  return sums;
-#endif
-}
+INLINE Floats step_total(Ints sums) { return to_floats(to_32_bits(sums)); }
 
 // An unpacked step is PANEL vectors of each of these, and then as many for each word of weights.
 enum { SCALE, OFFSET, WEIGHTS };  // the offset undoes the 128 that is added to each input
@@ -167,7 +146,8 @@ INLINE void unpack_bytes(const int words, const int type, const Int4 *q, Strip s
       to[(WEIGHTS + word) * PANEL] = (Ints)values, negated = SIMD(sub_epi8)(negated, values);
     }
     const Floats scale = load_scales(type, strip.scales) * strip.factor;
-    const Floats offset = step_total(first_products((Ints)SIMD(set1_epi8)(-128), (Ints)negated));
+    const Ints shift = (Ints)SIMD(set1_epi8)(-128);
+    const Floats offset = step_total(first_byte_products(shift, (Ints)negated));
     to[SCALE * PANEL] = (Ints)scale, to[OFFSET * PANEL] = (Ints)(offset * scale);
     advance(q, &strip, 4 * words);
   }
@@ -200,8 +180,8 @@ INLINE void multiply_step(const int words, const int rows, const int32_t *x, con
       const Ints input = (Ints)SIMD(set1_epi32)(x[row * CHUNK_WORDS + word]);
       UNROLLED for (int s = 0; s < PANEL; s++) {
         const Ints weights = step[(WEIGHTS + word) * PANEL + s];
-        acc[row][s] = word ? add_step_products(acc[row][s], input, weights)
-                           : first_products(input, weights);
+        acc[row][s] = word ? add_byte_products(acc[row][s], input, weights)
+                           : first_byte_products(input, weights);
       }
     }
   UNROLLED for (int row = 0; row < rows; row++)

@@ -40,7 +40,7 @@ class Matrix(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_long) for name in ("kind", "inputs", "outputs", "words", "strips")),
         *((name, ctypes.c_void_p) for name in ("weights", "bias")),
-        *((name, ctypes.c_long) for name in ("block", "levels")),
+        *((name, ctypes.c_long) for name in ("block", "levels", "run_limit")),
         *((name, ctypes.c_void_p) for name in ("mean", "balance", "scales", "offsets", "int4")),
     )
 
@@ -94,6 +94,7 @@ class PackedWeight:
             strips=len(strips) * self.outputs // len(rows),
             block=int8.block_size(4 * words) if use_int8 else 0,
             levels=int8.levels() if use_int8 else 0,
+            run_limit=int8.run_limit(),
             **{name: address(array) for name, array in self._arrays.items()},
         )
         self.address = ctypes.addressof(self._matrix)

@@ -27,7 +27,7 @@ typedef struct {
   const Ints *weights;  // [weights, strips, words]; in bfloat16, two inputs share a word
   const Floats *bias;   // [weights, strips], or NULL
   // For int8 only: see `Int8Weight` in reference/int8.py.
-  long block, levels;
+  long block, levels, run_limit;
   const float *mean, *balance;
   const Floats *scales;  // [weights, strips]
   const Ints *offsets;   // what shifting the input to unsigned bytes adds to each sum
@@ -117,8 +117,22 @@ INLINE RowScale rotate_row(const int block, const Matrix *m, const void *x, int 
   return (RowScale){largest_of(vmax(peaks[0], peaks[1])), sum_of(shifts[0] + shifts[1])};
 }
 
-// Quantizes a row to int8. A NaN anywhere in it reaches every output through the shift.
-NOINLINE RowScale quantize_row(const Matrix *m, const void *x, int bf16, int32_t *tile_row) {
+// The largest sum of the positive values of a run, or of the negative ones. See `multiply_runs`.
+static float largest_run(const Floats *row, long count) {
+  Floats largest = {0};
+  for (long i = 0; i < count; i++) {
+    Floats sum = row[i], size = larger_magnitude(splat(0), sum);
+    sum += __builtin_shuffle(sum, LANE ^ 1), size += __builtin_shuffle(size, LANE ^ 1);
+    sum += __builtin_shuffle(sum, LANE ^ 4), size += __builtin_shuffle(size, LANE ^ 4);
+    largest = vmax(largest, size + larger_magnitude(splat(0), sum));
+  }
+  return largest_of(largest) / 2;
+}
+
+// Quantizes a row to int8, with runs of at most `run_limit` if that is not 0. A NaN anywhere in the
+// row reaches every output through the shift.
+NOINLINE RowScale quantize_row(const Matrix *m, const void *x, int bf16, long run_limit,
+                               int32_t *tile_row) {
   const long count = 4 * m->words / LANES;
   ALIGNED Floats rotated[count];
   if (m->inputs < count * LANES) {  // the rotation reads whole blocks
@@ -128,6 +142,8 @@ NOINLINE RowScale quantize_row(const Matrix *m, const void *x, int bf16, int32_t
   RowScale found = m->block == 64    ? rotate_row(64 / LANES, m, x, bf16, rotated)
                    : m->block == 128 ? rotate_row(128 / LANES, m, x, bf16, rotated)
                                      : rotate_row(256 / LANES, m, x, bf16, rotated);
+  if (run_limit)
+    found.scale = m->levels * fmaxf(found.scale / 127, largest_run(rotated, count) / run_limit);
   const float inverse = m->levels / found.scale;
   for (unsigned long i = 0, word = 0; i < count; i += 4, word += LANES) {
     Ints v[4];
@@ -144,7 +160,7 @@ static void pack_row(const Matrix *m, const void *x, int bf16, Inputs to, long s
   const long words = m->words, inputs = m->inputs;
   int32_t *row = row_of(to, words, slot);
   if (m->int4) pack_int4_row(m, x, bf16, to, slot);
-  else if (m->kind == INT8) to.row_scales[slot] = quantize_row(m, x, bf16, row);
+  else if (m->kind == INT8) to.row_scales[slot] = quantize_row(m, x, bf16, 0, row);
   else if (m->kind == BF16_DOT)
     for (long i = 0; i < 2 * words; i += 2 * LANES) {
       Ints *pairs = word_of(row, i / 2);
@@ -181,6 +197,7 @@ typedef struct {
   long done, pace;  // cache lines of each strip: fetched so far, and to fetch with each chunk
 } Prefetch;
 
+// Without VNNI, each 32-bit lane of `sums` holds two sums of 16 bits.
 // In assembly, since with intrinsics compilers spill the sums or copy them between registers.
 INLINE Ints add_byte_products(Ints sums, Ints inputs, Ints weights) {
 #if VNNI && LANES == 16
@@ -188,13 +205,60 @@ INLINE Ints add_byte_products(Ints sums, Ints inputs, Ints weights) {
 #elif VNNI
   __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(inputs), "x"(weights));
 #else
-  static const ALIGNED int32_t ones[LANES] = {[0 ... LANES - 1] = 0x10001};
   Ints pairs;
-  __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+  __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
           : "+v"(sums), "=&v"(pairs)
-          : "v"(inputs), "v"(weights), "m"(ones));
+          : "v"(inputs), "v"(weights));
 #endif
   return sums;
+}
+
+INLINE Ints first_byte_products(Ints inputs, Ints weights) {
+  if (VNNI) return add_byte_products((Ints){0}, inputs, weights);
+  Ints sums;  // volatile, or the compiler moves it and runs out of registers
+  __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(sums) : "v"(inputs), "v"(weights));
+  return sums;
+}
+
+INLINE Ints to_32_bits(Ints sums) {
+  return VNNI ? sums : (Ints)SIMD(madd_epi16)((Register)sums, SIMD(set1_epi16)(1));
+}
+
+// Prefetches a chunk's share of the next weights, from `line`. Returns the next line.
+INLINE long prefetch_from(const Prefetch *ahead, long line) {
+  for (long stop = line + ahead->pace; line < stop; line++)
+    UNROLLED for (int s = 0; s < PANEL; s++)
+      __builtin_prefetch((char *)ahead->panel.strips[s] + line * LINE, 0, 2);
+  return line;
+}
+
+// int8 without VNNI. Widening a sum to 32 bits costs as much as a product, so two words' products
+// are first added in 16 bits. The four weights that share such a sum are a run, and were scaled so
+// that no input can overflow it. The weights stay in registers, and the sums in the L1 cache.
+INLINE void multiply_runs(const int rows, const int32_t *x, Panel panel, long chunks,
+                          const Ints *earlier, Ints *sums, const Prefetch *ahead) {
+  enum { WORDS = 4 };  // for each load and store of a sum
+  for (long at = 0, line = ahead->done; chunks; chunks--, x += (TILE_ROWS - 1) * CHUNK_WORDS) {
+    line = prefetch_from(ahead, line);
+    _Pragma("GCC unroll 1") for (const int32_t *end = x + CHUNK_WORDS; x < end; x += WORDS) {
+      Ints weights[WORDS][PANEL];
+      UNROLLED for (int word = 0; word < WORDS; word++)
+        UNROLLED for (int s = 0; s < PANEL; s++) weights[word][s] = panel.strips[s][at + word];
+      UNROLLED for (int row = 0; row < rows; row++) {
+        Ints runs[2][PANEL];
+        UNROLLED for (int word = 0; word < WORDS; word++) {
+          const Ints input = (Ints)SIMD(set1_epi32)(x[row * CHUNK_WORDS + word]);
+          Ints *run = runs[word / 2];
+          UNROLLED for (int s = 0; s < PANEL; s++)
+            run[s] = word % 2 ? add_byte_products(run[s], input, weights[word][s])
+                              : first_byte_products(input, weights[word][s]);
+        }
+        UNROLLED for (int s = 0, n = row * PANEL; s < PANEL; s++, n++)
+          sums[n] = earlier[n] + (to_32_bits(runs[0][s]) + to_32_bits(runs[1][s]));
+      }
+      at += WORDS, earlier = sums;
+    }
+  }
 }
 
 INLINE int is_widened(int kind) { return kind == BFLOAT16 || kind == WIDENING; }
@@ -216,13 +280,12 @@ INLINE Ints add_products(Ints sums, Ints inputs, Ints weights, int kind) {
 INLINE void multiply_fixed(const int kind, const int rows, const int32_t *x, Panel panel,
                            long chunks, const Ints *earlier, Ints *sums, const Prefetch *ahead,
                            Ints *wide) {
+  if (kind == INT8 && !VNNI) return multiply_runs(rows, x, panel, chunks, earlier, sums, ahead);
   Ints acc[TILE_ROWS][PANEL];
   UNROLLED for (int row = 0; row < rows; row++)
     UNROLLED for (int s = 0; s < PANEL; s++) acc[row][s] = earlier[row * PANEL + s];
   for (long at = 0, line = ahead->done; chunks; chunks--, x += (TILE_ROWS - 1) * CHUNK_WORDS) {
-    for (long stop = line + ahead->pace; line < stop; line++)
-      UNROLLED for (int s = 0; s < PANEL; s++)
-        __builtin_prefetch((char *)ahead->panel.strips[s] + line * LINE, 0, 2);
+    line = prefetch_from(ahead, line);
     _Pragma("GCC unroll 1") for (const int32_t *end = x + CHUNK_WORDS; x < end; x += 2) {
       UNROLLED for (int word = 0; word < 2; word++) {
         Ints weights[PANEL];

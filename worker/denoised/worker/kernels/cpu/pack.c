@@ -30,7 +30,7 @@ static void pack_weight_row(const Matrix *m, const void *row, int bf16, Inputs t
   ALIGNED Floats centred[count];
   for (long i = 0; i < count; i++)
     centred[i] = load(row, i * LANES, m->inputs, bf16) - ((const Floats *)m->mean)[i];
-  pack_row(m, centred, 0, to, slot);
+  to.row_scales[slot] = quantize_row(m, centred, 0, m->run_limit, row_of(to, m->words, slot));
 }
 
 // Transposes a strip's rows into `words` vectors. For int8, returns each row's sum.

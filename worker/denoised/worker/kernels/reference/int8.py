@@ -30,7 +30,7 @@ class Int8Weight:
     scales: Tensor  # [outputs]
     mean: Tensor  # [inputs]: the weight's mean row, which is subtracted and multiplied exactly
     balance: Tensor  # [inputs]: the weight is divided by this, and the input multiplied
-    levels: int  # the largest magnitude of a value, in the weight and in the input
+    levels: int  # the largest magnitude of a value in the input
 
     def split(self, count: int) -> list["Int8Weight"]:
         """Split the outputs into `count` equal matrices."""
@@ -39,13 +39,26 @@ class Int8Weight:
 
 
 def levels() -> int:
-    """The largest magnitude of a quantized value on this CPU.
+    """The largest magnitude of a quantized input on this CPU.
 
-    Without VNNI, two products of a weight and an input that is shifted to be unsigned share a
-    16-bit sum. It saturates unless 2 * levels * (2 * levels) is under 32,768.
+    Without VNNI, the inputs and the weights share the 16 bits of a sum: see `run_limit`.
     """
+    return 90 if _sums_in_16_bits() else 127
+
+
+def run_limit() -> int:
+    """The most that the positive or the negative weights of a run may add up to, or 0 for no limit.
+
+    Without VNNI, the products of a run of four weights share a 16-bit sum. Inputs are shifted to
+    lie between 0 and 2 * levels, so under this limit none can overflow it.
+    """
+    rounding = 2  # each of the four may be rounded up by a half
+    return (2**15 - 1) // (2 * levels()) - rounding if _sums_in_16_bits() else 0
+
+
+def _sums_in_16_bits() -> bool:
     found = instructions.detect()
-    return 127 if found is None or found.vnni else 90
+    return found is not None and not found.vnni
 
 
 def quantize(weight: Tensor) -> Int8Weight:
@@ -60,7 +73,7 @@ def quantize(weight: Tensor) -> Int8Weight:
     scales, start = torch.empty(count), 0
     for piece in pieces:
         rows = slice(start, start := start + len(piece))
-        values[rows], scales[rows] = _round((piece - mean).div_(balance), levels())
+        values[rows], scales[rows] = _round((piece - mean).div_(balance), 127, run_limit())
     return Int8Weight(values, scales / block_size(values.shape[1]), mean, balance, levels())
 
 
@@ -102,13 +115,17 @@ def _multiply(x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
     return (output if bias is None else output + bias).to(x.dtype)
 
 
-def _round(x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
+def _round(x: Tensor, levels: int, run_limit: int = 0) -> tuple[Tensor, Tensor]:
     """Pad and rotate each row, and round it to within `levels`. Returns it with its scale."""
     if spare := -x.shape[-1] % _MIN_BLOCK:
         x = F.pad(x, (0, spare))
     block = block_size(x.shape[-1])
     rotated = (x.unflatten(-1, (-1, block)) @ hadamard(block)).flatten(-2)
     scales = rotated.abs().amax(-1).clamp_(min=_TINY) / levels
+    if run_limit:  # of every eight channels, 0, 1, 4 and 5 are one run, and the rest another
+        runs = rotated.unflatten(-1, (-1, 2, 2, 2)).transpose(-3, -2).flatten(-2)
+        largest = (runs.abs().sum(-1) + runs.sum(-1).abs()).amax((-2, -1)) / 2
+        scales = scales.maximum(largest / run_limit)
     return rotated.div_(scales[..., None]).round_(), scales
 
 
