@@ -3,6 +3,7 @@
 import json
 import tempfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,9 +12,10 @@ import transformers as hf
 from benchmarks import as_llada
 from denoised.worker.config.options import EngineOptions
 from denoised.worker.engine.load import load_core
+from tests.support import in_4_bits, released
 
 DEVICE = "cuda"
-LLADA_MASK = 126336
+LLADA_MASK, SDAR_MASK = 126336, 151669
 LLADA_8B = {
     "vocab_size": 126464,
     "hidden_size": 4096,
@@ -22,6 +24,16 @@ LLADA_8B = {
     "max_position_embeddings": 4096,
     "rms_norm_eps": 1e-5,
     "rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0},
+}
+SDAR_8B = {
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 32768,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
 }
 DIFFUSION_GEMMA = {
     "vocab_size": 262144,
@@ -38,6 +50,7 @@ DIFFUSION_GEMMA = {
     "moe_intermediate_size": 704,
 }
 _FP8_BLOCK, _FP8_SCALE = 128, 2**-12
+_NVFP4_SCALE = 0.007  # makes those weights as large as the others
 
 
 def llada_8b(layers=32):
@@ -46,6 +59,12 @@ def llada_8b(layers=32):
     return Shape(
         hf.LlamaForCausalLM, config, as_llada.config(config, LLADA_MASK), as_llada.tensor_name
     )
+
+
+def sdar_8b(layers=36):
+    config = hf.Qwen3Config(**SDAR_8B, num_hidden_layers=layers, eos_token_id=2)
+    own = {"architectures": ["SDARForCausalLM"], "block_size": 4, "mask_token_id": SDAR_MASK}
+    return Shape(hf.Qwen3ForCausalLM, config, config.to_dict() | own, str)
 
 
 def diffusion_gemma(layers=30):
@@ -74,10 +93,19 @@ class Shape:
         self.config = self.config | {"quantization_config": method}
         return self
 
+    def in_nvfp4(self):
+        """From now on, DiffusionGemma's experts read as from nvidia's checkpoint in NVFP4."""
+        plain = replace(released.diffusion_gemma(), config=self.config, tensors=self.shapes)
+        stored = in_4_bits.as_nvidia(plain)
+        self.config, self.shapes = stored.config, stored.tensors
+        return self
+
     def read(self, name):
         shape, kind = self.shapes[name], {"device": DEVICE, "dtype": torch.bfloat16}
         if name.endswith("_scale_inv"):
             return torch.full(shape, _FP8_SCALE, **kind)
+        if not shape:
+            return torch.full(shape, _NVFP4_SCALE, device=DEVICE)
         if len(shape) == 1:
             # A weak attention keeps positions unlike each other, so they spread over the experts.
             weak = "post_attention_layernorm" in name
@@ -86,6 +114,9 @@ class Shape:
         key = name.replace("encoder.language_model", "decoder")
         key = key.replace("lm_head", "model.decoder.embed_tokens")
         torch.manual_seed(zlib.crc32(key.encode()))
+        if (dtype := in_4_bits.dtype_of(name, self.shapes)) != torch.bfloat16:
+            span = (0, 256) if dtype == torch.uint8 else (0x30, 0x3D)  # codes, or scales near 1
+            return torch.randint(*span, shape, device=DEVICE, dtype=torch.uint8).view(dtype)
         weight = torch.empty(shape, **kind).normal_(0, 0.02)
         if f"{name}_scale_inv" in self.shapes:
             return (weight / _FP8_SCALE).clamp(-448, 448).to(torch.float8_e4m3fn)
@@ -94,8 +125,8 @@ class Shape:
     def core(self, **options):
         with tempfile.TemporaryDirectory() as folder:
             (Path(folder) / "config.json").write_text(json.dumps(self.config))
-            options = EngineOptions(model=folder, device=DEVICE, dtype="bfloat16", **options)
-            return load_core(options, self)
+            options = {"device": DEVICE, "dtype": "bfloat16"} | options
+            return load_core(EngineOptions(model=folder, **options), self)
 
     def peer(self):
         # Built on the device, DiffusionGemma would hold its weights twice until they are tied.

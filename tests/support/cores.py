@@ -83,7 +83,7 @@ def run_one(core, prompt, **params):
 
 
 @torch.inference_mode()
-def logits(core, ids, ends):
+def logits(core, ids, ends, rows=slice(None)):
     """One pass with no cache, in which row i sees the positions before ends[i]."""
     count = len(ids)
     positions = np.arange(count)
@@ -92,4 +92,4 @@ def logits(core, ids, ends):
     per_row = np.array([columns.get(name, positions * 0) for name in ROW_FIELDS])
     segment = Segment(slice(0, count), count, 0, "mixed", whole=True)
     batch = ForwardBatch(per_row, 1 + np.arange(-(-count // PAGE)), [segment], store=True)
-    return core.executor.runner.forward(batch, {"rows": positions})[0].float().cpu()
+    return core.executor.runner.forward(batch, {"rows": positions[rows]})[0].float().cpu()
