@@ -67,6 +67,7 @@ def serving(model, flags, folder):
     command = [sys.executable, "-m", "denoised.cli", "serve", "--model", model, *addresses, *flags]
     env = {name: value for name, value in os.environ.items() if not name.startswith("DENOISED_")}
     env["PYTHONPATH"] = os.pathsep.join(os.path.realpath(entry) for entry in sys.path)
+    env["DENOISED_LOG_LEVEL"] = "debug"  # for `kernels chosen`
     log = folder / "serve.log"
     with log.open("wb") as file:
         serve = subprocess.Popen(command, cwd=folder, env=env, stdout=file, stderr=file)
@@ -76,7 +77,8 @@ def serving(model, flags, folder):
             raise RuntimeError(f"denoised serve stopped:\n{log.read_text()[-3000:]}")
         children = psutil.Process(serve.pid).children(recursive=True)
         (engine,) = [child for child in children if "engine.process" in command_line(child)]
-        yield engine, records_of(log.read_text(), "model loaded")[0]
+        text = log.read_text()
+        yield engine, records_of(text, "kernels chosen")[0] | records_of(text, "model loaded")[0]
     finally:
         serve.send_signal(signal.SIGTERM)
         serve.wait(LONGEST_S)

@@ -75,3 +75,5 @@ def test_only_keys_that_transformers_lacks_count_against_a_masked_lms_own_code(b
 def test_a_workers_log_holds_only_json(bert, start_worker):
     worker = start_worker(bert, mask_token_id=MASK)
     assert "model loaded" in [json.loads(line)["event"] for line in worker.output.splitlines()]
+    (loaded,) = worker.logged("model loaded")
+    assert loaded["kernels"] and "tuned" not in loaded  # each operation's is logged for debugging

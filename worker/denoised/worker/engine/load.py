@@ -102,6 +102,7 @@ def _load_core(options: EngineOptions, source: Source | None, leader: Leader | N
     on_gpu = {}
     if platform.device.type == "cuda":
         on_gpu["gpu_peak_gb"] = round(torch.cuda.max_memory_reserved(platform.device) / 1e9, 2)
+    logger().debug("kernels chosen", tuned=card.kernels)
     logger().info(
         "model loaded",
         model=card.name,
@@ -112,7 +113,7 @@ def _load_core(options: EngineOptions, source: Source | None, leader: Leader | N
         context_length=card.context_length,
         kv_tokens=sizes.pages * PAGE,
         max_step_tokens=sizes.rows,
-        tuned=card.kernels,
+        kernels=" + ".join(dict.fromkeys(card.kernels.values())) or "reference",
         **on_gpu,
     )
     scheduler = Scheduler(PagePool(sizes.pages), options.max_batch, sizes.rows, sizes.logit_rows)
