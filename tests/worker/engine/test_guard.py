@@ -5,7 +5,11 @@ from functools import cache
 
 import pytest
 
+from denoised.worker.engine import sequence
+from denoised.worker.engine.core import EngineCore
 from denoised.worker.errors import JobError
+from denoised.worker.grammar.work import Redraw
+from denoised.worker.sampling.step import Candidates
 from denoised.worker.strategies.block import BlockCausal
 from denoised.worker.strategies.masked import MaskedGuide
 from tests.support import cores, kinds
@@ -41,8 +45,10 @@ def undisturbed(guided):
 def check(code, guided=False, **faulty):
     add([1, 3, FAULTY], guided, **faulty)
     outcomes = cores.finish(core(), {})
-    assert outcomes.pop(str(FAULTY)).code == code
+    failed = outcomes.pop(str(FAULTY))
+    assert failed.code == code
     assert {key: outcome.tokens for key, outcome in outcomes.items()} == undisturbed(guided)
+    return failed.failure
 
 
 def break_method(monkeypatch, owner, method, error):
@@ -85,6 +91,70 @@ def test_a_step_input_that_is_no_batch_fails_only_its_own_job(monkeypatch):
 
     monkeypatch.setattr(BlockCausal, "step_input", step_input)
     check("internal")
+
+
+def as_plugin(monkeypatch, **methods):
+    plugin = type("Plugin", (BlockCausal,), methods | {"__module__": "a_plugin"})
+
+    def create(request, *rest):
+        return (plugin if request.params.seed == FAULTY else BlockCausal)(request, *rest)
+
+    monkeypatch.setattr(BlockCausal, "create", create)
+
+
+@pytest.mark.parametrize(
+    ("part", "field", "change", "cause"),
+    [
+        ("candidates", "rows", lambda rows: [10**6 for _ in rows], "1000000 in Candidates.rows"),
+        ("candidates", "rows", lambda rows: [-1 for _ in rows], "-1 in Candidates.rows"),
+        ("candidates", "rows", lambda rows: [], "one row per position"),
+        ("spans", "tokens", lambda tokens: [10**6, *tokens[1:]], "Span.tokens"),
+        ("spans", "ends", lambda ends: [end + 99 for end in ends], "Span.ends"),
+        ("spans", "start", lambda _: -1, "Span.start"),
+        ("spans", "sequence", lambda _: -1, "Span.sequence"),
+        ("spans", "canvas", lambda _: True, "random_canvas"),
+        (None, "spans", lambda _: [], "no spans"),
+        (None, "reach", lambda _: 10**6, "StepInput.reach"),
+        (None, "drafts_with", lambda _: "drafter", "none is loaded"),
+    ],
+)
+def test_a_plugin_s_index_out_of_range_fails_only_its_own_job(
+    part, field, change, cause, monkeypatch
+):
+    def changed(record):
+        return replace(record, **{field: change(getattr(record, field))})
+
+    def step_input(strategy, chunk):
+        made = BlockCausal.step_input(strategy, chunk)
+        if part is None:
+            return changed(made)
+        return replace(made, **{part: [*map(changed, getattr(made, part))]})
+
+    as_plugin(monkeypatch, step_input=step_input)
+    assert cause in check("internal")
+
+
+@pytest.mark.parametrize("row", [10**6, -1])
+def test_a_redraw_of_a_row_out_of_range_fails_only_its_own_job(row, monkeypatch):
+    def advance(strategy, *_):
+        yield Redraw(Candidates([strategy.settled], [row], quota=1), strategy.params)
+
+    as_plugin(monkeypatch, advance=advance)
+    check("internal")
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_a_plugin_may_inherit_any_built_in_strategy(kind, monkeypatch):
+    """Their step inputs pass the check, up to the very end of the context."""
+    monkeypatch.setattr(sequence, "is_from_plugin", lambda _: True)
+    own, params = kinds.setup(kind)
+    short = EngineCore(replace(own.card, context_length=64), own.scheduler, own.executor)
+    params = params | {"max_tokens": 64, "ignore_eos": True}
+    jobs = [params, params | {"grammar": "start: /[a-z]+/", "ignore_eos": False, "max_tokens": 8}]
+    if own.card.decoding.traits.prompt_scoring != "none":
+        jobs.append(params | {"prompt_logprobs": 1, "max_tokens": 1})
+    outcomes = cores.run(short, [(kinds.PROMPT * 3, job) for job in jobs])
+    assert [outcome.failure for outcome in outcomes] == [None] * len(jobs)
 
 
 @pytest.mark.parametrize("order", [lambda c: 1 / 0, lambda c: c.probability.sum()])

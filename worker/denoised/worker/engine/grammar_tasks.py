@@ -28,6 +28,13 @@ class _Task:
     need: Need | None = None  # None until it has started
     copied: bool = False  # `logits` no longer keeps the whole pass's alive
 
+    def row_to_redraw(self) -> Logits:
+        assert isinstance(self.need, Redraw) and self.logits is not None
+        (row,) = self.need.candidates.rows
+        if row < self.first_row:
+            raise IndexError(row)
+        return self.logits[row - self.first_row]
+
 
 class FinishedTask(NamedTuple):
     seq: Sequence
@@ -75,6 +82,8 @@ class GrammarTasks:
     def _resume(self, task: _Task, decision: Decision | None) -> Iterator[FinishedTask]:
         try:
             task.need = task.work.send(decision)
+            if isinstance(task.need, Redraw):
+                task.row_to_redraw()  # here a wrong row fails only its own job
         except StopIteration:
             yield self._finish(task, None)
         except Exception as error:
@@ -98,11 +107,11 @@ class GrammarTasks:
         """None if memory ran out."""
         requests, rows = [], []
         for task in tasks:
-            assert isinstance(task.need, Redraw) and task.logits is not None
+            assert isinstance(task.need, Redraw)
             # One position has no order, so a plugin's need not run.
             params = replace(task.need.params, unmask_order="confidence")
             requests.append(SamplingRequest(task.need.candidates, params))
-            rows.append(task.logits[task.need.candidates.rows[0] - task.first_row])
+            rows.append(task.row_to_redraw())
         try:
             chunk_logits = self._executor.chunk_logits
             sampling = SamplingMetadata(requests, self._vocab_size, chunk_logits, Purpose.REDRAW)

@@ -6,6 +6,7 @@ from array import array
 from denoised.protocol.events import FinishReason
 from denoised.worker.config.card import ModelCard
 from denoised.worker.config.params import ResolvedParams
+from denoised.worker.engine.step_check import check_step_input, is_from_plugin
 from denoised.worker.grammar.work import Work
 from denoised.worker.kernels.batch import PAGE
 from denoised.worker.messages import Capture, Ending, Progress, Request, Score, is_snapshot_due
@@ -72,7 +73,7 @@ class Sequence:
         if self.params.prompt_logprobs is not None and not request.prompt_scored:
             self.scorer = PromptScorer(self.params.prompt_logprobs, self.strategy)
         self._snapshots, self._traced = request.snapshots, request.traced
-        self._mask_id = card.mask_id
+        self._card, self._is_checked = card, is_from_plugin(self.strategy)
         self._reported = len(request.final)
         self._must_report = request.grammar is not None  # the service waits until it has compiled
         self._decoded = False  # its last pass was not a prefill
@@ -97,10 +98,14 @@ class Sequence:
         `logit_rows` is the most rows of a pass that may go through the model's head.
         """
         if self.scorer:  # every row of a prompt that is scored has logits
-            return self.scorer.step_input(self.strategy, min(chunk, logit_rows))
-        if self.decoder.guide:
-            self.params = self.decoder.guide.params
-        return self.decoder.step_input(chunk)
+            step_input = self.scorer.step_input(self.strategy, min(chunk, logit_rows))
+        else:
+            if self.decoder.guide:
+                self.params = self.decoder.guide.params
+            step_input = self.decoder.step_input(chunk)
+        if self._is_checked:
+            check_step_input(step_input, self.params, self._card)
+        return step_input
 
     def advance(self, decisions: list[Decision], seconds: float) -> Work[None] | None:
         """Apply a pass's decisions. If it returns a grammar's work, finish that before `report`."""
@@ -174,7 +179,7 @@ class Sequence:
             scores = [score_tracker.take(at) for at in range(stop - len(tokens), stop)]
         canvas, confidences = strategy.canvas() if snapshot else None, None
         if self._traced and canvas is not None:
-            confidences = score_tracker.confidences(canvas, strategy.origin, self._mask_id)
+            confidences = score_tracker.confidences(canvas, strategy.origin, self._card.mask_id)
         return Progress(
             key=self.key,
             tokens=tokens,
