@@ -2,11 +2,14 @@
 
 import json
 import signal
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from denoised.client import InvalidRequest, JobFailed, RateLimited
+from tests.gateway.batches.sdk import prompts
+from tests.gateway.web import COMPLETIONS, gauges, post
 from tests.support.bare import generate
 from tests.support.gateways import Site
 from tests.support.scripted import STALL_AFTER
@@ -163,3 +166,46 @@ def test_a_tenants_jobs_from_submit_to_bill(here, site, bare):
     assert as_json(here, "usage", "--queue", "other") == []
     with pytest.raises(InvalidRequest, match="since"):
         client.usage(since="today")
+
+
+def test_every_command_that_submits_jobs_takes_a_tenant(here, site, tmp_path):
+    site.worker()
+    (tmp_path / "in.txt").write_text("a\nb\n")
+    (tmp_path / "in.jsonl").write_text(prompts("a", "b", "c"))
+    commands = {
+        "plain": ("batch", "in.txt", "out.jsonl"),
+        "openai": ("batch", "in.jsonl", "answers.jsonl"),
+        "generate": ("generate", "a"),
+        "bench": ("bench", "--jobs", 4, "--prompt-tokens", 4),
+    }
+    for tenant, command in commands.items():
+        here.output(*command, "--max-tokens", 2, "--tenant", tenant)
+        assert "--tenant should be 1 to 200" in here.run(*command, "--tenant", "a b").stderr
+    here.run("tune", "in.txt", "--max-tokens", 2, "--tenant", "tune")
+    finished = Counter()
+    for row in site.client().usage():
+        finished[row.tenant] += row.finished
+    assert finished.pop("tune")
+    assert finished == {"plain": 2, "openai": 3, "generate": 1, "bench": 4}
+
+    # The jobs that a stopped run has left are its tenant's, so no other may resume it.
+    other = here.run(*commands["plain"], "--max-tokens", 2)
+    assert '--tenant was "plain" and is now not given' in " ".join(other.stderr.split())
+
+
+@pytest.mark.slow
+def test_a_paused_tenant_s_callers_and_operator_are_told_so(here, site, tmp_path):
+    here.output("tenants", "set", "default", "--max-running", 0)
+    gateway = site.gateway(max_request_s=1, grpc=False)
+    site.worker()
+    answer = post(gateway, COMPLETIONS, prompt="a")
+    assert answer.status_code == 504 and "its tenant is paused" in answer.text
+
+    (tmp_path / "in.txt").write_text("a\nb\n")
+    batch = here.start("batch", "in.txt", "out.jsonl")
+    site.callback(here.close)
+    wait_for(lambda: "its tenant is paused" in " ".join(batch.visible.split()), 30)
+    assert "0 waiting, 2 held back by --max-running" in here.output("status")
+    seen = gauges(gateway)
+    figures = [seen[f'denoised_queue_{n}{{queue="default"}}'] for n in ("waiting", "held_back")]
+    assert figures == [0, 2]

@@ -73,7 +73,8 @@ def test_ended_jobs_are_read_and_open_ones_are_finished(place, url, path):
     written = sum(row.completion_tokens for row in client.usage())
     assert written == 5 * 4 + 8 + (5 + 3) * has_tenants
     if has_tenants:
-        assert client.job("acme").info().waits_for == "max_running"
+        assert client.job("acme").info().waits_for == "paused"
+        assert (client.status().waiting, client.status().held_back) == (0, 1)
         shell = InProcess(FOLDER, DENOISED_REDIS_URL=url)
         assert json.loads(shell.output("tenants", "list", "--json"))[0]["max_running"] == 0
         shell.output("tenants", "reset", "acme")

@@ -8,7 +8,7 @@ from itertools import count
 import msgpack
 import pytest
 
-from denoised.client import AsyncClient, Conflict, RateLimited
+from denoised.client import AsyncClient, Conflict, RateLimited, WaitTimeout
 from denoised.store.keys import Keys
 from denoised.store.tenants import TenantStore
 from tests.support.bare import generate
@@ -185,6 +185,54 @@ async def test_a_new_max_running_counts_the_jobs_that_already_run(rig):
     assert await rig.starts(9) == ["t"]
 
 
+async def test_the_backlog_leaves_out_what_max_running_holds_back(rig):
+    async def backlog():
+        status = await rig.client.status()
+        return status.waiting, status.held_back, status.running
+
+    first, *_ = await rig.add("capped", 3)
+    await rig.add("capped", 3, priority=-1)
+    await rig.tenants.update("capped", {"max_running": 2})
+    await rig.add("other", 1, priority=-1)
+    assert await backlog() == (3, 4, 0)
+    await rig.worker.claim(9)
+    assert await backlog() == (0, 4, 3)
+    await rig.worker.end({first: 8})
+    assert await backlog() == (1, 3, 2)
+
+    rig.bare.delete(rig.key("capped"))  # as in a queue that was stored before this index
+    await rig.tenants.copy_all(rig.worker.store)  # as a worker does when it joins
+    assert await backlog() == (1, 3, 2)
+    await rig.tenants.update("capped", {"max_running": None})
+    assert await backlog() == (4, 0, 2)
+
+
+async def test_a_paused_tenant_needs_a_worker_only_to_read_abort_or_expire_its_jobs(rig):
+    async def backlog():
+        status = await rig.client.status()
+        return status.waiting, status.held_back
+
+    await rig.tenants.update("default", {"max_running": 0})
+    jobs = [await rig.client.submit("a") for _ in range(5)]
+    assert await backlog() == (1, 4)
+    await rig.worker.take_in()
+    assert await backlog() == (0, 5)
+    with pytest.raises(WaitTimeout, match="its tenant is paused"):
+        await jobs[0].result(timeout=0.05)
+    await jobs[0].abort()
+    assert await backlog() == (1, 4)
+    await rig.worker.take_in()
+    await rig.worker.end({job["rid"]: 0 for job in await rig.worker.claim(9)}, "aborted")
+    assert await backlog() == (0, 4)
+    await rig.add("default", expires_ms=1)
+    await asyncio.sleep(0.01)
+    assert await backlog() == (1, 4)
+
+    await rig.tenants.update("default", {"max_waiting": 0})
+    with pytest.raises(RateLimited, match="may not queue jobs"):
+        await rig.client.submit("a")
+
+
 async def test_a_shutdown_waits_for_older_jobs_of_every_tenant_but_not_for_paused_ones(rig):
     await rig.tenants.update("paused", {"max_running": 0})
     await rig.add("paused")
@@ -284,4 +332,5 @@ async def test_random_traffic_loses_no_job_and_leaves_nothing_behind(rig):
     assert totals == Counter(map(tenant_of, added * 5))
     kinds = ("waiting", "running", "turns", "lane")
     assert [name for kind in kinds for name in rig.bare.keys(rig.key(f"{kind}:*"))] == []
+    assert not rig.bare.exists(rig.key("capped"))
     assert all(rig.bare.ttl(name) > 0 for name in rig.bare.keys(rig.key("tenant:*")))

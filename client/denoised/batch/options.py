@@ -3,9 +3,10 @@
 import re
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from denoised.client import ModelInfo
+from denoised.protocol.records import NAME_RULE, is_name
 
 Format = Literal["jsonl", "json", "csv", "text", "xlsx", "parquet"]
 
@@ -70,8 +71,23 @@ class ReadOptions(BaseModel):
         return self
 
 
-class RunOptions(BaseModel):
-    """How to run the jobs. These do not shape the results, so a resumed run may change them."""
+class TenantOption(BaseModel):
+    """Part of the options of every command that submits jobs."""
+
+    tenant: str | None = Field(
+        default=None, description="The tenant whose limits and usage the work counts in."
+    )
+
+    @field_validator("tenant")
+    @classmethod
+    def _is_name(cls, tenant: str | None) -> str | None:
+        if tenant is not None and not is_name(tenant):
+            raise ValueError(f"should be {NAME_RULE}")
+        return tenant
+
+
+class RunOptions(TenantOption):
+    """How to run the jobs. A resumed run may change all of these but the tenant."""
 
     window: int = Field(default=1024, ge=1, le=100_000, description="The most jobs in flight.")
     priority: int = Field(default=-1, description="Jobs above 0 start first, and below 0 last.")

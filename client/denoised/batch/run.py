@@ -36,6 +36,7 @@ from denoised.batch.source import Source
 from denoised.batch.threads import in_thread
 from denoised.batch.window import InFlightWindow, Outcome, abort_quietly, add_up, rids_of
 from denoised.client import AsyncClient, InvalidRequest, JobFailed, ModelInfo, QueueStatus
+from denoised.protocol.commands import DEFAULT_TENANT
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _MAX_COLUMNS = 1000
@@ -190,12 +191,14 @@ class Batch:
                 yield self._prompts.request(row, model)
 
     def _describe_settings(self) -> dict[str, Any]:
-        """All that shapes the results, as the checkpoint stores it."""
+        """All that a resumed run must share, as the checkpoint stores it."""
         given = self._prompts.options | self._prompts.prompt_options.model_dump(
             exclude_defaults=True
         )
         given |= self._source.options.model_dump(exclude={"keep_column"}, exclude_none=True)
         given["format"] = self._source.format  # also where the name gave it: a file can be renamed
+        if self._options.tenant not in (None, DEFAULT_TENANT):  # jobs left in flight are its own
+            given["tenant"] = self._options.tenant
         settings = {flag_of(name): json.dumps(value) for name, value in given.items()}
         return settings | {"the input's SHA-256": self._source.digest()}
 
@@ -269,8 +272,9 @@ class Batch:
         if model and not model.has_tokenizer:
             prompt = [1]
         job = client.job(uuid.uuid4().hex)
+        options = options | self._options.model_dump(include={"priority", "tenant"})
         try:
-            await client.submit(prompt, **options, rid=job.id, priority=self._options.priority)
+            await client.submit(prompt, **options, rid=job.id)
             await job.result(timeout=None)
         except (InvalidRequest, JobFailed) as fault:
             if self._blames_option(fault):

@@ -24,6 +24,7 @@ from denoised.client import (
     Reply,
 )
 from denoised.client.connection import NEAR_EVICTION
+from denoised.client.status import HELD_BACK
 
 _LONGEST_PAUSE_S = 8.0
 _LONGEST_WAIT_FOR_ROOM_S = 1.0
@@ -120,7 +121,8 @@ class InFlightWindow:
         give_up: Fault | None = None,
     ) -> None:
         self._client, self._requests, self._guard, self._give_up = client, requests, guard, give_up
-        self._run_name, self._priority = state.run, options.priority
+        self._run_name = state.run
+        self._shared_options = options.model_dump(include={"priority", "tenant"}, exclude_none=True)
         self._free_slots, self._free_bytes = options.window, max_bytes
         self._rows: deque[_InFlightRow] = deque()
         self._retry_reasons: dict[str, str] = {}  # by id, for jobs that are not yet queued again
@@ -217,16 +219,19 @@ class InFlightWindow:
             self._erased |= ended
         if reason:
             return f"a row is tried again until it runs. {reason}"
+        job = await self._client.job(waiting[0]).info() if waiting else None
+        if job and job.waits_for in HELD_BACK and (status.workers or job.waits_for == "paused"):
+            return f"a row cannot start, because {HELD_BACK[job.waits_for]}"
         if not status.workers:
             return f"no worker is alive on queue {queue}."
-        if waiting and (await self._client.job(waiting[0]).info()).state == "queued":
+        if job and job.state == "queued":
             return NEAR_EVICTION if is_full else f"other jobs are ahead in queue {queue}."
         return None
 
     async def _run(self, rid: str, spec: JobSpec, left_over: bool) -> Reply | Fault:
         """Run one job, again if need be. `left_over` says that an earlier run may have sent it."""
         (prompt, options), guard, pause_s = spec, self._guard, 0.25
-        options = options | {"rid": rid, "stream": False, "priority": self._priority}
+        options = options | self._shared_options | {"rid": rid, "stream": False}
         adapter = options.get("adapter_id")
         # A guarded run may have stopped over such a job, or aborted it as it stopped.
         is_suspect = left_over and guard is not None

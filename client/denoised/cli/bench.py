@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import typer
-from pydantic import BaseModel, Field, model_validator
+from pydantic import Field, model_validator
 from rich.table import Table
 
-from denoised.batch.options import PromptOptions
+from denoised.batch.options import PromptOptions, TenantOption
 from denoised.cli.errors import CommandError, UsageError
 from denoised.cli.flags import Flags, flag_of
 from denoised.cli.prompts import submit_options
@@ -44,7 +44,7 @@ _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 _TIMES = {"queue_ms": "Queue wait", "first_token_ms": "First token", "total_ms": "Total"}
 
 
-class LoadOptions(BaseModel):
+class LoadOptions(TenantOption):
     jobs: int = Field(default=32, ge=1, le=1_000_000, description="How many jobs to send.")
     concurrency: int = Field(
         default=8, ge=1, le=_MAX_CONCURRENCY, description="Keep this many jobs in flight."
@@ -86,7 +86,7 @@ def bench(
     lines = _read_lines(load.prompts) if load.prompts else None
     # A model soon ends its answer to noise, so random prompts get a fixed length of output.
     options = {"max_tokens": _OUTPUT_TOKENS} | ({} if lines else {"ignore_eos": True})
-    options |= submit_options(PromptOptions(), sampling)
+    options |= submit_options(PromptOptions(), sampling) | {"tenant": load.tenant}
 
     async def work(client: AsyncClient) -> dict[str, Any]:
         status = await client.status()

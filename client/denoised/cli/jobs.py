@@ -5,8 +5,9 @@ import uuid
 from typing import Annotated, Any
 
 import typer
-from pydantic import BaseModel, Field
+from pydantic import Field
 
+from denoised.batch.options import TenantOption
 from denoised.batch.requests import LIMIT_REASONS, MAX_TOKENS_REACHED
 from denoised.cli.errors import CommandError
 from denoised.cli.flags import Flags
@@ -32,18 +33,18 @@ _LATE_ABORT_WAIT_S = 1.0  # the command's time is up already
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The id that `submit` printed.")]
 
 
-class JobOptions(BaseModel):
+class JobOptions(TenantOption):
     rid: str | None = Field(
         default=None, description="The job's id. Submitting the same id again adds no second job."
     )
     priority: int = Field(default=0, description="Jobs above 0 start first, and below 0 last.")
-    tenant: str | None = Field(default=None, description="The tenant whose job it is.")
 
 
 def generate(
     prompt: PromptText,
     prompt_options: PromptFlags,
     image_options: ImageFlags,
+    owner: Annotated[TenantOption, Flags()],
     display: Shown,
     connection: Where,
     sampling: Sampling,
@@ -51,6 +52,7 @@ def generate(
 ) -> None:
     """Submit a job and show its text as it denoises. Ctrl-C aborts the job."""
     options: dict[str, Any] = submit_options(prompt_options, sampling) | controls.options()
+    options["tenant"] = owner.tenant
     constrained = "structured_outputs" in options and "tools" not in options
     options["stream_mode"] = "denoise" if is_live(display) else "block_append"
     given, images = read_prompt(prompt, prompt_options), read_images(image_options, prompt_options)

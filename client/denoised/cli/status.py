@@ -125,9 +125,12 @@ def _render(queues: list[QueueStatus]) -> Iterator[RenderableType]:
             yield ""
         model = f"{queue.model.name} ({queue.model.family})" if queue.model else "no model yet"
         yield plain(f"Queue {queue.queue}", "bold") + plain(f": {model}")
-        oldest = f" (oldest {queue.oldest_wait_s:,.0f} s)" if queue.waiting else ""
+        oldest = (
+            f" (oldest {queue.oldest_wait_s:,.0f} s)" if queue.waiting + queue.held_back else ""
+        )
+        held_back = f", {queue.held_back:,} held back by --max-running" if queue.held_back else ""
         figures = [
-            f"{queue.waiting:,} waiting{oldest}",
+            f"{queue.waiting:,} waiting{held_back}{oldest}",
             f"{queue.running:,} running",
             count(queue.dead, "dead letter"),
             f"{queue.tokens_per_s:,.1f} tokens/s",

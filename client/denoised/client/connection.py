@@ -211,6 +211,8 @@ class Connection:
             case "max_waiting" | "tokens_per_minute" as limit:
                 amount = "waiting jobs" if limit == "max_waiting" else "tokens a minute"
                 message = f"This tenant may have {result.limit} {amount}, the limit ({limit})."
+                if not result.limit:
+                    message = f"This tenant may not queue jobs: its {limit} is 0."
                 raise RateLimited(message, limit, result.retry_after_ms / 1000)
         return result.unread > 0
 

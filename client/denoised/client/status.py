@@ -18,8 +18,12 @@ _WAITING_FOR_MEMORY = (
     "maxmemory, where it would evict replies. Give it more memory, or use noeviction."
 )
 
-_AWAITED: dict[Awaited | None, str] = {
+HELD_BACK: dict[Awaited | None, str] = {
     "max_running": "its tenant has as many running jobs as it may, the limit (max_running).",
+    "paused": "its tenant is paused (max_running is 0), until an operator raises that limit.",
+}
+_AWAITED: dict[Awaited | None, str] = {
+    **HELD_BACK,
     "suitable_worker": "it waits for a worker that has its adapter, context or weights.",
     "takeover": "it has lost its worker, and waits for another to take it over.",
     "ending": "it will not run, and waits for a worker to write its ending.",
@@ -102,6 +106,7 @@ class QueueStatus(_View):
 
     queue: str
     waiting: int
+    held_back: int = 0  # by a tenant's `max_running`, and not counted in `waiting`
     running: int
     dead: int
     oldest_wait_s: float
@@ -122,6 +127,7 @@ def queue_status(queue: str, state: QueueState) -> QueueStatus:
     return QueueStatus(
         queue=queue,
         waiting=state.waiting,
+        held_back=state.held_back,
         running=state.running,
         dead=state.dead,
         oldest_wait_s=state.oldest_wait_ms / 1000,
@@ -163,11 +169,14 @@ def _differences(workers: list[WorkerInfo]) -> Iterator[str]:
 def likely_cause(status: QueueStatus, job: JobInfo | None = None) -> str:
     """Why a job, or any job, has not ended yet. It is the second half of a sentence."""
     queue = f"queue {status.queue}"
+    if job and job.waits_for == "paused":  # no worker would help
+        return HELD_BACK["paused"]
     if not status.workers:
         absence = f"is alive on {queue}" if status.model else f"has joined {queue}"
         return f"no worker {absence}. Start one with `denoised worker`, or check the queue's name."
     if job is None:
-        return f"{queue} has {status.waiting} jobs waiting and {status.running} running."
+        held = f" {status.held_back} more are held back by max_running." if status.held_back else ""
+        return f"{queue} has {status.waiting} jobs waiting and {status.running} running.{held}"
     if cause := _AWAITED.get(job.waits_for):
         return cause
     if job.state == "running":

@@ -137,7 +137,9 @@ class _GatewayCollector:
         registry = self._gateway.registry
         statuses = registry.backlogs() if self.reachable else []
         backlogs = {
-            s.queue: Backlog(s.waiting, s.running, s.dead, s.oldest_wait_s, len(s.workers))
+            s.queue: Backlog(
+                s.waiting, s.held_back, s.running, s.dead, s.oldest_wait_s, len(s.workers)
+            )
             for s in statuses
         }
         is_up = self.reachable and registry.all_shards_up

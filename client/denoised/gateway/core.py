@@ -12,6 +12,7 @@ import structlog
 
 from denoised.client import DenoisedError, Reply
 from denoised.client.connection import Connection
+from denoised.client.status import HELD_BACK
 from denoised.gateway.auth import ApiKeys
 from denoised.gateway.caller import Caller
 from denoised.gateway.errors import GatewayError, TooManyRequests, no_worker, timed_out, translate
@@ -26,6 +27,7 @@ from denoised.gateway.tenants import LimitsReader, TenantLimits
 _SETTLE_S = 1.0
 _DEADLINE_CHECK_S = 0.25
 _CLEANUP_S = 5.0
+_EXPLAIN_S = 0.2  # how long a request that has timed out waits to be told why
 
 log = structlog.get_logger()
 _T = TypeVar("_T")
@@ -215,7 +217,7 @@ class Gateway:
             for group in self._groups:
                 queue, open_s = group.queue, now - group.opened_at
                 if open_s > limit_s:
-                    group.fail(timed_out(limit_s))
+                    self.spawn(_time_out(group, limit_s))
                 elif queue.is_silent and min(queue.silent_s, open_s) > wait_s:
                     message = f"No worker has run for {wait_s:g} s, the limit (worker_wait_s)."
                     group.fail(GatewayError("unavailable", message))
@@ -246,6 +248,16 @@ async def _abort(queue: Queue, ids: Sequence[str]) -> None:
         await asyncio.gather(*(queue.connection.abort(rid) for rid in ids))
     except DenoisedError as error:
         log.warning("cannot abort jobs", queue=queue.name, jobs=len(ids), cause=str(error))
+
+
+async def _time_out(group: JobGroup, limit_s: float) -> None:
+    """Fail a request. If its tenant's limit has held it back, say so."""
+    cause = None
+    if unended := [rid for rid in group.ids if rid not in group.ended]:
+        with suppress(DenoisedError, TimeoutError):
+            async with asyncio.timeout(_EXPLAIN_S):
+                cause = HELD_BACK.get((await group.queue.connection.inspect(unended[-1])).waits_for)
+    group.fail(timed_out(limit_s, cause))
 
 
 async def _refuse_unless_started(group: JobGroup) -> None:

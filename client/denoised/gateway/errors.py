@@ -81,8 +81,9 @@ def redis_unavailable() -> GatewayError:
     return GatewayError("unavailable", "The queue's server is not available. Try again.")
 
 
-def timed_out(limit_s: float) -> GatewayError:
-    return GatewayError("timeout", f"The request took {limit_s:g} s, the limit (max_request_s).")
+def timed_out(limit_s: float, cause: str | None = None) -> GatewayError:
+    message = f"The request took {limit_s:g} s, the limit (max_request_s)."
+    return GatewayError("timeout", f"{message} It was waiting: {cause}" if cause else message)
 
 
 def aborted() -> GatewayError:

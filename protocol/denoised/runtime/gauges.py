@@ -8,6 +8,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 class Backlog(NamedTuple):
     waiting: int
+    held_back: int
     running: int
     dead_letters: int
     oldest_wait_seconds: float
@@ -16,9 +17,10 @@ class Backlog(NamedTuple):
 
 _MEANINGS = {
     "waiting": "Jobs that wait for a worker.",
+    "held_back": "Other queued jobs, which their tenant's `--max-running` holds back.",
     "running": "Jobs that a worker holds.",
     "dead_letters": "Entries in the dead-letter list.",
-    "oldest_wait_seconds": "The age of the oldest waiting job.",
+    "oldest_wait_seconds": "The age of the oldest queued job.",
     "workers": "Live workers.",
 }
 

@@ -113,9 +113,10 @@ class QueueStore:
         """The backlog and the workers. A call counts one more page of the unread commands."""
         reply = await self.run("status", unread_count=unread_count)
         *figures, count, is_exact, aof_enabled, near_eviction, waits_for_memory = reply
-        waiting, running, dead, oldest_wait_ms, model, workers = figures
+        waiting, held_back, running, dead, oldest_wait_ms, model, workers = figures
         return QueueState(
             waiting=waiting,
+            held_back=held_back,
             running=running,
             dead=dead,
             oldest_wait_ms=oldest_wait_ms,

@@ -88,7 +88,9 @@ class ForgetItem(TypedDict):
 
 JobState = Literal["queued", "running", "finished", "failed", "aborted", "unknown"]
 OpenState = Literal["queued", "running"]
-Awaited = Literal["intake", "turn", "max_running", "suitable_worker", "takeover", "ending"]
+Awaited = Literal[
+    "intake", "turn", "max_running", "paused", "suitable_worker", "takeover", "ending"
+]
 
 
 class JobRecord(NamedTuple):
@@ -149,6 +151,7 @@ class UnreadCount(NamedTuple):
 
 class QueueState(NamedTuple):
     waiting: int
+    held_back: int  # by a tenant's `max_running`, and not counted in `waiting`
     running: int
     dead: int
     oldest_wait_ms: int

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from denoised.batch.options import BatchError, OptionError, flag_of
+from denoised.batch.options import BatchError, OptionError, TenantOption, flag_of
 from denoised.batch.requests import JobSpec, PromptReader
 from denoised.batch.rows import Row, as_text, folded, listed
 from denoised.batch.source import Source
@@ -25,7 +25,7 @@ _TUNED = frozenset({*declared("shortcut"), "diffusion_kv_cache", "preset"})
 _NUMBER = re.compile(r"(?:(?<![\w-])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)")
 
 
-class TuneOptions(BaseModel):
+class TuneOptions(TenantOption):
     max_loss: float = Field(
         default=0.02,
         ge=0,

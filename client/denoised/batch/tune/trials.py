@@ -159,6 +159,7 @@ class Runner:
         (prompt, own), job = self._jobs[index], self._client.job(uuid.uuid4().hex)
         # Greedy and seeded, so that outputs differ by their setting and not by chance.
         options: Setting = {"temperature": 0, "seed": index} | own | setting | more
+        options["tenant"] = self._options.tenant
         where = f"Line {self._lines[index]}" + (f", under {json.dumps(setting)}" if setting else "")
         reply = None
         try:

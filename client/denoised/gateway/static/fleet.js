@@ -50,6 +50,7 @@ function show({ models, queues, error }) {
 
 function queueView(queue) {
   const figures = { Waiting: queue.waiting, Running: queue.running, "Tokens/s": Math.round(queue.tokens_per_s) };
+  if (queue.held_back) figures["Held back"] = queue.held_back;
   const figure = ([name, value]) => element("div", "", element("dt", "", name), element("dd", "", `${value}`));
   return element(
     "section",

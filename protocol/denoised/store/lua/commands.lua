@@ -61,6 +61,7 @@ end
 local function over_tenant_limit(item)
   local limit, value = reached_limit(tenant_of(item.tenant), 1, tonumber(item.estimate))
   if not limit then return end
+  if value == 0 then return 'This tenant may not queue jobs: its max_waiting is 0.', 'tenant' end
   local amount = limit == 'max_waiting' and ' waiting jobs' or ' tokens a minute'
   return 'This tenant may have ' .. value .. amount .. ', the limit (' .. limit .. ').', 'tenant'
 end
@@ -155,7 +156,9 @@ function apply.ignore() end
 
 local function remove_unread(tenant, entry)
   if tenant.has_unread == nil then tenant.has_unread = first_waiting(tenant, 'unread') ~= nil end
-  if tenant.has_unread then redis.call('ZREM', tenant.waiting, 'unread ' .. entry) end
+  if not tenant.has_unread then return end
+  redis.call('ZREM', tenant.waiting, 'unread ' .. entry)
+  index_if_capped(tenant)
 end
 
 local function take_in()

@@ -9,7 +9,10 @@ local function copy(item)
   if before.version >= item.version then return end
   redis.call('HSET', key('settings'), item.tenant, item.settings)
   local tenant = tenant_of(item.tenant)
-  if not tenant.max_running then redis.call('UNLINK', tenant.running) end
+  if not tenant.max_running then
+    redis.call('UNLINK', tenant.running)
+    redis.call('ZREM', key('capped'), tenant.name)
+  end
   if not before.max_running then newly_limited[tenant.name] = tenant.max_running and tenant end
   return before.max_running and tenant
 end
@@ -24,6 +27,7 @@ end
 local were_limited = {}
 for _, item in ipairs(args.items) do were_limited[#were_limited + 1] = copy(item) or nil end
 for _, tenant in ipairs(were_limited) do restore_turns(tenant) end
+for _, item in ipairs(args.items) do index_if_capped(tenant_of(item.tenant)) end
 
 if not next(newly_limited) then return end
 each(redis.call('ZRANGE', key('leases'), 0, -1), count_if_newly_limited)

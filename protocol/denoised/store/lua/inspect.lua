@@ -33,6 +33,7 @@ local function awaited_by(job)
   if job.place == 'closing' then return 'ending' end
   local tenant = tenant_of(job.tenant)
   local limit = has_turns(job.place) and tenant.max_running
+  if limit == 0 then return 'paused' end
   if limit and redis.call('ZCARD', tenant.running) >= limit then return 'max_running' end
   return job.route and 'suitable_worker' or job.place == 'retry' and 'takeover' or 'turn'
 end

@@ -21,6 +21,7 @@
 --   turns:<lane>     zset    tenant -> its weighted service, for those whose next job may start
 --   waiting:<tenant> zset    its jobs in the lanes and in `commands`; see `tenants.lua`
 --   running:<tenant> zset    rid -> when it started, if the tenant has a `max_running`
+--   capped           zset    tenant -> about how many of its jobs wait, if it has a `max_running`
 --   tenant:<tenant>  string  its account, as msgpack; see `tenants.lua`; expires
 --   settings         hash    tenant -> a copy of its settings, as JSON; see `tenants.py`
 --   usage:<day>      hash    a day's totals; see `usage.lua`; expires

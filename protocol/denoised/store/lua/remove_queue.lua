@@ -19,7 +19,7 @@ if more == 1 then
 end
 
 adopt_letters()
-for _, name in ipairs({'commands', 'endings', 'meta', 'model', 'settings', 'users', 'deadlines',
+for _, name in ipairs({'commands', 'endings', 'meta', 'model', 'settings', 'users', 'capped', 'deadlines',
     'sweeps', 'wake', 'workers', 'lane:shutdown', 'turns:high', 'turns:normal', 'turns:low'}) do
   redis.call('UNLINK', key(name))
 end

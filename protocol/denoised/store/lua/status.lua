@@ -2,6 +2,8 @@
 -- Returns a QueueState (`types.py`).
 -- requires unread
 -- requires memory
+-- requires tenants
+local MAX_CAPPED = 500  -- the tenants with the most waiting jobs. The others' all count as waiting
 
 -- Aborts and the like lie among the unread jobs. A script must be short, so each call counts one
 -- more page, going on from `args.unread_count`. Commands that it has not reached count as jobs.
@@ -18,6 +20,21 @@ local function count_unread(counted)
   return {last, seen, others, first}, more == 1
 end
 
+-- The jobs that no worker could start now, because of their tenant's `max_running`.
+local function count_held_back(oldest_unread)
+  local count = 0
+  for _, name in ipairs(redis.call('ZRANGE', key('capped'), -MAX_CAPPED, -1)) do
+    local tenant = tenant_of(name)
+    -- A command that somebody has deleted from the stream must not hide another tenant's job.
+    local entry = first_waiting(tenant, 'unread')
+    if tenant.max_running and (not entry or (oldest_unread and order_of(entry) >= oldest_unread)) then
+      local room = math.max(0, tenant.max_running - redis.call('ZCARD', tenant.running))
+      count = count + math.max(0, redis.call('ZCARD', tenant.waiting) - room)
+    end
+  end
+  return count
+end
+
 local unread = redis.call('XLEN', COMMANDS)
 local counted, more = count_unread(args.unread_count)
 if not more and counted[2] ~= unread then
@@ -25,8 +42,8 @@ if not more and counted[2] ~= unread then
 end
 local last, _, others, first = unpack(counted)
 
-local oldest = NOW
-if first ~= '' or more then oldest = math.min(NOW, time_of(order_of(first ~= '' and first or last))) end
+local oldest_unread = (first ~= '' or more) and order_of(first ~= '' and first or last)
+local oldest = oldest_unread and math.min(NOW, time_of(oldest_unread)) or NOW
 for _, lane in ipairs(LANES) do
   local head = head_of(lane)
   if head then oldest = math.min(oldest, time_of(head)) end
@@ -41,8 +58,13 @@ end
 
 -- Only a live worker takes back a lost one's jobs. Until then they wait where they are.
 local orphans = redis.call('ZCOUNT', key('leases'), '-inf', NOW)
+local queued = count_waiting() + math.max(0, unread - others) + redis.call('ZCARD', key('lane', 'closing')) + orphans
+-- It takes a worker to abort or expire even a job that is held back, so then one job counts.
+local needs_worker = unread > 0 or redis.call('ZCOUNT', key('deadlines'), '-inf', NOW) > 0
+local held_back = math.max(0, math.min(count_held_back(oldest_unread), queued - (needs_worker and 1 or 0)))
 return {
-  count_waiting() + math.max(0, unread - others) + redis.call('ZCARD', key('lane', 'closing')) + orphans,
+  queued - held_back,
+  held_back,
   redis.call('ZCARD', key('leases')) - orphans,
   redis.call('XLEN', key('dead')),
   NOW - oldest,

@@ -60,8 +60,9 @@ local function submit(item)
   redis.call('HSET', record, 'state', 'submitted', 'entry', entry, 'unread', unread,
     'calls', item.call .. ' ', 'tenant', tenant.name, 'lane', item.lane)
   -- A queue that does not use tenants is spared this index.
-  if has_turns(item.lane) and (item.tenant or tenant.max_waiting) then
+  if has_turns(item.lane) and (item.tenant or tenant.max_waiting or tenant.max_running) then
     redis.call('ZADD', tenant.waiting, '0', 'unread ' .. entry)
+    index_if_capped(tenant)
   end
   prepay(tenant, item.rid, item.tokens)
   if item.digest then redis.call('HSET', record, 'digest', item.digest) end

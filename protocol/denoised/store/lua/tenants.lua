@@ -40,6 +40,14 @@ local function first_waiting(tenant, lane)
   return found and string.sub(found, #lane + 2)
 end
 
+-- Call it when a tenant's `waiting` has changed, so that `status.lua` need not read every tenant.
+local function index_if_capped(tenant)
+  if not tenant.max_running then return end
+  local count = redis.call('ZCARD', tenant.waiting)
+  if count > 0 then return redis.call('ZADD', key('capped'), count, tenant.name) end
+  redis.call('ZREM', key('capped'), tenant.name)
+end
+
 local function account_of(tenant)
   if not tenant.account then
     local stored = redis.call('GET', key('tenant', tenant.name))

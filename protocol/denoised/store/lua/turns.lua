@@ -86,11 +86,13 @@ end
 
 local function add_waiting(tenant, lane, member)
   redis.call('ZADD', tenant.waiting, '0', lane .. ' ' .. member)
+  index_if_capped(tenant)
   add_turn(tenant, lane)
 end
 
 local function remove_waiting(tenant, lane, member)
   redis.call('ZREM', tenant.waiting, lane .. ' ' .. member)
+  index_if_capped(tenant)
   if not first_waiting(tenant, lane) then remove_turn(tenant, lane) end
 end
 
@@ -108,7 +110,10 @@ local function save_tenants()
   for _, tenant in ipairs(changed) do
     local changes = tenant.changes
     tenant.changes = nil
-    if changes.taken[1] then redis.call('ZREM', tenant.waiting, unpack(changes.taken)) end
+    if changes.taken[1] then
+      redis.call('ZREM', tenant.waiting, unpack(changes.taken))
+      index_if_capped(tenant)
+    end
     if tenant.account then save_account(tenant) end
     for lane in pairs(changes.settled) do write_turn(tenant, lane, 'XX') end
     if tenant.max_running and next(changes.settled) then restore_turns(tenant) end

@@ -163,7 +163,9 @@ class _App(Collector):
         except (StoreError, TimeoutError):
             return []  # zeros would tell an autoscaler that there is no work
         oldest_s = state.oldest_wait_ms / 1000
-        backlog = Backlog(state.waiting, state.running, state.dead, oldest_s, len(state.workers))
+        backlog = Backlog(
+            state.waiting, state.held_back, state.running, state.dead, oldest_s, len(state.workers)
+        )
         return [*queue_gauges({self._queue: backlog})]
 
 
