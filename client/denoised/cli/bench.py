@@ -85,7 +85,8 @@ def bench(
 
     lines = _read_lines(load.prompts) if load.prompts else None
     # A model soon ends its answer to noise, so random prompts get a fixed length of output.
-    options = {"max_tokens": _OUTPUT_TOKENS} | ({} if lines else {"ignore_eos": True})
+    options: dict[str, Any] = {"max_tokens": _OUTPUT_TOKENS}
+    options |= {} if lines else {"ignore_eos": True}
     options |= submit_options(PromptOptions(), sampling) | {"tenant": load.tenant}
 
     async def work(client: AsyncClient) -> dict[str, Any]:
