@@ -218,13 +218,29 @@ def test_the_gate_at_extreme_values(kernels):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_summaries_of_a_large_vocabulary(kernels, dtype):
-    logits = (torch.randn(4, 150_001) * 4).to(dtype)
-    logits[3, 777] = torch.nan
-    scores = Scores(logits, torch.tensor([1, 1e6, 0.01, 1]), banned=150_000)
+@pytest.mark.parametrize("cap", [None, 30.0])
+def test_summaries_of_a_large_vocabulary(kernels, dtype, cap):
+    logits = (torch.randn(5, 150_001) * 4).to(dtype)
+    logits[4, 777], logits[0, :512], logits[0, 900] = torch.nan, -torch.inf, 1e4
+    floor = torch.tensor(
+        [-torch.inf, -torch.inf, -torch.inf, 14, -torch.inf]
+    )  # empties most chunks
+    scores = Scores(logits, torch.tensor([1, 1e6, 0.01, 1, 1]), 150_000, cap, floor)
     got, wanted = kernels.summarise(scores, True), summarise(scores, True)
-    assert got[0][:3].equal(wanted[0][:3])
-    torch.testing.assert_close(got[1:], wanted[1:], equal_nan=True)
+    assert got[0][:4].equal(wanted[0][:4])
+    torch.testing.assert_close(got[1:], wanted[1:], equal_nan=True, rtol=2e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("cap", [None, 30.0])
+def test_probabilities_are_the_softmax(kernels, dtype, cap):
+    logits, scale = (torch.randn(3, 20_011) * 9).to(dtype), torch.tensor([1, 2.5, 0.1])
+    exact = logits.double() if cap is None else (logits.double() / cap).tanh() * cap
+    exact[:, 7] = -torch.inf
+    exact *= scale[:, None]
+    got = kernels.probabilities(Scores(logits, scale, 7, cap), exact.logsumexp(1).float())
+    tolerance = 5e-5 + torch.finfo(dtype).eps
+    torch.testing.assert_close(got.double(), exact.softmax(1), rtol=tolerance, atol=1e-30)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])  # the second has many ties

@@ -57,6 +57,7 @@ def c_backends(kind: Instructions) -> dict[str, KernelBackend]:
         "gate": backend(partial(ops.gate, library)),
         "attend": backend(attend, fuse_layer=partial(layers.fuse, attend)),
         "summarise": backend(partial(ops.summarise, library)),
+        "probabilities": backend(partial(ops.probabilities, library)),
         "floor": backend(partial(ops.floor, library)),
     }
     if kind.lanes == 16 and kind.vnni:

@@ -39,7 +39,8 @@ _SIGNATURES = {
     "experts": "lppllllpppp",
     "attend": "ppppp",
     "layer": "ppppp",
-    "summarise": "lllppplppp",
+    "summarise": "ppppp",
+    "probabilities": "ppp",
     "floors": "lllpplpppp",
 }
 _TYPES: dict[str, Any] = {"l": ctypes.c_long, "p": ctypes.c_void_p, "d": ctypes.c_double}

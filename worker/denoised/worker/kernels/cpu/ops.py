@@ -13,7 +13,7 @@ from denoised.worker.kernels.cpu.build import Library
 from denoised.worker.kernels.reference import scores as reference
 from denoised.worker.kernels.reference.attention import rotation
 from denoised.worker.kernels.reference.rowwise import Activation
-from denoised.worker.kernels.reference.scores import CHUNK, Scores
+from denoised.worker.kernels.reference.scores import CHUNK, NEVER, Scores
 
 ACTIVATIONS = {"silu": 1, "gelu": 2}  # as in vectors.h
 IS_BF16 = {torch.float32: 0, torch.bfloat16: 1}
@@ -73,22 +73,42 @@ def route(
     return chosen, shares if scales is None else shares * scales[chosen]
 
 
+class _Scores(ctypes.Structure):
+    """`Scores` in scores.c."""
+
+    _fields_ = (
+        *((name, ctypes.c_long) for name in ("bf16", "rows", "size", "banned")),
+        ("cap", ctypes.c_float),
+        *((name, ctypes.c_void_p) for name in ("logits", "scales", "floors")),
+    )
+
+
+def _call_on_scores(library: Library, name: str, scores: Scores, *arrays: Tensor) -> None:
+    logits, scale = scores.logits.contiguous(), _float32(scores.scale)
+    floors = None if scores.floor is None else _float32(scores.floor)
+    struct = _Scores(
+        *(IS_BF16[logits.dtype], *logits.shape, scores.banned, scores.cap or 0),
+        *map(address, (logits, scale, floors)),
+    )
+    library.call(name, ctypes.addressof(struct), *map(address, arrays))
+
+
 def summarise(
     library: Library, scores: Scores, entropy: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
+    rows, size = scores.logits.shape
+    peaks, masses, moments, tops = torch.empty(4, rows, -(-size // CHUNK), dtype=torch.float32)
+    _call_on_scores(library, "summarise", scores, peaks, masses, moments, tops)
     # A peak must equal its token's `Scores.values` exactly, and C's tanh may round differently.
     if scores.cap is not None:
-        return reference.summarise(scores, entropy)
-    logits, scale = scores.logits.contiguous(), _float32(scores.scale)
-    floors = None if scores.floor is None else _float32(scores.floor)
-    rows, size = logits.shape
-    peaks, masses, moments = torch.empty(3, rows, -(-size // CHUNK), dtype=torch.float32)
-    library.call(
-        "summarise",
-        *(IS_BF16[logits.dtype], rows, size, *map(address, (logits, scale, floors))),
-        *(scores.banned, *map(address, (peaks, masses, moments))),
-    )
+        peaks = Scores(tops, scores.scale, -1, scores.cap).values().where(peaks > NEVER, peaks)
     return peaks, masses, moments if entropy else None
+
+
+def probabilities(library: Library, scores: Scores, log_total: Tensor) -> Tensor:
+    out = scores.logits.new_empty(scores.logits.shape)
+    _call_on_scores(library, "probabilities", scores, _float32(log_total), out)
+    return out
 
 
 def floor(

@@ -3,32 +3,68 @@
 enum { CHUNK = 512 };
 #define NEVER -1e30f
 
-// `logits` is [rows, size], `scales` and `floors` are [rows], and the three results are
-// [rows, chunks]. `floors` and `moments` may be NULL.
-int summarise(long threads, long bf16, long rows, long size, const void *logits,
-              const float *scales, const float *floors, long banned, float *peaks, float *masses,
-              float *moments) {
-  const long chunks = ceil_div(size, CHUNK);
-#pragma omp parallel for num_threads(threads) if (rows * size >= WORTH_THREADS)
-  for (long n = 0; n < rows * chunks; n++) {
-    const long row = n / chunks, first = n % chunks * CHUNK;
-    const int count = min(CHUNK, size - first), ban = banned < first ? -1 : banned - first;
-    const void *chunk = element(logits, row * size + first, bf16);
-    const float scale = scales[row], floor = floors ? floors[row] : -INFINITY;
+// See `Scores` in reference/scores.py.
+typedef struct {
+  long bf16, rows, size, banned;
+  float cap;                     // or 0 for none
+  const void *logits;            // [rows, size]
+  const float *scales, *floors;  // [rows]; `floors` may be NULL
+} Scores;
+
+INLINE Floats soft_cap(Floats x, float cap) {
+  const Floats small = exponential((Floats)((Ints)x | INT32_MIN) * (2 / cap));  // of -2|x| / cap
+  return (Floats)((Ints)(cap * (1 - small) / (1 + small)) | ((Ints)x & INT32_MIN));
+}
+
+// Writes the scores of a row's CHUNK tokens from `first`. Returns the best logit that is allowed.
+INLINE float score_chunk(const Scores *s, long row, long first, Floats *values) {
+  const int count = min(CHUNK, s->size - first), ban = s->banned < first ? -1 : s->banned - first;
+  const void *chunk = element(s->logits, row * s->size + first, s->bf16);
+  const float scale = s->scales[row], floor = s->floors ? s->floors[row] : -INFINITY, cap = s->cap;
+  Floats best = splat(-INFINITY);
+  for (int i = 0, bf16 = s->bf16; i < CHUNK; i += LANES) {
+    Floats given = load(chunk, i, count, bf16);
+    Ints out = (given < floor) | (LANE + i == ban) | (LANE + i >= count);
+    values[i / LANES] = where(out, splat(NEVER), (cap ? soft_cap(given, cap) : given) * scale);
+    best = vmax(best, where(out, best, given));
+  }
+  return largest_of(best);
+}
+
+// The four results are [rows, chunks]. `tops` gets the logit that gives each peak.
+int summarise(long threads, const Scores *s, float *peaks, float *masses, float *moments,
+              float *tops) {
+  const long chunks = ceil_div(s->size, CHUNK);
+#pragma omp parallel for num_threads(threads) if (s->rows * s->size >= WORTH_THREADS)
+  for (long n = 0; n < s->rows * chunks; n++) {
     ALIGNED Floats values[CHUNK / LANES];
     Floats best = splat(-INFINITY), mass = {0}, moment = {0};
-    for (int i = 0; i < CHUNK; i += LANES) {
-      Floats given = load(chunk, i, count, bf16);
-      Ints out = (given < floor) | (LANE + i == ban) | (LANE + i >= count);
-      best = vmax(best, values[i / LANES] = where(out, splat(NEVER), given * scale));
-    }
-    peaks[n] = largest_of(best);
+    tops[n] = score_chunk(s, n / chunks, n % chunks * CHUNK, values);
+    for (int i = 0; i < CHUNK / LANES; i++) best = vmax(best, values[i]);
+    const float peak = peaks[n] = largest_of(best);
     for (int i = 0; i < CHUNK / LANES; i++) {
-      Floats gaps = values[i] - peaks[n], weights = exponential(gaps);
+      Floats gaps = values[i] - peak, weights = exponential(gaps);
       mass += weights, moment += gaps * weights;
     }
-    masses[n] = sum_of(mass);
-    if (moments) moments[n] = sum_of(moment);
+    masses[n] = sum_of(mass), moments[n] = sum_of(moment);
+  }
+  return DONE;
+}
+
+// `log_totals` is [rows], and `out` is like the logits.
+int probabilities(long threads, const Scores *s, const float *log_totals, void *out) {
+  const long chunks = ceil_div(s->size, CHUNK);
+#pragma omp parallel for num_threads(threads) if (s->rows * s->size >= WORTH_THREADS)
+  for (long n = 0; n < s->rows * chunks; n++) {
+    const long row = n / chunks, first = n % chunks * CHUNK, count = min(CHUNK, s->size - first);
+    const float log_total = log_totals[row];
+    ALIGNED Floats values[CHUNK / LANES];
+    score_chunk(s, row, first, values);
+    void *to = element(out, row * s->size + first, s->bf16);
+    for (long i = 0, bf16 = s->bf16; i < count; i += LANES) {
+      const Floats gaps = values[i / LANES] - log_total;  // over 0 only by rounding
+      store(to, i, count, bf16, exponential(where(gaps > 0, splat(0), gaps)));
+    }
   }
   return DONE;
 }
