@@ -2,8 +2,8 @@
 
 python -m benchmarks.step_calls
 
-The layers are left out, as a graph replays them. A GPU is idle from the read of one step's
-decisions to the replay of the next pass; the head and the decisions are launched while it works.
+What graphs replay is left out. A GPU is idle from the read of one step's decisions to the replay of
+the next pass's layers; the sampler's inputs are prepared while it works.
 """
 
 import sys
@@ -14,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from denoised.worker.engine.cuda_graphs import CudaGraphRunner
+from denoised.worker.engine.graph_checks import capture_sampler
 from tests.support import cores, golden, oracles
 
 PROMPT = list(range(5, 69)) * 2
@@ -56,13 +57,14 @@ def count(core, params):
 
             return replay
 
-        def launch(self, batch, sampling):
-            output = super().launch(batch, sampling)
+        def run(self, batch):
+            output = super().run(batch)
             counter.phase = "idle"
             return output
 
     core.executor.runner = Phased(eager.model, eager.sampler, eager.device)
     core.executor.runner.capture(256)
+    capture_sampler(core.executor.runner, core.card, 256)
     core.add(cores.request(core, "job", PROMPT, **params))
     for _ in range(4):
         core.step()

@@ -11,7 +11,8 @@ from structlog.testing import capture_logs
 from denoised.worker.engine import cuda_graphs
 from denoised.worker.engine.cuda_graphs import CudaGraphRunner
 from denoised.worker.engine.forward_batch import ROW_FIELDS
-from denoised.worker.engine.profile_run import Sizes, capture_checked, profile_step
+from denoised.worker.engine.graph_checks import capture_checked
+from denoised.worker.engine.profile_run import Sizes, profile_step
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.interface import KernelBackend
 from denoised.worker.kernels.platform import Platform
@@ -32,8 +33,12 @@ class Replayer(CudaGraphRunner):
     def record(self, work):
         return work
 
-    def forward(self, batch, arrays):
+    def run(self, batch):
         self.coming, self.passes = batch, self.passes + 1
+        return super().run(batch)
+
+    def forward(self, batch, arrays):
+        self.coming = batch
         return super().forward(batch, arrays)
 
     def _hidden(self, batch, inputs):
@@ -43,16 +48,18 @@ class Replayer(CudaGraphRunner):
         return super()._hidden(replace(batch, segments=segments), inputs)
 
 
-def with_replays(core, kind=Replayer):
+def with_replays(core, kind=Replayer, rows=128):
+    """Returns why the graphs failed their checks, if they did."""
     eager = core.executor.runner
     core.executor.runner = kind(eager.model, eager.sampler, eager.device)
-    return capture_checked(core.executor.runner, core.card, 128)
+    sizes = Sizes(rows, rows, core.card.context_length, graph_rows=rows, graph_logit_rows=rows)
+    return capture_checked(core.executor.runner, core.card, sizes)[-1].failure
 
 
 @pytest.mark.parametrize("family", golden.MODELS)
 def test_golden_cases_pass_alone_and_together(family):
     core, cases = cores.load(**golden.options(family)), golden.cases(family)
-    assert with_replays(core).failure is None
+    assert with_replays(core) is None
     jobs = [(case.prompt, case.params) for case in cases]
     core.executor.runner.replayed = core.executor.runner.passes = 0
     alone = [cores.run(core, [job])[0] for job in jobs]
@@ -68,7 +75,7 @@ def test_diffusion_gemma_is_unchanged_by_a_profile_run_and_by_padding(tmp_path):
     jobs = [([5 + n] * n, {"seed": n, "max_tokens": 12, "max_denoising_steps": 4}) for n in (3, 20)]
     expected = [outcome.tokens for outcome in cores.run(cores.load(tmp_path), jobs)]
     profile_step(core.executor.runner, core.card, Sizes(100, 50, core.card.context_length))
-    assert with_replays(core).failure is None
+    assert with_replays(core) is None
     assert [outcome.tokens for outcome in cores.run(core, jobs)] == expected
 
 
@@ -88,7 +95,7 @@ def test_a_graph_that_replays_stale_results_is_dropped_with_a_warning():
 
     core, case = cores.load(**golden.options("sdar")), golden.cases("sdar")[0]
     with capture_logs() as logs:
-        assert "off by" in with_replays(core, Stale).failure
+        assert "off by" in with_replays(core, Stale)
     assert [(log["log_level"], log["operation"]) for log in logs] == [("warning", "step")]
     assert cores.run_one(core, case.prompt, **case.params).tokens == case.tokens
 
@@ -117,8 +124,8 @@ def test_the_graphs_for_adapters_are_checked_too(tmp_path):
             return super()._hidden(batch, inputs)
 
     core = cores.load(checkpoints.with_adapter(tmp_path), lora=[f"a={tmp_path}"])
-    assert with_replays(core).failure is None
-    assert "off by" in with_replays(core, Unadapted).failure
+    assert with_replays(core) is None
+    assert "off by" in with_replays(core, Unadapted)
 
 
 @pytest.mark.parametrize(
@@ -130,10 +137,10 @@ def test_the_graphs_for_adapters_are_checked_too(tmp_path):
 )
 def test_cudas_own_lack_of_memory_shrinks_the_batch_too(words):
     class Cramped(Replayer):
-        def forward(self, batch, arrays):
+        def run(self, batch):
             if batch.rows > 60:
                 raise RuntimeError(words)
-            return super().forward(batch, arrays)
+            return super().run(batch)
 
     core, cases = cores.load(**golden.options("sdar")), golden.cases("sdar")
     with_replays(core, Cramped)

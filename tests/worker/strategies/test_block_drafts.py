@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from denoised.worker.engine.forward_batch import build_batch
-from denoised.worker.engine.profile_run import _dummy
+from denoised.worker.engine.profile_run import dummy_sequence
 from denoised.worker.models.drafter import Drafter
 from denoised.worker.sampling.step import Candidates, Span, StepInput
 from tests.support import cores, golden, kinds, loops
@@ -81,7 +81,7 @@ def test_nemotron_drafts_without_an_adapter_too(without_adapter):
 
 def logits_of(core, start, ids, ends, drafts_with=None):
     """One pass, on the same pages at each call."""
-    seq, rows = _dummy(core.card, 64, 0), range(len(ids))
+    seq, rows = dummy_sequence(core.card, 64, 0), range(len(ids))
     span, candidates = Span(start, ids, ends), Candidates(rows, rows, 0)
     seq.step_input = StepInput([span], span.stop, [candidates], drafts_with)
     return core.executor.submit(build_batch([seq], core.card.vocab_size)).logits

@@ -18,10 +18,12 @@ import triton
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
+from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from benchmarks import gpu_cases, shapes
 from denoised.worker.config.options import EngineOptions
+from denoised.worker.engine import graph_checks
 from denoised.worker.engine import load_model as loading
 from denoised.worker.engine.core import EngineCore
 from denoised.worker.engine.cuda_graphs import CudaGraphRunner
@@ -33,15 +35,16 @@ from denoised.worker.engine.scheduler import Scheduler
 from denoised.worker.kernels import cuda, self_test
 from denoised.worker.kernels.batch import adapter_key
 from denoised.worker.kernels.cpu import backends as cpu
-from denoised.worker.kernels.cuda import attention, experts, fp8_linear, int4_linear
+from denoised.worker.kernels.cuda import attention, expectation, experts, fp8_linear, int4_linear
 from denoised.worker.kernels.interface import INT4_OPERATIONS, Kernels
-from denoised.worker.kernels.platform import Platform
+from denoised.worker.kernels.platform import Platform, SelfTestResult
 from denoised.worker.kernels.reference import fp8, int4
+from denoised.worker.models import transformer
 from denoised.worker.models.checkpoint import Shards
 from denoised.worker.sampling.draws import Draws
 from denoised.worker.sampling.sampler import Sampler
 from denoised.worker.strategies.guide import under_masks
-from tests.support import cores, golden, in_4_bits, kinds, oracles
+from tests.support import cores, golden, in_4_bits, kinds, oracles, tapes
 
 CPU = torch.device("cpu")
 GPU = torch.device("meta")  # a build of torch without CUDA cannot index even fake CUDA tensors
@@ -72,7 +75,7 @@ def compile_instead_of_launching(capability):
     """Returns the kernels, as they get compiled."""
     compiled = {}
     triton.runtime.driver.set_active(Driver(capability))
-    for module in (attention, experts, fp8_linear, int4_linear):
+    for module in (attention, expectation, experts, fp8_linear, int4_linear):
         module.shared_memory = lambda _: SHARED_MEMORY[capability]
 
     def launcher(function, grid):
@@ -225,11 +228,64 @@ def quantize_error():
     return float(self_test.relative_error(*restored))
 
 
+def skip_graph_checks():
+    """They take many passes, which are slow here. The callers check their own results."""
+    graph_checks._layers_error = lambda runner, _, rows: runner.capture(rows) or 0.0
+    graph_checks._sampler_error = lambda *given: graph_checks.capture_sampler(*given) or 0.0
+
+
+def tape_graphs():
+    skip_graph_checks()
+    InterpretedFunction.run = tapes.as_one_kernel(InterpretedFunction.run)
+    CudaGraphRunner.record = lambda self, work: tapes.record(work)
+
+
+def interpret_gemma():
+    """Whole steps of DiffusionGemma from tapes, beside the reference kernels with no graph."""
+    params = {"max_tokens": 8, "max_denoising_steps": 3, "temperature": 1, "ignore_eos": True}
+    jobs = [([5, 6, 7], params | {"seed": 1}), ([9] * 6, params | {"seed": 2, "top_k": 9})]
+    with tempfile.TemporaryDirectory() as folder:
+        oracles.gemma(folder)
+        expected = cores.run(cores.load(folder, reference_kernels=True), jobs)
+        cpu.list_backends = lambda: cuda.list_backends(fp8=False)
+        skip_self_tests()
+        tape_graphs()
+        core = cores.load(folder, max_step_tokens=32)
+    core.executor.runner.launch = None  # so that no step can do without its graphs
+    got = cores.run(core, jobs)
+    canvases = [[outcome.canvases for outcome in outcomes] for outcomes in (got, expected)]
+    return {"kernels": core.card.kernels, "canvases": canvases}
+
+
+def interpret_expectation():
+    """In float16, since the interpreter has no bfloat16. Most of the table is NaN, or counts."""
+    inputs, tile = self_test.Inputs(CPU, torch.float16), expectation.TOKENS
+    table, error = inputs.normal(40 * tile + 9, 24), torch.finfo(torch.float16).eps / 2
+
+    def run(tail):
+        probabilities = torch.full((3, len(table)), tail / len(table), dtype=torch.float16)
+        probabilities[[0, 1, 2, 2], [70, 71, 3 * tile, -1]] = inputs.of([1, 1, 0.5, 0.5]).half()
+        used = torch.isin(torch.arange(len(table)) // tile, inputs.of([1, 3, 40]))
+        got = expectation.expectation(probabilities, table.where(used[:, None], torch.nan))
+        return float(self_test.relative_error(got, probabilities.double() @ table.double()))
+
+    broken = torch.zeros(2, len(table), dtype=torch.float16)
+    broken[0, 0], broken[1, 999] = 1, torch.nan
+    finite = expectation.expectation(broken, table).isfinite().all(1).tolist()
+    backend, sizes = cuda.list_backends(False)["expectation"], self_test.Sizes(canvas_rows=66)
+    return {
+        "light tail": run(0.8 * error),
+        "heavy tail": run(1.5 * error),
+        "finite": finite,
+        "two blocks": self_test.measure_error("expectation", backend, CPU, torch.float32, sizes),
+    }
+
+
 def interpret_golden(family, name):
-    """A case through every Triton kernel, from the padded buffers alone, as a graph would."""
+    """A case through every Triton kernel, replayed from tapes, as graphs would."""
     cpu.list_backends = lambda: cuda.list_backends(fp8=False)
     skip_self_tests()  # `interpret_self_tests` has done that
-    CudaGraphRunner.record = lambda self, work: work
+    tape_graphs()
     core = cores.load(**golden.options(family), max_step_tokens=32)
     (case,) = [case for case in golden.cases(family) if case.name == name]
     outcome = cores.run_one(core, case.prompt, **case.params | {"max_nfe": 3})
@@ -246,7 +302,7 @@ def interpret_window():
         backends = {"attend": cuda.list_backends(fp8=False)["attend"], "experts": replayed}
         cpu.list_backends = lambda: backends
         skip_self_tests()
-        CudaGraphRunner.record = lambda self, work: work
+        tape_graphs()
         core = cores.load(folder, max_step_tokens=48, max_batch=1)
     for cache in core.executor.runner.model._caches:
         cache.fill_(torch.nan)
@@ -306,6 +362,7 @@ def trace(capability):
     """Whole steps on fake tensors, which raise if anything needs a value to go on."""
     compiled = compile_instead_of_launching(int(capability))
     report, has_fp8 = {}, capability == "90"
+    transformer.run_self_test = lambda *_: SelfTestResult("head", "which needs values")
     loading.read_adapters = lambda entries, _: [Everywhere() for _ in entries]
     with FakeTensorMode(allow_non_fake_inputs=True):
         for name, (source, options) in traced_models(has_fp8).items():

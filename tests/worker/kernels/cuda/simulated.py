@@ -39,7 +39,7 @@ class Card(TorchDispatchMode):
         super().__init__()
         self.capacity = int(gib * GIB - CONTEXT_BYTES)
         self.live = self.reserved = self.refusals = 0
-        self._storages, self._graph_pool = weakref.WeakSet(), None
+        self._storages, self._graph_pool, self._largest = weakref.WeakSet(), [], {}
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (self.free, self.capacity))
         monkeypatch.setattr(torch.cuda, "empty_cache", self.empty_cache)
         monkeypatch.setattr(JITFunction, "__getitem__", lambda *_: lambda *_, **__: None)
@@ -92,14 +92,13 @@ class Card(TorchDispatchMode):
         self.live -= size
 
     def _record(self, work):
-        """Graphs keep their outputs, and share a pool as large as the first one's activations."""
-        self.empty_cache()
-        output = work()
-        if self._graph_pool is None:
-            self._graph_pool = torch.empty(
-                self.reserved - self.live, dtype=torch.uint8, device=META
-            )
-        return lambda: output
+        """The graphs' pool holds the activations of the first layers and of the first sampler."""
+        if work.func not in self._largest:
+            self.empty_cache()
+            self._largest[work.func] = work()
+            size = self.reserved - self.live
+            self._graph_pool.append(torch.empty(size, dtype=torch.uint8, device=META))
+        return lambda: self._largest[work.func]
 
 
 def _platform(device, dtype, reference):

@@ -137,6 +137,33 @@ def test_quantizing_covers_the_experts_and_stays_near_the_model(tmp_path, held):
     assert all(token in best for token, best in zip(tokens, best_three, strict=True))
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_quantizing_rounds_the_head_but_not_the_embedding(tmp_path, held, tied):
+    config = oracles.CAUSAL["qwen3"]()
+    config.tie_word_embeddings, config.vocab_size = tied, 160
+    peer = oracles.saved(hf.Qwen3ForCausalLM(config), tmp_path)
+    model = cores.load(tmp_path, quantize="fp8").executor.runner.model
+    x = torch.randn(9, config.hidden_size, generator=torch.Generator().manual_seed(0))
+    assert 0.01 < distance(model.head(x, None), peer.lm_head(x).detach()) < 0.05
+    assert torch.equal(model._embedding, peer.model.embed_tokens.weight)
+
+
+def test_a_head_that_is_wrong_in_fp8_keeps_its_type_with_a_warning(tmp_path, monkeypatch):
+    def linear(weight, bias):
+        wrong = replace(weight, scales=weight.scales * 2)
+        return fp8.linear(wrong if len(weight.values) == 160 else weight, bias)
+
+    config = oracles.CAUSAL["qwen3"]()
+    config.vocab_size = 160
+    peer = oracles.saved(hf.Qwen3ForCausalLM(config), tmp_path)
+    offer(monkeypatch, fp8_linear=linear, fp8_experts=fp8.experts)
+    with capture_logs() as logs:
+        model = cores.load(tmp_path, quantize="fp8").executor.runner.model
+    assert [log["operation"] for log in logs if log["log_level"] == "warning"] == ["head"]
+    x = torch.ones(1, config.hidden_size)
+    assert distance(model.head(x, None), peer.lm_head(x).detach()) < 1e-5
+
+
 def test_quantizing_is_refused_where_the_device_cannot_multiply_fp8():
     with pytest.raises(LoadError, match=r"compute capability 8\.9"):
         cores.load(**golden.options("sdar"), quantize="fp8")
@@ -188,5 +215,7 @@ def test_diffusion_gemma_loads_with_its_experts_stored_one_by_one(tmp_path, held
     save_file(tensors, tmp_path / "model.safetensors")
     store_in_fp8(tmp_path, "rows")
     held.clear()
-    assert cores.run_one(cores.load(tmp_path), IDS, **job).tokens == quantized_here
+    cores.load(tmp_path)
     assert (4, 32, 16) in [tuple(matrix.values.shape) for matrix in held]
+    with_fp8_head = cores.load(tmp_path, quantize="fp8")
+    assert cores.run_one(with_fp8_head, IDS, **job).tokens == quantized_here

@@ -1,6 +1,7 @@
 """What can be proved of the Triton kernels with no GPU."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -19,6 +20,7 @@ SHARED_MEMORY = {"80": 163 << 10, "89": 99 << 10, "90": 227 << 10}
 KERNELS = {
     *("_norm", "_gate", "_prepare", "_attend", "_group", "_multiply"),
     *("_summarise", "_probabilities", "_floor", "_route", "_add_up", "_blend"),
+    *("_weigh_tiles", "_keep_tiles", "_list_tiles", "_multiply_tiles"),
 }
 
 
@@ -36,7 +38,7 @@ def check(*arguments, interpret=False):
 
 def test_each_kernel_matches_the_reference_under_the_interpreter():
     errors = check("interpret_self_tests", interpret=True)
-    assert len(errors) == 13
+    assert len(errors) == 14
     assert all(error < 1e-5 for error in errors.values()), errors
 
 
@@ -45,10 +47,26 @@ def test_the_kernels_take_a_golden_cases_first_steps_from_the_static_buffers(fam
     case = golden.cases(family)[1 if family == "llada2" else 0]
     result = check("interpret_golden", family, case.name, interpret=True)
     assert result["kernels"]["attend"] == "triton-paged"
-    assert result["kernels"]["step"] == "cuda-graph"
+    assert result["kernels"]["step"] == result["kernels"]["sampler"] == "cuda-graph"
     assert len(result["canvases"]) == 3
     for ours, theirs in zip(result["canvases"], case.canvases, strict=False):
         assert ours == theirs[: len(ours)]
+
+
+@pytest.mark.slow
+def test_diffusion_gemmas_steps_need_nothing_from_the_host_but_their_buffers():
+    result = check("interpret_gemma", interpret=True)
+    assert result["kernels"]["expectation"] == "triton-sparse"
+    got, expected = result["canvases"]
+    assert got == expected and [len(canvases) for canvases in got] == [3, 3]
+
+
+@pytest.mark.slow
+def test_self_conditioning_skips_tokens_only_while_they_add_up_to_a_rounding_error():
+    result = check("interpret_expectation", interpret=True)
+    assert result["light tail"] < 1e-3 and math.isnan(result["heavy tail"])
+    assert result["finite"] == [True, False]
+    assert result["two blocks"] < 1e-5
 
 
 @pytest.mark.slow

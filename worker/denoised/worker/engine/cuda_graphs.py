@@ -1,9 +1,13 @@
-"""The runner for CUDA: batches padded to a few sizes, in static buffers, replayed as graphs."""
+"""The runner for CUDA: batches padded to a few sizes, in static buffers, replayed as graphs.
+
+A step is two graphs, one after the other: the layers, and then the head with the sampler. They are
+apart because a pass's rows and its rows of logits vary independently.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -13,17 +17,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from denoised.worker.engine.forward_batch import ROW_FIELDS, ForwardBatch, build_batch
-from denoised.worker.engine.model_runner import ModelRunner, device_batch
+from denoised.worker.engine.model_runner import (
+    LazyLogits,
+    ModelRunner,
+    PendingOutput,
+    device_batch,
+)
 from denoised.worker.models.transformer import Transformer
+from denoised.worker.sampling.metadata import SamplingMetadata
 from denoised.worker.sampling.sampler import Sampler
 
 _ALIGNMENT = 16
 _TYPES = {np.dtype(np.int64): torch.int64, np.dtype(np.float32): torch.float32}
 _STAGING_BYTES = 16 << 20
-# In rows. A larger pass is long enough to hide the cost of launching its kernels one by one.
-GRAPH_SIZES = (8, 16, 32, 64, 128, 192, 256, 320, 384, 512, 768, 1024)
+# In rows. A large pass takes time in proportion to its rows, so its padding must be a small share.
+GRAPH_SIZES = (8, 16, 32, 64, 128, 192, 256, 320, *range(384, 2048, 128), *range(2048, 4097, 256))
+_WIDEST = 64  # positions of one `Candidates` in a graph, unless the model's block has more
 
-Replay = Callable[[], Tensor]  # returns the hidden states, [rows, hidden]
+Replay = Callable[[], Tensor]
 
 
 class StagingBuffer:
@@ -62,32 +73,72 @@ class StagingBuffer:
         return self._device[offset:].view(torch.int64)
 
 
+@dataclass(frozen=True)
+class SamplerGraph:
+    """The head, the sampler and any self-conditioning, for one size and one kind of sampling."""
+
+    blank: SamplingMetadata  # it has the graph's flags and shapes, and only padding
+    inputs: dict[str, Tensor]  # where the graph reads its arrays
+    replay: Replay  # returns `SamplerOutput.packed`
+
+
 class CudaGraphRunner(ModelRunner):
-    """Replays the layers as a graph. The head and the sampler are launched while it runs."""
+    """If no graph can sample a batch, the head and the sampler are launched while the layers run.
+
+    All graphs share one memory pool, and none keeps its activations or its logits.
+    """
 
     model: Transformer
+    hidden: Tensor  # [rows, hidden]: the layers' graphs write it, and the head reads it
+    _sampler_staging: StagingBuffer
 
     def __init__(self, model: Transformer, sampler: Sampler, device: torch.device) -> None:
         super().__init__(model, sampler, device)
-        # By size, whether with LoRA, and whether of the drafter.
+        # The layers' graphs: by size, whether with LoRA, and whether of the drafter.
         self.replays: dict[tuple[int, bool, bool], Replay] = {}
+        self.sampler_graphs: dict[int, list[SamplerGraph]] = {}  # by size, the cheapest first
+        self._logit_sizes: list[int] = []
         self._staging = StagingBuffer(_STAGING_BYTES, device)
 
     @torch.inference_mode()
     def capture(self, max_rows: int) -> None:
-        """Record a graph of each size. Allocate the KV pool first, as graphs keep its address."""
-        needed = GRAPH_SIZES[: bisect_left(GRAPH_SIZES, max_rows) + 1]
-        kinds = [(True, False)] if self.model.has_adapters else []
-        kinds += [(False, False), (False, True)] if self.model.has_drafter else [(False, False)]
+        """Record the layers' graphs. Allocate the KV pool first, as graphs keep its address."""
+        model, needed = self.model, GRAPH_SIZES[: bisect_left(GRAPH_SIZES, max_rows) + 1]
+        self.hidden = torch.zeros(
+            needed[-1], model.hidden_size, device=self.device, dtype=model.dtype
+        )
+        kinds = [(True, False)] if model.has_adapters else []
+        kinds += [(False, False), (False, True)] if model.has_drafter else [(False, False)]
         # The largest comes first: the others then fit in its memory.
         for size, (has_adapters, drafter) in product(reversed(needed), kinds):
-            empty = replace(build_batch([], self.model.vocab_size), drafter=drafter)
+            empty = replace(build_batch([], model.vocab_size), drafter=drafter)
             batch = self._padded(empty, size, int(has_adapters))
             offsets = self._staging.upload(arrays := batch.model_arrays())
             inputs = self._staging.views(arrays, offsets)
             inputs["pages"] = self._staging.tail(offsets["pages"].start)
             replay = self.record(partial(self._hidden, batch, inputs))
             self.replays[size, has_adapters, drafter] = replay
+
+    @torch.inference_mode()
+    def capture_sampler(self, kinds: list[SamplingMetadata], max_rows: int, block: int) -> None:
+        """After `capture`, record the sampler's graphs for these examples, the cheapest first."""
+        # A model with self-conditioning decides whole blocks.
+        least = block if self.model.conditioning else 1
+        sizes = [n for n in (*GRAPH_SIZES, max_rows // least * least) if n % least == 0]
+        self._logit_sizes = sorted({size for size in sizes if 0 < size <= max_rows})
+        blanks = []
+        for size, kind in product(self._logit_sizes, kinds):
+            blank = kind.blank(size, (size // least, min(size, max(block, _WIDEST))))
+            if self.model.conditioning:
+                blank.arrays["conditioning_rows"] = np.full(size, self.model.conditioning.spare_row)
+            blanks.append((size, blank))
+        needed = max(_staged_bytes(blank.arrays) for _, blank in blanks)
+        self._sampler_staging = staging = StagingBuffer(needed, self.device)
+        self.sampler_graphs = {size: [] for size in self._logit_sizes}
+        for size, blank in reversed(blanks):
+            inputs = staging.views(blank.arrays, staging.upload(blank.arrays))
+            replay = self.record(partial(self._decisions, blank, inputs))
+            self.sampler_graphs[size].insert(0, SamplerGraph(blank, inputs, replay))
 
     def record(self, work: Replay) -> Replay:
         work()  # Triton compiles, which it cannot do during a capture
@@ -102,27 +153,72 @@ class CudaGraphRunner(ModelRunner):
 
         return replay
 
+    def run(self, batch: ForwardBatch) -> PendingOutput:
+        if graph := self.sampler_graph(batch):
+            padded, layers = self._layers_graph(batch)
+            arrays = padded.model_arrays()
+            if layers and _staged_bytes(arrays) <= self._staging.size:
+                with torch.inference_mode(), self._on_device:
+                    self._staging.upload(arrays)
+                    layers()
+                    return self.replay_sampler(graph, batch)
+        return super().run(batch)
+
+    def sampler_graph(self, batch: ForwardBatch) -> SamplerGraph | None:
+        """The cheapest graph that can sample this batch."""
+        if (sampling := batch.sampling) is None:
+            return None
+        if batch.has_adapters and self.model.head.low_rank:
+            return None
+        for graph in self.sampler_graphs.get(self._logit_rows(sampling), ()):
+            if graph.blank.covers(sampling):
+                return graph
+        return None
+
+    def replay_sampler(self, graph: SamplerGraph, batch: ForwardBatch) -> PendingOutput:
+        """Sample from `hidden`. The layers' graph is still running while this pads the arrays."""
+        assert batch.sampling is not None
+        padded = graph.blank.filled(batch.sampling.ranges, batch.sampling_arrays())
+        self._sampler_staging.upload(padded.arrays)
+        # The same matmul on the same input gives the graph's own logits, should a redraw need them.
+        logits = LazyLogits(cache(partial(self._logits, graph.inputs["rows"])))
+        return PendingOutput(graph.replay(), logits, padded)
+
     def forward(
         self, batch: ForwardBatch, arrays: dict[str, NDArray[Any]]
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        size = -(-batch.rows // 8) * 8
-        if size <= GRAPH_SIZES[-1]:
-            size = GRAPH_SIZES[bisect_left(GRAPH_SIZES, size)]
-        batch = self._padded(batch, size)
-        everything = batch.model_arrays() | arrays
-        staging, replay = self._staging, self.replays.get((size, batch.has_adapters, batch.drafter))
-        needed = sum([array.nbytes + _ALIGNMENT for array in everything.values()])
-        if needed > staging.size:
+        batch, replay = self._layers_graph(batch)
+        count = len(arrays["rows"])
+        if replay and batch.sampling:
+            # As in a graph. A matmul's rounding can depend on its size, and a job's tokens should
+            # not change because another job's settings have kept the sampler out of its graph.
+            spare = np.zeros(self._logit_rows(batch.sampling) - count, np.int64)
+            arrays = arrays | {"rows": np.concatenate([arrays["rows"], spare])}
+        everything, staging = batch.model_arrays() | arrays, self._staging
+        if (needed := _staged_bytes(everything)) > staging.size:
             staging, replay = StagingBuffer(needed, self.device), None
         offsets = staging.upload(everything)
-        if replay is None or batch.images:  # a graph reads only token ids
+        if replay is None:
             inputs = staging.views(everything, offsets)
-            return self.model.logits(device_batch(batch, inputs), inputs["rows"]), inputs
+            return self.model.logits(device_batch(batch, inputs), inputs["rows"][:count]), inputs
         hidden = replay()
         inputs = staging.views(everything if batch.has_adapters else arrays, offsets)
         rows = inputs["rows"]
         adapters = device_batch(batch, inputs).adapters_at(rows) if batch.has_adapters else None
-        return self.model.head(hidden[rows], adapters), inputs
+        return self.model.head(hidden[rows], adapters)[:count], inputs
+
+    def _layers_graph(self, batch: ForwardBatch) -> tuple[ForwardBatch, Replay | None]:
+        """The padded batch, and its graph if it has one. A graph reads token ids, not images."""
+        size = GRAPH_SIZES[bisect_left(GRAPH_SIZES, min(batch.rows, GRAPH_SIZES[-1]))]
+        replay = self.replays.get((size, batch.has_adapters, batch.drafter))
+        if replay and batch.rows <= size and not batch.images:
+            return self._padded(batch, size), replay
+        return self._padded(batch, -(-batch.rows // 8) * 8), None
+
+    def _logit_rows(self, sampling: SamplingMetadata) -> int:
+        """How many rows pass through the head, with their padding."""
+        rows, sizes = len(sampling.arrays["rows"]), self._logit_sizes
+        return sizes[bisect_left(sizes, rows)] if sizes and rows <= sizes[-1] else rows
 
     def _padded(self, batch: ForwardBatch, size: int, adapter: int = 0) -> ForwardBatch:
         """A graph reads the same arrays at each replay, so dummy batches get window slots too."""
@@ -136,4 +232,16 @@ class CudaGraphRunner(ModelRunner):
         return torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
 
     def _hidden(self, batch: ForwardBatch, inputs: dict[str, Tensor]) -> Tensor:
-        return self.model.hidden(device_batch(batch, inputs))
+        return self.hidden[: batch.rows].copy_(self.model.hidden(device_batch(batch, inputs)))
+
+    def _logits(self, rows: Tensor) -> Tensor:
+        with torch.inference_mode(), self._on_device:
+            return self.model.head(self.hidden[rows], None)
+
+    def _decisions(self, blank: SamplingMetadata, inputs: dict[str, Tensor]) -> Tensor:
+        logits = self.model.head(self.hidden[inputs["rows"]], None)
+        return self.sample(logits, blank, inputs).packed
+
+
+def _staged_bytes(arrays: dict[str, NDArray[Any]]) -> int:
+    return sum([array.nbytes + _ALIGNMENT for array in arrays.values()])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from denoised.worker.engine.forward_batch import ForwardBatch
 from denoised.worker.engine.memory import unless_out_of_memory
-from denoised.worker.engine.model_runner import ModelRunner
+from denoised.worker.engine.model_runner import LazyLogits, ModelRunner
 from denoised.worker.sampling.draws import Draws
 from denoised.worker.sampling.metadata import CHUNK_LOGITS, SamplingMetadata
 from denoised.worker.sampling.step import Decision
@@ -29,7 +29,7 @@ class Pending(Protocol):
 
     @property
     def logits(self) -> Logits:
-        """The rows that were sampled, which `Decision.row` indexes."""
+        """The rows that were sampled, which `Decision.row` indexes. Valid until the next submit."""
 
     def result(self) -> list[Decision | None]:
         """Wait for the pass. One decision for each `Candidates`, or None if its logits were NaN."""
@@ -68,11 +68,11 @@ class InProcessExecutor:
         return _run(partial(self.runner.run, batch), alone=batch.sequences == 1)
 
     def resample(self, sampling: SamplingMetadata, rows: list[Logits]) -> Pending:
-        work = partial(self.runner.resample, sampling, cast(list[Tensor], rows))
+        work = partial(self.runner.resample, sampling, cast(list[Tensor | LazyLogits], rows))
         return _run(work, alone=len(rows) == 1)
 
     def copy(self, logits: Logits) -> Logits:
-        return _run(cast(Tensor, logits).clone, alone=True)
+        return _run(cast(Tensor | LazyLogits, logits).clone, alone=True)
 
 
 def _run(work: Callable[[], _T], *, alone: bool) -> _T:

@@ -55,6 +55,13 @@ class ForwardBatch:
             arrays["window_tiles"] = self._tiles(self.window_segments)
         return arrays | {"pages": self.pages}
 
+    def sampling_arrays(self) -> dict[str, NDArray[Any]]:
+        """What the head, the sampler and self-conditioning read."""
+        assert self.sampling is not None
+        if self.conditioning_rows is None:
+            return self.sampling.arrays
+        return self.sampling.arrays | {"conditioning_rows": self.conditioning_rows}
+
     @cached_property
     def window_segments(self) -> list[Segment]:
         """The segments with the page tables of the sliding layers."""

@@ -16,11 +16,17 @@ from denoised.worker.engine.cuda_graphs import CudaGraphRunner
 from denoised.worker.engine.defaults import validate_defaults
 from denoised.worker.engine.drafting import DraftPlanner
 from denoised.worker.engine.executor import InProcessExecutor
+from denoised.worker.engine.graph_checks import capture_checked
 from denoised.worker.engine.kv_cache import PagePool, WindowPool
 from denoised.worker.engine.load_model import Model, load_model
-from denoised.worker.engine.memory import keep_freed_memory, return_freed_memory
+from denoised.worker.engine.memory import (
+    GRAPH_BYTES,
+    free_gpu_bytes,
+    keep_freed_memory,
+    return_freed_memory,
+)
 from denoised.worker.engine.model_runner import ModelRunner
-from denoised.worker.engine.profile_run import Sizes, capture_checked, choose_sizes
+from denoised.worker.engine.profile_run import Sizes, choose_sizes
 from denoised.worker.engine.ranks.leader import Leader
 from denoised.worker.engine.ranks.runner import GroupRunner
 from denoised.worker.engine.scheduler import Scheduler
@@ -89,8 +95,7 @@ def _load_core(options: EngineOptions, source: Source | None, leader: Leader | N
         model, card = load_model(options, platform, source, leader)
         runner = _make_runner(model, card, platform, leader)
         sizes = _allocate(runner, card, options)
-    if isinstance(runner, CudaGraphRunner):
-        platform.checks["step"] = capture_checked(runner, card, sizes.rows)
+    on_gpu = _capture(runner, card, sizes, platform) if isinstance(runner, CudaGraphRunner) else {}
     if platform.device.type == "cpu":
         keep_freed_memory()
     card = replace(
@@ -99,7 +104,6 @@ def _load_core(options: EngineOptions, source: Source | None, leader: Leader | N
         guided_context_length=sizes.pages // 2 * PAGE,
         kernels=platform.tuned_names(),
     )
-    on_gpu = {}
     if platform.device.type == "cuda":
         on_gpu["gpu_peak_gb"] = round(torch.cuda.max_memory_reserved(platform.device) / 1e9, 2)
     logger().debug("kernels chosen", tuned=card.kernels)
@@ -122,6 +126,22 @@ def _load_core(options: EngineOptions, source: Source | None, leader: Leader | N
     adaptive = card.decoding.traits.drafts_blocks and not options.always_draft
     drafts = DraftPlanner(adaptive=adaptive, has_drafter=card.drafter is not None)
     return EngineCore(card, scheduler, InProcessExecutor(runner, sizes.chunk_logits), drafts)
+
+
+def _capture(
+    runner: CudaGraphRunner, card: ModelCard, sizes: Sizes, platform: Platform
+) -> dict[str, float]:
+    """Capture and check the graphs. Returns their sizes, for the log."""
+    on_gpu = platform.device.type == "cuda"
+    free = free_gpu_bytes(platform.device) if on_gpu else 0
+    platform.checks |= {check.operation: check for check in capture_checked(runner, card, sizes)}
+    taken = free - free_gpu_bytes(platform.device) if on_gpu else 0
+    return {
+        "graph_rows": max([size for size, *_ in runner.replays], default=0),
+        "graph_logit_rows": max(runner.sampler_graphs, default=0),
+        "graph_gb": round(taken / 1e9, 2),
+        "graph_planned_gb": round((GRAPH_BYTES + sizes.graph_bytes) / 1e9, 2),
+    }
 
 
 def _make_runner(

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's mallopt parameters
 _CPU_SHARE = 0.25
 _CUDA_SHARE = 0.9  # the rest is for other shapes of batch
-_GRAPH_BYTES = 256 << 20  # CUDA graphs keep their own activations
+GRAPH_BYTES = 256 << 20  # for the smaller CUDA graphs, which keep their own activations
 # These come as a plain RuntimeError: from the CPU allocator, and from CUDA and cuBLAS, which load
 # kernels and make workspaces outside torch's allocator. None of them breaks the CUDA context.
 _NO_MEMORY = ("can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
@@ -48,7 +48,7 @@ def pool_bytes(device: torch.device, share: float | None = None, step_bytes: int
     """What the KV pool may take. On a GPU, `step_bytes` are set aside first."""
     if device.type == "cpu":
         return int(free_host_bytes() * (share or _CPU_SHARE))
-    return int((free_gpu_bytes(device) - step_bytes - _GRAPH_BYTES) * (share or _CUDA_SHARE))
+    return int((free_gpu_bytes(device) - step_bytes - GRAPH_BYTES) * (share or _CUDA_SHARE))
 
 
 def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -1,5 +1,6 @@
 """Runs a `ForwardBatch` on one device: upload, forward pass, sampling."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +19,24 @@ from denoised.worker.sampling.step import Decision
 
 
 @dataclass(slots=True)
+class LazyLogits:
+    """Logits that are computed only if they are used, which must be before the next pass."""
+
+    compute: Callable[[], Tensor]
+
+    def __getitem__(self, rows: int | slice) -> "LazyLogits":
+        return LazyLogits(lambda: self.compute()[rows])
+
+    def clone(self) -> Tensor:
+        return self.compute().clone()
+
+
+@dataclass(slots=True)
 class PendingOutput:
     """The output of work that the device may still be doing."""
 
     packed: Tensor  # float32, flat: the sampler's `ReadBack`
-    logits: Tensor  # [rows, vocabulary]
+    logits: Tensor | LazyLogits  # [rows, vocabulary]
     sampling: SamplingMetadata | None
 
     def result(self) -> list[Decision | None]:
@@ -47,10 +61,13 @@ class ModelRunner:
 
     def launch(self, batch: ForwardBatch, sampling: SamplingMetadata) -> SamplerOutput:
         """Queue the forward pass and the sampling on the device, without waiting for either."""
-        arrays = sampling.arrays
-        if batch.conditioning_rows is not None:
-            arrays = arrays | {"conditioning_rows": batch.conditioning_rows}
-        logits, inputs = self.forward(batch, arrays)
+        logits, inputs = self.forward(batch, batch.sampling_arrays())
+        return self.sample(logits, sampling, inputs)
+
+    def sample(
+        self, logits: Tensor, sampling: SamplingMetadata, inputs: dict[str, Tensor]
+    ) -> SamplerOutput:
+        """Run the sampler and any self-conditioning. `inputs` are a batch's `sampling_arrays`."""
         conditioning = self.model.conditioning
         output = self.sampler.sample(
             logits, sampling, inputs, with_probabilities=conditioning is not None
@@ -59,12 +76,13 @@ class ModelRunner:
             conditioning.remember(output.probabilities, inputs["conditioning_rows"])
         return output
 
-    def resample(self, sampling: SamplingMetadata, rows: list[Tensor]) -> PendingOutput:
+    def resample(
+        self, sampling: SamplingMetadata, rows: list[Tensor | LazyLogits]
+    ) -> PendingOutput:
         """Sample again from rows of earlier passes' logits, each [vocabulary]."""
         with torch.inference_mode(), self._on_device:
-            output = self.sampler.sample(
-                torch.stack(rows), sampling, upload(sampling.arrays, self.device)
-            )
+            logits = torch.stack([r.compute() if isinstance(r, LazyLogits) else r for r in rows])
+            output = self.sampler.sample(logits, sampling, upload(sampling.arrays, self.device))
             return PendingOutput(output.packed, output.logits, sampling)
 
     def forward(

@@ -1,17 +1,16 @@
-"""Start-up passes over dummy sequences, to size the step and the KV pool and check the graphs."""
+"""Start-up passes over dummy sequences, to size the step, the graphs and the KV pool."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import starmap
 
-import numpy as np
 import torch
 
 from denoised.worker.config.card import ModelCard
 from denoised.worker.config.options import EngineOptions
 from denoised.worker.config.params import ResolvedParams
-from denoised.worker.engine.cuda_graphs import CudaGraphRunner
+from denoised.worker.engine.cuda_graphs import GRAPH_SIZES, CudaGraphRunner
 from denoised.worker.engine.forward_batch import build_batch
 from denoised.worker.engine.kv_cache import WindowPool
 from denoised.worker.engine.memory import free_gpu_bytes, unless_out_of_memory
@@ -19,14 +18,15 @@ from denoised.worker.engine.model_runner import ModelRunner
 from denoised.worker.engine.scheduler import prefill_chunk
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.batch import PAGE
-from denoised.worker.kernels.platform import SelfTestResult, run_self_test
-from denoised.worker.kernels.self_test import relative_error
 from denoised.worker.sampling.metadata import CHUNK_LOGITS
-from denoised.worker.sampling.step import Candidates, Controls, DraftNetwork, Span, StepInput
+from denoised.worker.sampling.step import Candidates, Controls, Span, StepInput
 from denoised.worker.sampling.unmask import ENTROPY_ORDER
 
 _CPU_ROWS, _GPU_ROWS = 1024, 8192
 _STEP_SHARE = 1 / 3  # of what the weights leave free on a GPU
+_GRAPH_SHARE = 1 / 4  # of what the step then leaves
+_GRAPH_OVERHEAD = 256 << 20  # allowed for the driver's own records of the larger graphs
+_LEAST_GRAPH_ROWS, _LEAST_GRAPH_LOGIT_ROWS = 1024, 64  # `pool_bytes` always leaves room for these
 _WINDOW_SHARE = 2 / 3  # of the KV pool's bytes, for sliding layers
 _CPU_CONDITIONED_LOGITS = 2**26  # one canvas of DiffusionGemma
 _MIN_ROWS = 256
@@ -44,12 +44,18 @@ class Sizes:
     context_length: int
     chunk_logits: int = CHUNK_LOGITS  # that a logits processor copies at once
     step_bytes: int = 0  # what the largest step took on a GPU
+    graph_rows: int = 0  # the most `rows` and `logit_rows` that CUDA graphs take
+    graph_logit_rows: int = 0
+    graph_bytes: int = 0  # set aside for them, beyond `memory.GRAPH_BYTES`
     pages: int = 0
     window_pages: int = 0  # of sliding layers, if they keep only their window
 
 
 def choose_sizes(runner: ModelRunner, card: ModelCard, options: EngineOptions) -> Sizes:
-    """Share the free memory between the step and the KV pool. Raises LoadError if no job fits."""
+    """Share the free memory out to the step, the KV pool and the graphs, in that order of need.
+
+    Raises LoadError if no job fits.
+    """
     if runner.device.type == "cpu":
         rows = options.max_step_tokens or _CPU_ROWS
         # Self-conditioning doubles the logits' memory, and more rows of them gain a CPU nothing.
@@ -57,13 +63,55 @@ def choose_sizes(runner: ModelRunner, card: ModelCard, options: EngineOptions) -
         sizes = Sizes(rows, min(rows, most), card.context_length)
     else:
         sizes = _fit_step(runner, card, options)
+    plain = _fit_pool(runner, card, options, sizes)
+    if not isinstance(runner, CudaGraphRunner):
+        return plain
+    for with_graphs in _graph_choices(runner, card, options, sizes):
+        with suppress(LoadError):
+            chosen = _fit_pool(runner, card, options, with_graphs)
+            if chosen.context_length == plain.context_length:
+                return chosen
+    return _with_graphs(plain, _LEAST_GRAPH_ROWS, _LEAST_GRAPH_LOGIT_ROWS)
+
+
+def _with_graphs(sizes: Sizes, rows: int, logit_rows: int, graph_bytes: int = 0) -> Sizes:
+    rows, logit_rows = min(rows, sizes.rows), min(logit_rows, sizes.logit_rows)
+    return replace(sizes, graph_rows=rows, graph_logit_rows=logit_rows, graph_bytes=graph_bytes)
+
+
+def _graph_choices(
+    runner: ModelRunner, card: ModelCard, options: EngineOptions, sizes: Sizes
+) -> Iterator[Sizes]:
+    """Ever smaller limits for the graphs, with their memory, that fit in the graphs' share."""
+    largest = _with_graphs(sizes, GRAPH_SIZES[-1], GRAPH_SIZES[-1])
+    if runner.device.type == "cpu":
+        yield largest
+        return
+    # Graphs keep a pool of their own, which holds what this step takes. They process no logits.
+    rows, logit_rows = largest.graph_rows, largest.graph_logit_rows
+    step = replace(sizes, rows=rows, logit_rows=logit_rows, chunk_logits=0)
+    if (taken := _measure(runner, partial(profile_step, runner, card, step))) is None:
+        return
+    asked = (options.kv_tokens or 0) * runner.model.slot_bytes
+    allowed = (runner.pool_bytes(1, sizes.step_bytes) - asked) * _GRAPH_SHARE
+    taken += _GRAPH_OVERHEAD
+    while True:
+        if taken <= allowed:
+            yield _with_graphs(sizes, max(rows, _LEAST_GRAPH_ROWS), logit_rows, taken)
+        rows, logit_rows, taken = rows // 2, logit_rows // 2, taken // 2
+        if logit_rows <= _LEAST_GRAPH_LOGIT_ROWS:
+            return
+
+
+def _fit_pool(runner: ModelRunner, card: ModelCard, options: EngineOptions, sizes: Sizes) -> Sizes:
+    """Add the KV pool's sizes, and shorten the context to them."""
     model = runner.model
     one_window = _pages_for_a_window(model.window, card, sizes.rows)
     if options.kv_tokens:
         pages = -(-options.kv_tokens // PAGE)
         window_pages = min(pages, options.max_batch * one_window)
     else:
-        room = runner.pool_bytes(options.kv_share, sizes.step_bytes)
+        room = runner.pool_bytes(options.kv_share, sizes.step_bytes + sizes.graph_bytes)
         sequences = (
             2 if "cfg_scale" in card.decoding.traits.parameters else 1
         )  # a guided job holds two
@@ -171,8 +219,8 @@ def profile_step(runner: ModelRunner, card: ModelCard, sizes: Sizes) -> None:
     # Logits are processed a chunk at a time, so one full chunk takes the most memory.
     processed = min(sampled, -(-sizes.chunk_logits // (size * card.vocab_size)))
     seqs = [_processed_dummy(card, size, size)] * processed
-    seqs += [_dummy(card, size, size)] * (sampled - processed)
-    seqs += [_dummy(card, size, 0)] * (-(-rows // size) - sampled)  # prefills
+    seqs += [dummy_sequence(card, size, size)] * (sampled - processed)
+    seqs += [dummy_sequence(card, size, 0)] * (-(-rows // size) - sampled)  # prefills
     runner.run(build_batch(seqs, card.vocab_size, sizes.chunk_logits)).result()
 
 
@@ -182,35 +230,8 @@ def profile_longest(runner: ModelRunner, card: ModelCard, length: int) -> None:
     runner.run(build_batch([seq], card.vocab_size)).result()
 
 
-@torch.inference_mode()
-def capture_checked(runner: CudaGraphRunner, card: ModelCard, max_rows: int) -> SelfTestResult:
-    """Capture the graphs, and keep them if each kind matches a direct pass."""
-
-    def logits(adapter_id: str | None, drafts_with: DraftNetwork | None) -> torch.Tensor:
-        params = replace(_COSTLIEST, adapter_id=adapter_id)
-        size = min(PAGE - 3, max_rows)
-        seq = _dummy(card, size, size, params)
-        seq.step_input = seq.step_input and replace(seq.step_input, drafts_with=drafts_with)
-        batch = build_batch([seq], card.vocab_size)
-        return runner.forward(batch, {"rows": np.arange(size)})[0].cpu()
-
-    def measure() -> float:
-        kinds: list[tuple[str | None, DraftNetwork | None]]
-        kinds = [(adapter_id, None) for adapter_id in [None, *card.adapters][:2]]
-        if card.drafter or card.has_drafting_adapter:
-            kinds.append((None, "drafter" if card.drafter else "adapter"))
-        direct = torch.cat([*starmap(logits, kinds)])
-        runner.capture(max_rows)
-        return float(relative_error(torch.cat([*starmap(logits, kinds)]), direct))
-
-    check = run_self_test("step", "cuda-graph", measure, getattr(torch, card.dtype))
-    if check.failure:
-        runner.replays.clear()
-    return check
-
-
 @dataclass
-class _DummySequence:
+class DummySequence:
     step_input: StepInput | None
     page_tables: list[list[int]]
     params: ResolvedParams
@@ -218,19 +239,19 @@ class _DummySequence:
     window_table: list[int] = field(default_factory=list)
 
 
-def _processed_dummy(card: ModelCard, size: int, sampled: int) -> _DummySequence:
+def _processed_dummy(card: ModelCard, size: int, sampled: int) -> DummySequence:
     # With any adapter, all rows pass through LoRA, which on the head doubles the logits.
     params = replace(_COSTLIEST_PROCESSED, adapter_id=next(iter(card.adapters), None))
-    return _dummy(card, size, sampled, params, Controls(alternatives=1))
+    return dummy_sequence(card, size, sampled, params, Controls(alternatives=1))
 
 
-def _dummy(
+def dummy_sequence(
     card: ModelCard,
     size: int,
     sampled: int,
     params: ResolvedParams = _COSTLIEST,
     controls: Controls | None = None,
-) -> _DummySequence:
+) -> DummySequence:
     tokens = [(7 * position + 1) % card.vocab_size for position in range(size)]
     canvas = card.decoding.traits.random_canvas and sampled > 0
     candidates = Candidates(range(sampled), range(sampled), quota=1, controls=controls)
@@ -239,4 +260,4 @@ def _dummy(
     )
     # A long sequence reuses the same few pages, as only its memory matters.
     pages = [1 + page % (_DUMMY_LENGTH // PAGE) for page in range(-(-size // PAGE))]
-    return _DummySequence(step_input, [pages], params)
+    return DummySequence(step_input, [pages], params)

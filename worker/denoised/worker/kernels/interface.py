@@ -91,6 +91,9 @@ class Kernels:
     probabilities: Callable[[Scores, Tensor], Tensor] = scores.probabilities
     floor: Callable[[Scores, Tensor, Tensor, Tensor], Tensor] = scores.floor
 
+    # Self-conditioning: probabilities, [rows, vocabulary], times embeddings, [vocabulary, hidden].
+    expectation: Callable[[Tensor, Tensor], Tensor] = torch.matmul
+
     tuned: Mapping[str, KernelBackend] = field(default_factory=dict)  # by operation
 
     @classmethod

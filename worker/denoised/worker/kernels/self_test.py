@@ -60,6 +60,7 @@ class Sizes:
     hidden: int = 144
     expert_widths: tuple[int, ...] = (80,)
     expert_rows: tuple[int, ...] = (3, 75)
+    canvas_rows: int = 3
     block: tuple[int, int] | None = None  # the rows and columns that share a scale of an FP8 matrix
     int4_schemes: tuple[Int4Scheme, ...] = (
         Int4Scheme("nvfp4", 16),
@@ -313,6 +314,13 @@ def _floor(backend: KernelBackend, inputs: Inputs) -> Iterator[Tensor]:
     yield (scores.logits >= backend.run(scores, log_total, top_k, top_p)[:, None]).sum(1).log()
 
 
+def _expectation(backend: KernelBackend, inputs: Inputs) -> Iterator[Tensor]:
+    """Flat rows, which need every token, and then rows that need ever fewer."""
+    table = inputs.normal(1104, inputs.sizes.hidden)
+    for rows, scale in ((inputs.sizes.canvas_rows, 1), (2, 8), (2, 100)):
+        yield backend.run(inputs.normal(rows, 1104, scale=scale).softmax(1), table)
+
+
 class _Case(NamedTuple):
     outputs: Callable[[KernelBackend, Inputs], Iterator[Tensor]]
     rounds_to: torch.dtype = torch.float32  # inside the operation, whatever the model's dtype
@@ -341,6 +349,7 @@ _CASES = {
     "summarise": _Case(_summarise),
     "probabilities": _Case(_probabilities),
     "floor": _Case(_floor),
+    "expectation": _Case(_expectation),
 }
 
 

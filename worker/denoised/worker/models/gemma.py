@@ -138,18 +138,28 @@ class SelfConditioning:
         self._memory_norm = Norm(weights, f"{name}.pre_norm")
         self._mlp = Mlp(weights, name, network.layers[0].width, "gelu", whole=True)
         self._memory = embedding.new_zeros(1, network.hidden_size, dtype=weights.dtype)
+        self._product = weights.kernels.expectation
+        if embedding.is_cpu and "expectation" not in weights.kernels.tuned:
+            self._product = sparse_product
 
     def allocate(self, rows: int) -> None:
-        """Make room for this many rows, after row 0, which stays zero."""
-        self._memory = self._memory.new_zeros(1 + rows, self._memory.shape[1])
+        """Make room for this many rows, between row 0, which stays zero, and `spare_row`."""
+        self._memory = self._memory.new_zeros(2 + rows, self._memory.shape[1])
+
+    @property
+    def spare_row(self) -> int:
+        """A row that nothing reads, for the padding of a CUDA graph."""
+        return len(self._memory) - 1
+
+    def recall(self, rows: Tensor) -> Tensor:
+        return self._memory[rows]
 
     def remember(self, probabilities: Tensor, rows: Tensor) -> None:
         """Store the expected embeddings of `probabilities`, [n, vocabulary], at `rows`, [n]."""
-        # A GPU's pass has fixed shapes, so it cannot pick out the probabilities that count.
-        product = sparse_product if probabilities.is_cpu else dense_product
-        self._memory.index_copy_(0, rows, product(probabilities, self._embedding) * self._scale)
+        expected = self._product(probabilities, self._embedding)
+        self._memory.index_copy_(0, rows, expected * self._scale)
 
     def __call__(self, embedded: Tensor, batch: Batch) -> Tensor:
         x = embedded * self._scale
-        expected = self._mlp(self._memory_norm(self._memory[batch.memories]), batch.adapters)
+        expected = self._mlp(self._memory_norm(self.recall(batch.memories)), batch.adapters)
         return torch.where(batch.roles[:, None] > 0, self._norm(x + expected, None, self._eps), x)

@@ -50,6 +50,8 @@ def retest_kernels(
         block=quantization.held_block,
     )
     platform.retest("attend", sizes)
+    if network.gemma:
+        platform.retest("expectation", replace(sizes, canvas_rows=max(_TILE_ROWS)))
     if sizes.block:  # only then, so that a fault in the block kernels cannot affect other models
         platform.retest("fp8_linear", sizes)
     if sizes.expert_widths:

@@ -3,8 +3,11 @@
 import torch
 from torch import Tensor
 
-from denoised.worker.kernels.batch import Batch
+from denoised.worker.kernels.batch import PAGE, Batch
+from denoised.worker.kernels.platform import run_self_test
+from denoised.worker.kernels.reference.fp8 import FP8, quantize
 from denoised.worker.kernels.reference.rowwise import Linear
+from denoised.worker.kernels.self_test import Inputs, relative_error
 from denoised.worker.models.gemma import GemmaLayer, SelfConditioning, narrow_head
 from denoised.worker.models.int4 import is_int4
 from denoised.worker.models.layer import ALL_ROWS, Layer, Norm
@@ -18,6 +21,7 @@ from denoised.worker.models.weights import (
     build_layer,
     build_linear,
     read_stored,
+    wants_fp8,
 )
 
 
@@ -134,6 +138,9 @@ def _load_vocabulary(weights: Weights) -> tuple[Tensor, Linear]:
     narrow = min(weights.dtype, weights.read(name, *shape).dtype, key=lambda t: t.itemsize)
     if network.tied:
         weights.skip("lm_head.weight")
+    if fp8_head := _fp8_head(weights, "model.embed_tokens" if network.tied else "lm_head"):
+        return weights.take(name, *shape, dtype=None if network.gemma else narrow), fp8_head
+    if network.tied:
         copy = weights.share(name) * narrow.itemsize / weights.dtype.itemsize
         if weights.device.type == "cpu" and network.gemma and narrow != weights.dtype:
             table = weights.take(name, *shape, dtype=narrow)
@@ -150,6 +157,23 @@ def _load_vocabulary(weights: Weights) -> tuple[Tensor, Linear]:
     head = build_layer(weights, operation, [weight], None)
     del weight
     return weights.take(name, *shape, dtype=narrow), head
+
+
+def _fp8_head(weights: Weights, module: str) -> Linear | None:
+    """The head under `--quantize fp8`, if it is near the stored one. A tied head is a copy."""
+    whole = Piece.whole(module, weights.network.vocab_size, weights.network.hidden_size)
+    if not weights.quantization.asked or is_int4(weights, module):
+        return None
+    if not wants_fp8(weights, [whole]):
+        return None
+    stored = weights.take(f"{module}.weight", *whole.shape)
+    head = weights.kernels.fp8_linear(quantize(stored), None)
+
+    def measure() -> float:
+        x = Inputs(weights.device, weights.dtype).normal(PAGE, whole.shape[1])
+        return float(relative_error(head(x).cpu(), (x @ stored.T).cpu()))
+
+    return None if run_self_test("head", "the FP8 head", measure, FP8).failure else head
 
 
 def _adapt_head(weights: Weights) -> LowRank | None:

@@ -1,5 +1,6 @@
 """What the sampler needs to know about one pass, as arrays that go to the device together."""
 
+from copy import copy
 from enum import IntEnum
 from itertools import chain
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -119,6 +120,42 @@ class SamplingMetadata:
             self.arrays["random"] = uniform(_keys(requests, sizes, Purpose.ORDER))
         if "position" in self.confidence_fields:
             self.arrays["positions"] = np.array(_positions(requests), np.int64)
+
+    def blank(self, rows: int, cells: tuple[int, int]) -> "SamplingMetadata":
+        """A pass of this kind that has only padding, for a CUDA graph. It must have no controls.
+
+        `cells` is the most candidates and the most positions of one.
+        """
+        blank = copy(self)
+        blank.arrays = {name: np.zeros(rows, array.dtype) for name, array in self.arrays.items()}
+        greedy = RowParams(1, 1, 0, _MAX_VALUE, 1, 0, 0)
+        blank.arrays |= {
+            "cells": np.full(cells, -1, np.int64),
+            "row_params": np.array(greedy, np.float32)[:, None].repeat(rows, 1),
+            "accept_rules": np.zeros((len(AcceptRules._fields), cells[0], 1), np.float32),
+        }
+        return blank
+
+    def covers(self, other: "SamplingMetadata") -> bool:
+        """Whether this blank has room for the other pass, and does all the work that it needs."""
+        flags = [name for name, value in vars(other).items() if value is True]
+        own, theirs = self.arrays["cells"].shape, other.arrays["cells"].shape
+        return (
+            other.arrays.keys() <= self.arrays.keys()
+            and all(getattr(self, name) for name in flags)
+            and (other.orders, other.any_entropy_bound) == (self.orders, self.any_entropy_bound)
+            and theirs[0] <= own[0]
+            and theirs[1] <= own[1]
+        )
+
+    def filled(self, ranges: list[range], arrays: dict[str, NDArray[Any]]) -> "SamplingMetadata":
+        """A copy of this blank, with the ranges and arrays of a pass that it covers."""
+        filled = copy(self)
+        filled.ranges = ranges
+        filled.arrays = {name: array.copy() for name, array in self.arrays.items()}
+        for name, array in arrays.items():
+            filled.arrays[name][tuple(map(slice, array.shape))] = array
+        return filled
 
     def _common_arrays(
         self, requests: list[SamplingRequest], sizes: list[int], vocab_size: int

@@ -256,14 +256,15 @@ def read_decisions(
     packed: NDArray[np.float32], metadata: SamplingMetadata
 ) -> list[Decision | None]:
     """One decision for each request, or None if its logits were not finite."""
-    rows, cells = metadata.ranges[-1].stop, metadata.arrays["cells"]
+    rows, cells = metadata.arrays["row_params"].shape[1], metadata.arrays["cells"]
     cells_at = (4 if metadata.any_entropy_bound else 3) * rows
+    flags = packed[cells_at : cells_at + cells.size].reshape(cells.shape)
     read_back = ReadBack(
         tokens=packed[:rows].astype(int),
         best=packed[rows : 2 * rows].astype(int),
         probability=packed[2 * rows : 3 * rows],
         entropy=packed[3 * rows : cells_at],
-        accepted=packed[cells_at : cells_at + cells.size].astype(bool).reshape(cells.shape),
+        accepted=flags[: len(metadata.ranges)].astype(bool),  # the rest is a graph's padding
         logprobs=packed[cells_at + cells.size :],
     )
     tokens, best, probability, entropy, accepted = map(np.ndarray.tolist, read_back[:-1])

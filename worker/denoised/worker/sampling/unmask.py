@@ -44,6 +44,10 @@ ORDERS.register("left_to_right", lambda confidence: -confidence.position)
 ORDERS.register("random", lambda confidence: confidence.random)
 
 
+def is_built_in(order: str) -> bool:
+    return getattr(ORDERS[order], "__module__", None) == __name__
+
+
 class _FieldRecorder:
     """Stands in for a `Confidence`, and records which fields are read."""
 

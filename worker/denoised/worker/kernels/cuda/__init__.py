@@ -8,6 +8,7 @@ from functools import partial
 
 from denoised.worker.kernels.cuda import (
     attention,
+    expectation,
     experts,
     fp8_linear,
     int4_linear,
@@ -33,6 +34,7 @@ def list_backends(fp8: bool) -> dict[str, KernelBackend]:
         "summarise": backend("triton", scores.summarise),
         "probabilities": backend("triton", scores.probabilities),
         "floor": backend("triton-bisection", scores.floor),
+        "expectation": backend("triton-sparse", expectation.expectation),
     }
     if fp8:
         found["fp8_linear"] = backend("scaled-matmul", fp8_linear.linear)
