@@ -76,7 +76,7 @@ def serving(model, flags, folder):
         if serve.poll() is not None:
             raise RuntimeError(f"denoised serve stopped:\n{log.read_text()[-3000:]}")
         children = psutil.Process(serve.pid).children(recursive=True)
-        (engine,) = [child for child in children if "engine.process" in command_line(child)]
+        engine = next(child for child in children if "engine.process" in command_line(child))
         text = log.read_text()
         yield engine, records_of(text, "kernels chosen")[0] | records_of(text, "model loaded")[0]
     finally:

@@ -11,7 +11,6 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
-from benchmarks.gpu_cases import agree, controlled_jobs
 from denoised.worker import Engine, LoadError
 from denoised.worker.config.options import EngineOptions
 from denoised.worker.engine import load
@@ -19,6 +18,7 @@ from denoised.worker.engine.ranks.leader import Leader
 from denoised.worker.errors import EngineFailure
 from denoised.worker.kernels.self_test import relative_error
 from tests.support import cores, golden, in_4_bits, kinds, oracles
+from tests.support.agreement import agree, controlled_jobs
 from tests.support.workers import has_ended
 from tests.worker.kernels.cuda import checkpoints
 from tests.worker.strategies.test_block_drafts import check_rounds

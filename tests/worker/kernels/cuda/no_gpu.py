@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from benchmarks import gpu_cases, shapes
+from benchmarks import shapes
 from denoised.worker.config.options import EngineOptions
 from denoised.worker.engine import graph_checks
 from denoised.worker.engine import load_model as loading
@@ -44,7 +44,7 @@ from denoised.worker.models.checkpoint import Shards
 from denoised.worker.sampling.draws import Draws
 from denoised.worker.sampling.sampler import Sampler
 from denoised.worker.strategies.guide import under_masks
-from tests.support import cores, golden, in_4_bits, kinds, oracles, tapes
+from tests.support import agreement, cores, golden, in_4_bits, kinds, oracles, tapes
 
 CPU = torch.device("cpu")
 GPU = torch.device("meta")  # a build of torch without CUDA cannot index even fake CUDA tensors
@@ -319,8 +319,8 @@ def interpret_controls():
     cpu.list_backends = lambda: {name: backends[name] for name in ("summarise", "floor")}
     skip_self_tests()
     tuned, _ = kinds.setup("block")
-    jobs = gpu_cases.controlled_jobs(params | {"max_tokens": 9, "max_denoising_steps": 1})
-    return {"same": gpu_cases.agree(tuned, reference, jobs), "floor": tuned.card.kernels["floor"]}
+    jobs = agreement.controlled_jobs(params | {"max_tokens": 9, "max_denoising_steps": 1})
+    return {"same": agreement.agree(tuned, reference, jobs), "floor": tuned.card.kernels["floor"]}
 
 
 def compile_self_tests(capability):
