@@ -3,6 +3,7 @@
     python -m benchmarks.through_queue
 
 The server, the worker's two processes and the client all share the engine's cores.
+With --neighbour, the jobs also stream while one busy process shares them.
 """
 
 import argparse
@@ -11,6 +12,8 @@ import contextlib
 import io
 import signal
 import statistics
+import subprocess
+import sys
 from functools import partial
 
 from benchmarks import workloads
@@ -20,6 +23,8 @@ from denoised.client import AsyncClient, Delta
 from tests.support.server import RedisServer
 from tests.support.workers import Fleet
 
+LOCAL, QUEUED, BESIDE = "in process", "through the queue", "with a neighbour"
+
 
 async def stream(client, prompts, params):
     async def read(prompt):
@@ -27,6 +32,14 @@ async def stream(client, prompts, params):
         return [t async for e in job.events() if isinstance(e, Delta) for t in e.token_ids]
 
     return await asyncio.gather(*map(read, prompts))
+
+
+def beside_a_busy_process(timed):
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            return timed()
+        finally:
+            neighbour.kill()
 
 
 def measure(workload, args):
@@ -48,12 +61,13 @@ def measure(workload, args):
         def local(params):
             tokens["local"] = [reply.token_ids for reply in engine.generate(prompts, **params)]
 
-        sides = {"in process": local, "through the queue": queued}
+        sides = {LOCAL: local, QUEUED: queued}
         for side in sides.values():
             side(params | {"max_nfe": 1})
-        times = take_turns(
-            {n: partial(seconds_of, s, params) for n, s in sides.items()}, args.rounds
-        )
+        timed = {name: partial(seconds_of, side, params) for name, side in sides.items()}
+        if args.neighbour:
+            timed[BESIDE] = partial(beside_a_busy_process, timed[QUEUED])
+        times = take_turns(timed, args.rounds)
         loop.run(client.close())
     return times, tokens["queue"] == tokens["local"]
 
@@ -65,6 +79,7 @@ def main():
     parser.add_argument("--type", choices=TYPES, default="int8")
     parser.add_argument("--cache-mode", choices=["none", "prefix", "dual"], default="dual")
     parser.add_argument("--steps", type=int, default=OUTPUT // PER_STEP)
+    parser.add_argument("--neighbour", action="store_true")
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the worker is ended too
     with workloads.chosen(args) as workload:
@@ -72,7 +87,10 @@ def main():
     print(f"{args.model}, {args.jobs} at once, {args.type}, cache {args.cache_mode}; {machine()}")
     for name, seconds in times.items():
         print(f"{name:18}{statistics.median(seconds):7.2f} s")
-    print(f"share of the engine's speed: {ratio(*times.values())}; the same tokens: {same}")
+    share = ratio(times[LOCAL], times[QUEUED])
+    print(f"share of the engine's speed: {share}; the same tokens: {same}")
+    if args.neighbour:
+        print(f"times slower with a neighbour: {ratio(times[BESIDE], times[QUEUED])}")
 
 
 if __name__ == "__main__":

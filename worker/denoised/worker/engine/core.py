@@ -14,6 +14,7 @@ from denoised.worker.engine.grammar_tasks import FinishedTask, GrammarTasks
 from denoised.worker.engine.guard import job_error
 from denoised.worker.engine.scheduler import Scheduler
 from denoised.worker.engine.sequence import Sequence
+from denoised.worker.engine.threads import ThreadCount
 from denoised.worker.errors import JobError, OrderError
 from denoised.worker.grammar.compiler import Compiler
 from denoised.worker.messages import Failure, Progress, Request, StepReport
@@ -35,6 +36,7 @@ class EngineCore:
     ) -> None:
         self.card, self.scheduler, self.executor = card, scheduler, executor
         self.compiler = Compiler(card)
+        self.threads: ThreadCount | None = None  # only in a process of its own: torch has one count
         self._drafts = drafts or DraftPlanner()
         self._guard = scheduler.guard
         self._grammars = GrammarTasks(executor, card.vocab_size)
@@ -63,6 +65,8 @@ class EngineCore:
                 seconds = time.perf_counter() - started
                 self._postprocess(seqs, decisions, pending.logits, seconds)
                 self._drafts.plan(rows, seconds, drafter=drafter)
+                if self.threads:
+                    self.threads.after_step(seconds)
         self._end_failed()
         if self._grammars.tasks:
             self._run_grammars(time.perf_counter() - started, idle=not (seqs or self._updates))

@@ -94,12 +94,15 @@ def _load_core(options: EngineOptions) -> Stepper:
     try:
         from denoised.worker.engine.load import load_core
         from denoised.worker.engine.ranks.leader import Leader
+        from denoised.worker.engine.threads import ThreadCount
     except ModuleNotFoundError as error:
         advice = 'In a clone of Denoised, install it with: pip install ".[worker]"'
         raise LoadError(f"A worker needs {error.name}. {advice}") from None
     leader = Leader(options, on_lost=_give_up) if options.tensor_parallel > 1 else None
     core = load_core(options, leader=leader)
     core.compiler.prepare()  # or the first job with a grammar would hold up the others
+    if core.card.device == "cpu" and not leader:
+        core.threads = ThreadCount()
     return core
 
 
