@@ -182,7 +182,7 @@ def test_a_follower_that_runs_out_of_memory_halves_the_batch(leader, in_group, t
         assert outcomes[str(key)].scores[0].logprob == pytest.approx(wanted.scores[0].logprob, 1e-4)
 
 
-@pytest.mark.parametrize("kernel", ["_attended_norm", "_blend"])
+@pytest.mark.parametrize("kernel", ["_branch", "_experts"])
 def test_rank_0_running_out_in_mid_pass_changes_no_token(kernel, in_group, monkeypatch):
     alone, params = kinds.setup("canvas")
     core = in_group(kinds.core_of.__wrapped__, "gemma")

@@ -18,6 +18,7 @@ import triton
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
@@ -35,7 +36,7 @@ from denoised.worker.engine.scheduler import Scheduler
 from denoised.worker.kernels import cuda, self_test
 from denoised.worker.kernels.batch import adapter_key
 from denoised.worker.kernels.cpu import backends as cpu
-from denoised.worker.kernels.cuda import attention, expectation, experts, fp8_linear, int4_linear
+from denoised.worker.kernels.cuda import attention, expectation, linear, matmul, rowwise
 from denoised.worker.kernels.interface import INT4_OPERATIONS, Kernels
 from denoised.worker.kernels.platform import Platform, SelfTestResult
 from denoised.worker.kernels.reference import fp8, int4
@@ -75,7 +76,7 @@ def compile_instead_of_launching(capability):
     """Returns the kernels, as they get compiled."""
     compiled = {}
     triton.runtime.driver.set_active(Driver(capability))
-    for module in (attention, expectation, experts, fp8_linear, int4_linear):
+    for module in (attention, expectation, matmul):
         module.shared_memory = lambda _: SHARED_MEMORY[capability]
 
     def launcher(function, grid):
@@ -90,6 +91,35 @@ def compile_instead_of_launching(capability):
     return compiled
 
 
+def mend_interpreter():
+    """Its casts lose a carry or round down, and it multiplies bfloat16's bits as integers."""
+    narrow = {"fp8e4nv": (fp8.FP8, torch.uint8), "bf16": (torch.bfloat16, torch.uint16)}
+    builder, seen = interpreter.InterpreterBuilder, set()
+
+    def convert(values, source, target, mode, really=interpreter._convert_float):
+        if source.name == "bf16" and target.is_fp32():
+            return (values.astype(np.uint32) << 16).view(np.uint32)
+        if target.name not in narrow:
+            return really(values, source, target, mode)
+        dtype, bits = narrow[target.name]
+        return torch.tensor(values).to(dtype).view(bits).numpy()
+
+    def dot(self, left, right, *rest, really=builder.create_dot):
+        if left.dtype.is_bf16():
+            left, right = (self.cast_impl(each, triton.language.float32) for each in (left, right))
+        return really(self, left, right, *rest)
+
+    def call(self, *args, really=interpreter.InterpretedFunction.__call__, **kwargs):
+        """It would patch `triton.language` again at each call, which takes most of its time."""
+        if self in seen:
+            return self.rewrite()(*args, **kwargs)
+        seen.add(self)
+        return really(self, *args, **kwargs)
+
+    interpreter._convert_float, builder.create_dot = convert, dot
+    interpreter.InterpretedFunction.__call__ = call
+
+
 def skip_self_tests():
     patch("denoised.worker.kernels.platform.measure_error", return_value=0.0).start()
 
@@ -100,8 +130,6 @@ def without_int4(backends):
 
 def interpret_self_tests():
     errors = {"quantize": quantize_error()}
-    # The interpreter's cast to FP8 loses that carry, so from here PyTorch does the rounding.
-    fp8_linear.quantize = experts.quantize = fp8.quantize
     for name, backend in without_int4(cuda.list_backends(fp8=True)).items():
         errors[name] = self_test.measure_error(name, backend, CPU, torch.float32)
     return errors
@@ -109,7 +137,6 @@ def interpret_self_tests():
 
 def interpret_blocks():
     errors = {}
-    fp8_linear.quantize = experts.quantize = fp8.quantize
     for block in ((128, 128), (8, 32), (1, 192)):
         for name in ("fp8_linear", "fp8_experts"):
             backend, sizes = (
@@ -124,7 +151,6 @@ def interpret_blocks():
 
 def interpret_checkpoint(folder):
     """An FP8 checkpoint's logits, with its layers and experts on the Triton kernels."""
-    fp8_linear.quantize = experts.quantize = fp8.quantize
     cpu.list_backends = lambda: {
         name: backend for name, backend in cuda.list_backends(True).items() if "fp8" in name
     }
@@ -147,7 +173,7 @@ def pack_as_torch_does_on_cuda(given, inner_tiles):
 
 def use_torch_layout():
     """Integer weights with bfloat16 scales then take the layout that they have on a GPU."""
-    int4_linear._TORCH_DEVICES = ("cpu",)
+    linear._INT4_DEVICES = ("cpu",)
     torch._convert_weight_to_int4pack = pack_as_torch_does_on_cuda
 
 
@@ -171,7 +197,8 @@ def torch_operator_error():
         x, codes, *rest
     )
     x, bias = inputs.normal(8, 128), inputs.normal(64)
-    got, wanted = (build(weight, bias)(x) for build in (int4_linear.linear, int4.linear))
+    ours = cuda.list_backends(fp8=False)["int4_linear"].run
+    got, wanted = (build(weight, bias)(x) for build in (ours, int4.linear))
     return float(self_test.relative_error(got, wanted))
 
 
@@ -190,7 +217,7 @@ def interpret_int4_checkpoints():
 
 
 def compile_int4(capability):
-    int4_linear._TORCH_DEVICES = (GPU.type,)
+    linear._INT4_DEVICES = (GPU.type,)
     with FakeTensorMode(allow_non_fake_inputs=True):
         return _compile_int4(capability)
 
@@ -199,6 +226,7 @@ def _compile_int4(capability):
     """At DiffusionGemma's widths. On fake tensors, PyTorch checks the arguments of its matmul."""
     compiled = compile_instead_of_launching(int(capability))
     inputs, calls = self_test.Inputs(GPU, torch.bfloat16), []
+    kernels = Kernels.from_backends(cuda.list_backends(fp8=False))
     real = torch._weight_int4pack_mm
     torch._weight_int4pack_mm = lambda *given: calls.append(len(given[0])) or real(*given)
     schemes = int4.Int4Scheme("nvfp4", 16), int4.Int4Scheme("asymmetric", 32), int4.OWN_SCHEME
@@ -209,23 +237,20 @@ def _compile_int4(capability):
             return self_test.in_int4(inputs, scheme, torch.bfloat16, empty)
 
         x, shares = inputs.normal(rows, 2816), inputs.normal(rows, 2).float()
-        layer = int4_linear.linear(weight(64, 2816), None)
+        layer = kernels.int4_linear(weight(64, 2816), None)
         assert layer(x).shape == (rows, 64)
         if scheme.kind == "asymmetric":
             assert layer(x[:8]).shape == (8, 64)
-        experts.experts(weight(2, 1408, 2816), weight(2, 2816, 704), "gelu")(
+        kernels.int4_experts(weight(2, 1408, 2816), weight(2, 2816, 704), "gelu")(
             x, shares.long(), shares
         )
     return {"kernels": _sizes(compiled), "rows_for_torch": calls}
 
 
 def quantize_error():
-    """Of the kernel that rounds rows, wherever rounding does not carry into the exponent."""
     x = self_test.Inputs(CPU, torch.float32).normal(9, 200) * torch.logspace(-4, 4, 9)[:, None]
-    got, wanted = fp8_linear.quantize(x), fp8.quantize(x)
-    no_carry = wanted.values.view(torch.uint8) % 8 > 0
-    restored = [(rows.values.float() * rows.scales / x)[no_carry] for rows in (got, wanted)]
-    return float(self_test.relative_error(*restored))
+    got, wanted = (quantize(x).dequantize() / x for quantize in (rowwise.quantize, fp8.quantize))
+    return float(self_test.relative_error(got, wanted))
 
 
 def skip_graph_checks():
@@ -441,4 +466,5 @@ def trace_step(source, options, has_fp8, jobs):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    mend_interpreter()
     print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -19,14 +19,14 @@ pytest.importorskip("triton", reason="Triton runs on Linux only")
 SHARED_MEMORY = {"80": 163 << 10, "89": 99 << 10, "90": 227 << 10}
 KERNELS = {
     *("_norm", "_gate", "_prepare", "_attend", "_group", "_multiply"),
-    *("_summarise", "_probabilities", "_floor", "_route", "_add_up", "_blend"),
+    *("_summarise", "_probabilities", "_floor", "_route", "_add_up", "_branch", "_blend_norm"),
     *("_weigh_tiles", "_keep_tiles", "_list_tiles", "_multiply_tiles"),
 }
 
 
-def check(*arguments, interpret=False):
+def check(*arguments, interpret=False, module="no_gpu"):
     done = subprocess.run(
-        [sys.executable, "-m", "tests.worker.kernels.cuda.no_gpu", *arguments],
+        [sys.executable, "-m", f"tests.worker.kernels.cuda.{module}", *arguments],
         cwd=Path(__file__).parents[4],
         env=os.environ | {"TRITON_INTERPRET": str(int(interpret))},
         capture_output=True,
@@ -38,7 +38,7 @@ def check(*arguments, interpret=False):
 
 def test_each_kernel_matches_the_reference_under_the_interpreter():
     errors = check("interpret_self_tests", interpret=True)
-    assert len(errors) == 14
+    assert len(errors) == 20
     assert all(error < 1e-5 for error in errors.values()), errors
 
 
@@ -109,7 +109,7 @@ def test_the_kernels_give_transformers_logits_from_a_checkpoint_in_fp8_blocks(tm
 @pytest.mark.parametrize("capability", ["89", "90"])
 def test_the_kernels_for_fp8_blocks_compile_at_real_widths(capability):
     compiled = check("compile_blocks", capability)
-    assert {"_multiply_blocks", "_multiply"} <= {name for name, _, _ in compiled}
+    assert {"_linear", "_multiply"} <= {name for name, _, _ in compiled}
     assert all(size > 0 and shared <= SHARED_MEMORY[capability] for _, size, shared in compiled)
 
 
@@ -132,7 +132,7 @@ def test_the_4_bit_kernels_give_the_golden_logits():
 def test_the_4_bit_kernels_compile_at_real_widths(capability):
     result = check("compile_int4", capability)
     compiled = result["kernels"]
-    assert {"_multiply_int4", "_multiply"} <= {name for name, _, _ in compiled}
+    assert {"_linear", "_multiply", "_rotate"} <= {name for name, _, _ in compiled}
     assert all(size > 0 and shared <= SHARED_MEMORY[capability] for _, size, shared in compiled)
     assert result["rows_for_torch"] == [8]
 
@@ -151,9 +151,7 @@ def test_every_kernel_compiles_ahead_of_time(capability):
 def test_a_step_at_real_widths_traces_without_a_read_and_in_calls_that_do_not_grow(capability):
     result = check("trace", capability)
     assert max(shared for _, _, shared in result["kernels"]) <= SHARED_MEMORY[capability]
-    assert ("_multiply_blocks" in [name for name, _, _ in result["kernels"]]) == (
-        capability == "90"
-    )
+    assert ("_linear" in [name for name, _, _ in result["kernels"]]) == (capability == "90")
     assert len(result["steps"]) == 4 + (capability == "90")
     calls = {name: step["2"]["calls"] for name, step in result["steps"].items()}
     assert calls["llada-8b with LoRA"] > calls["llada-8b"]

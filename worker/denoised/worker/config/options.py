@@ -60,6 +60,13 @@ class EngineOptions(BaseModel):
     reference_kernels: bool = Field(
         False, description="Compute with plain PyTorch alone, which is several times slower."
     )
+    autotune_s: float = Field(
+        60.0,
+        ge=0,
+        le=3600,
+        description="The most seconds that a start spends on finding a GPU's fastest kernels. "
+        "0 uses the built-in choices.",
+    )
     images: bool = Field(
         True, description="Load the vision tower, if the model has one, so that it takes images."
     )

@@ -16,7 +16,7 @@ from denoised.worker.engine.defaults import check_defaults
 from denoised.worker.engine.ranks.leader import Leader
 from denoised.worker.engine.ranks.messages import LoadLayers
 from denoised.worker.errors import LoadError
-from denoised.worker.kernels.platform import Platform
+from denoised.worker.kernels.platform import Platform, autotune
 from denoised.worker.models.architecture import Architecture
 from denoised.worker.models.checkpoint import Folder, Shards, Source, showing_progress
 from denoised.worker.models.config import (
@@ -138,10 +138,13 @@ def load_model(
     if leader and network:
         chosen = {"dtype": card.dtype, "threads": torch.get_num_threads() * partition.size}
         own = options.model_copy(update=chosen)  # so that no rank chooses otherwise
-        leader.start_loading(LoadLayers(own, network, quantization, stored, drafting_adapter))
+        leader.start_loading(
+            LoadLayers(own, network, quantization, stored, drafting_adapter, card.block_size)
+        )
     model, shards = (
         _from_files(stored, build) if isinstance(stored, list) else (build(stored), None)
     )
+    autotune(platform, card.block_size, options.autotune_s)
     digests = leader.finish_loading() if leader else {}
     fingerprint = shards.fingerprint(also=digests) if shards else "unsaved"
     # After the fingerprint, so that workers with and without the tower can take over text jobs.

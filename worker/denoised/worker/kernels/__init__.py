@@ -4,6 +4,7 @@
     batch.py       the flat batch and the attention settings, as kernels receive them
     platform.py    choosing the device, the dtype and a backend for each operation
     self_test.py   the inputs on which a backend must match the reference kernel at start-up
+    autotune.py    timing a GPU backend's tiles and library calls, and caching the choices
     gpu.py         explaining why a GPU cannot be used
     reference/     every operation in PyTorch, and the quantized weight formats
     cpu/           tuned backends in C and oneDNN

@@ -79,6 +79,16 @@ def check_triton_runs(device: torch.device) -> None:
     raise LoadError(f"The GPU's tuned kernels cannot run: {cause} {_OR_REFERENCE}")
 
 
+def require_working_device(checked: str, advice: str = "") -> None:
+    """After a fault such as an illegal access, CUDA fails every call until the process ends."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        message = f"Checking {checked} left the GPU unusable: {first_line(error)}"
+        raise LoadError(f"{message}. {advice}" if advice else message) from error
+
+
 def row_fp8_fault(capability: tuple[int, int], torch_version: str) -> str | None:
     """Return why FP8 with a scale for each row is unsafe on this GPU, or None if it is safe."""
     release = tuple(int(part) for part in torch_version.split(".")[:2])

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from denoised.worker.kernels.batch import Batch, Heads
-from denoised.worker.kernels.reference import attention, fp8, int4, int8, rowwise, scores
+from denoised.worker.kernels.reference import attention, fp8, fused, int4, int8, rowwise, scores
 from denoised.worker.kernels.reference import experts as moe
 from denoised.worker.kernels.reference.experts import Experts
 from denoised.worker.kernels.reference.fp8 import Fp8Tensor
+from denoised.worker.kernels.reference.fused import Blend, Input
 from denoised.worker.kernels.reference.int4 import Int4Tensor
 from denoised.worker.kernels.reference.rowwise import Activation, Linear
 from denoised.worker.kernels.reference.scores import Scores
@@ -36,6 +38,7 @@ class FusedLayer(Protocol):
 AllocateCache = Callable[[int, Heads, torch.device, torch.dtype], Tensor]
 # Takes a layer's heads, the weights of its two norms, and its linear layers.
 FuseLayer = Callable[[Heads, Sequence[Tensor], Sequence[Linear]], FusedLayer | None]
+_Branch = Callable[[Tensor, Tensor, Sequence[Tensor], float], tuple[Tensor, Input, Tensor, Input]]
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,14 @@ class Kernels:
     attend: Callable[[Tensor, Heads, Tensor, Batch], Tensor] = attention.attend
     int16_attend: Callable[[Tensor, Heads, Tensor, Batch], Tensor] = attention.attend
 
+    # These join several of those. Without a backend of its own, each runs its parts' backends.
+    branch: _Branch = fused.branch
+    blend_norm: Callable[[Tensor, Blend, Tensor, float], tuple[Tensor, Tensor]] = fused.blend_norm
+    fp8_branch: _Branch = fused.fp8_branch
+    fp8_blend_norm: Callable[..., tuple[Tensor, Input]] = fused.fp8_blend_norm
+    fp8_add_norm: Callable[..., tuple[Tensor, Input]] = fused.fp8_add_norm
+    fp8_gate: Callable[[Tensor, Activation], Input] = fused.fp8_gate
+
     # The sampler runs these over the logits.
     summarise: Callable[[Scores, bool], tuple[Tensor, Tensor, Tensor | None]] = scores.summarise
     probabilities: Callable[[Scores, Tensor], Tensor] = scores.probabilities
@@ -99,7 +110,13 @@ class Kernels:
     @classmethod
     def from_backends(cls, tuned: Mapping[str, KernelBackend]) -> "Kernels":
         """Use these backends, by operation, and the reference kernels for the other operations."""
-        return cls(tuned=tuned, **{operation: each.run for operation, each in tuned.items()})
+        runs = {operation: each.run for operation, each in tuned.items()}
+        own = cls(tuned=tuned, **runs)
+        runs.setdefault("branch", partial(fused.branch, norm=own.norm, add_norm=own.add_norm))
+        runs.setdefault("blend_norm", partial(fused.blend_norm, blend=own.blend, norm=own.norm))
+        for plain in ("branch", "blend_norm", "add_norm", "gate"):  # the layer then quantizes
+            runs.setdefault(f"fp8_{plain}", runs.get(plain, getattr(own, plain)))
+        return cls(tuned=tuned, **runs)
 
     def backend(self, operation: str) -> KernelBackend:
         return self.tuned.get(operation) or KernelBackend(REFERENCE, getattr(self, operation))

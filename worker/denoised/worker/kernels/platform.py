@@ -14,6 +14,7 @@ from torch import Tensor
 from denoised.runtime.logs import logger
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels import gpu
+from denoised.worker.kernels.autotune import Autotuner, TimingCache, Workload
 from denoised.worker.kernels.cpu import backends
 from denoised.worker.kernels.interface import (
     INT4_OPERATIONS,
@@ -53,6 +54,7 @@ class Platform:
     row_fp8_fault: str | None = None  # why FP8 with a scale for each row must not run here
     # The 4-bit backends. Each scheme compiles anew, so they are tested only for a model's own.
     deferred: dict[str, KernelBackend] = field(default_factory=dict)
+    tuner: Autotuner = field(default_factory=Autotuner)
 
     def tuned(self, *operations: str) -> bool:
         """Whether all these operations run on tuned backends."""
@@ -107,19 +109,9 @@ def run_self_test(
         failure = f"{name} is off by {error:.2g}"
     except Exception as fault:  # whatever went wrong, the reference kernel can still serve
         failure = f"{name} raised {fault!r:.300}"
-    _require_working_device(f"{operation} ({name})")
+    gpu.require_working_device(f"{operation} ({name})")
     logger().warning("falling back to the reference kernel", operation=operation, reason=failure)
     return SelfTestResult(operation, REFERENCE, error, failure)
-
-
-def _require_working_device(checked: str) -> None:
-    """After a fault such as an illegal access, CUDA fails every call until the process ends."""
-    try:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-    except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        raise LoadError(f"Checking {checked} left the GPU unusable: {cause}") from error
 
 
 def choose_device(name: str) -> torch.device:
@@ -215,6 +207,17 @@ def quantize_to_int4(platform: Platform) -> None:
     _use_int16_attention(platform)
 
 
+def autotune(platform: Platform, block_size: int, seconds: float) -> None:
+    """On a GPU, measure the choices of the layers that have been built. Raises LoadError."""
+    device, tuner = platform.device, platform.tuner
+    if seconds and tuner.pending and platform.dtype == torch.bfloat16:
+        from denoised.worker.kernels.cuda import timing
+
+        workload = Workload(device, platform.dtype, block_size)
+        tuner.run(workload, timing.GraphTimer(device), TimingCache(timing.setup(device)), seconds)
+    tuner.pending.clear()  # which would keep the layers alive
+
+
 def _tune_cpu(platform: Platform) -> None:
     candidates = backends.list_backends()
     if platform.dtype == torch.bfloat16 and _prefers_onednn(candidates):
@@ -238,7 +241,7 @@ def _tune_cuda(platform: Platform) -> None:
     capability = torch.cuda.get_device_capability(platform.device)
     # FP8 matmuls came with Ada and Hopper, and PyTorch's give bfloat16.
     fp8 = platform.dtype == torch.bfloat16 and capability >= (8, 9)
-    _try_all(platform, cuda.list_backends(fp8))
+    _try_all(platform, cuda.list_backends(fp8, platform.tuner))
     platform.row_fp8_fault = gpu.row_fp8_fault(capability, torch.__version__)
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from denoised.worker.kernels.batch import PAGE, Batch, Heads, Segment, tiles_of
 from denoised.worker.kernels.interface import KernelBackend, Kernels
 from denoised.worker.kernels.reference import fp8, int4, rowwise
+from denoised.worker.kernels.reference.fused import Blend, Fp8Input, Input
 from denoised.worker.kernels.reference.int4 import Int4Scheme, Int4Tensor
 from denoised.worker.kernels.reference.scores import Scores
 
@@ -58,6 +59,7 @@ class Sizes:
     )
     prompts: tuple[int, ...] = (70,)  # lengths
     hidden: int = 144
+    width: int = 2200  # of an MLP
     expert_widths: tuple[int, ...] = (80,)
     expert_rows: tuple[int, ...] = (3, 75)
     canvas_rows: int = 3
@@ -199,17 +201,38 @@ def _norm(backend: KernelBackend, inputs: Inputs) -> Iterator[Tensor]:
 
 
 def _add_norm(backend: KernelBackend, inputs: Inputs) -> Iterator[Tensor]:
-    yield from backend.run(inputs.normal(5, 80), inputs.normal(5, 80), inputs.normal(80), 0.1)
+    hidden = inputs.sizes.hidden
+    yield from _each(*backend.run(*inputs.normal(2, 5, hidden), inputs.normal(hidden), 0.1))
 
 
 def _gate(backend: KernelBackend, inputs: Inputs) -> Iterator[Tensor]:
     for activation in ("silu", "gelu"):
-        yield backend.run(inputs.normal(3, 2200), activation)
+        yield from _each(backend.run(inputs.normal(5, 2 * inputs.sizes.width), activation))
+
+
+def _branch(backend: KernelBackend, inputs: Inputs) -> Iterator[Tensor]:
+    hidden = inputs.sizes.hidden
+    weights = inputs.normal(4, hidden).unbind()
+    yield from _each(*backend.run(*inputs.normal(2, 5, hidden), weights, 0.1))
+
+
+def _blend_norm(backend: KernelBackend, inputs: Inputs) -> Iterator[Tensor]:
+    hidden, roles = inputs.sizes.hidden, inputs.of([1, 0, 1, 1, 0])
+    for routed in (inputs.normal(5, hidden), inputs.normal(5, 8, hidden)):
+        x, dense = inputs.normal(2, 5, hidden)
+        parts = Blend(dense, routed, inputs.normal(3, hidden), inputs.normal(2), roles)
+        yield from _each(*backend.run(x, parts, inputs.normal(hidden), 0.1))
+
+
+def _each(*outputs: Input) -> Iterator[Tensor]:
+    """The outputs, with both forms of any that was also quantized."""
+    for out in outputs:
+        yield from (out.exact, out.rounded.dequantize()) if isinstance(out, Fp8Input) else (out,)
 
 
 def _attend(backend: KernelBackend, inputs: Inputs) -> Iterator[Tensor]:
     for heads, batch in _attention_cases(inputs):
-        qkv = _projections(inputs, heads, batch)
+        qkv = projections(inputs, heads, batch)
         cache = inputs.normal(len(batch.pages) * PAGE, 2, heads.keys, heads.size)
         yield backend.run(qkv, heads, cache, batch)
         yield cache
@@ -221,7 +244,7 @@ def _int16_attend(backend: KernelBackend, inputs: Inputs) -> Iterator[Tensor]:
         slots = len(batch.pages) * PAGE
         cache = backend.allocate_cache(slots, heads, inputs.device, inputs.dtype)
         for each in (whole_batch(inputs, slots), batch):
-            yield backend.run(_projections(inputs, heads, each), heads, cache, each)
+            yield backend.run(projections(inputs, heads, each), heads, cache, each)
 
 
 def _attention_cases(inputs: Inputs) -> Iterator[tuple[Heads, Batch]]:
@@ -237,7 +260,7 @@ def _attention_cases(inputs: Inputs) -> Iterator[tuple[Heads, Batch]]:
         yield heads, _mixed_batch(inputs, prompt)
 
 
-def _projections(inputs: Inputs, heads: Heads, batch: Batch) -> Tensor:
+def projections(inputs: Inputs, heads: Heads, batch: Batch) -> Tensor:
     count = heads.queries + heads.keys * (2 - heads.values_from_keys)
     return inputs.normal(len(batch.ends), count * heads.size)
 
@@ -245,7 +268,9 @@ def _projections(inputs: Inputs, heads: Heads, batch: Batch) -> Tensor:
 def whole_batch(inputs: Inputs, rows: int) -> Batch:
     """A batch of one sequence, with full attention."""
     segment = Segment(slice(0, rows), rows, 0, "full", whole=True)
-    return _batch(inputs, [segment], [range(rows)], [rows] * rows, list(range(-(-rows // PAGE))))
+    return make_batch(
+        inputs, [segment], [range(rows)], [rows] * rows, list(range(-(-rows // PAGE)))
+    )
 
 
 def _mixed_batch(inputs: Inputs, prompt: int) -> Batch:
@@ -261,10 +286,10 @@ def _mixed_batch(inputs: Inputs, prompt: int) -> Batch:
     count = 8 - (-prompt // PAGE)
     spans = [range(77, 78), range(24, 40), range(prompt)]
     ends = [78, *[32] * 8, *[40] * 8, *range(1, prompt + 1)]
-    return _batch(inputs, segments, spans, ends, random.Random(0).sample(range(count), count))
+    return make_batch(inputs, segments, spans, ends, random.Random(0).sample(range(count), count))
 
 
-def _batch(
+def make_batch(
     inputs: Inputs, segments: list[Segment], spans: list[range], ends: list[int], pages: list[int]
 ) -> Batch:
     fed = [(s.first_page, at) for s, span in zip(segments, spans, strict=True) for at in span]
@@ -344,6 +369,12 @@ _CASES = {
     "norm": _Case(_norm),
     "add_norm": _Case(_add_norm),
     "gate": _Case(_gate),
+    "branch": _Case(_branch),
+    "blend_norm": _Case(_blend_norm),
+    "fp8_add_norm": _Case(_add_norm, fp8.FP8),
+    "fp8_gate": _Case(_gate, fp8.FP8),
+    "fp8_branch": _Case(_branch, fp8.FP8),
+    "fp8_blend_norm": _Case(_blend_norm, fp8.FP8),
     "attend": _Case(_attend),
     "int16_attend": _Case(_int16_attend, torch.int16),
     "summarise": _Case(_summarise),

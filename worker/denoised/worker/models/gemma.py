@@ -8,8 +8,9 @@ from torch import Tensor
 
 from denoised.worker.kernels.batch import Batch
 from denoised.worker.kernels.interface import Kernels
+from denoised.worker.kernels.reference.fused import Blend, FusedExperts, Input, exact
 from denoised.worker.kernels.reference.rowwise import Linear
-from denoised.worker.models.layer import Attention, Mlp, Norm
+from denoised.worker.models.layer import Attention, Delta, Mlp, Norm
 from denoised.worker.models.weights import Weights, load_experts
 
 _WIDENED_ROWS = 1024
@@ -23,51 +24,62 @@ class GemmaLayer:
         name, shape = f"model.layers.{index}", weights.network.layers[index]
         self._attention_norm = Norm(weights, f"{name}.input_layernorm")
         self.attention = Attention(weights, f"{name}.self_attn", shape, frequencies)
-        self._attended_norm = Norm(weights, f"{name}.post_attention_layernorm")
-        self._mlp_norm = Norm(weights, f"{name}.pre_feedforward_layernorm")
         self._mlp = Mlp(weights, f"{name}.mlp", shape.width, "gelu")
         self._experts, self._partition = _Experts(weights, index), weights.partition
-        self._blend, self._eps = weights.kernels.blend, weights.network.eps
+        kernels, self._eps = weights.kernels, weights.network.eps
+        takes_fp8 = self._mlp.takes_fp8 or self._experts.takes_fp8
+        self._branch = kernels.fp8_branch if takes_fp8 else kernels.branch
+        self._branch_norms = (
+            Norm(weights, f"{name}.post_attention_layernorm").weight,
+            Norm(weights, f"{name}.pre_feedforward_layernorm").weight,
+            self._experts.router_scale,
+            Norm(weights, f"{name}.pre_feedforward_layernorm_2").weight,
+        )
         norms = [f"{name}.post_feedforward_layernorm{end}.weight" for end in ("_1", "_2", "")]
         self._norms = weights.join(dict.fromkeys(norms, weights.network.hidden_size)).view(3, -1)
         owners = (f"encoder.layers.{index}", name)
         self._scalars = weights.join({f"{owner}.layer_scalar": 1 for owner in owners})
 
     def __call__(
-        self, x: Tensor, delta: Tensor | None, cache: Tensor, batch: Batch, rows: Tensor | slice
-    ) -> tuple[Tensor, Tensor | None]:
-        x, normed = self._attention_norm.add_and_norm(x, delta)
-        attended = self._attended_norm(self.attention(normed, cache, batch, rows))
-        x, normed = self._mlp_norm.add_and_norm(x[rows], attended)
-        dense, routed = self._mlp(normed, batch.adapters_at(rows)), self._experts(x)
+        self, x: Tensor, delta: Delta, cache: Tensor, batch: Batch, rows: Tensor | slice
+    ) -> tuple[Tensor, Blend]:
+        x, normed = self._attention_norm.add_for_layer(x, delta, self.attention.takes_fp8)
+        attended = self.attention(normed, cache, batch, rows)
+        x, normed, to_route, routed_in = self._branch(
+            x[rows], attended, self._branch_norms, self._eps
+        )
+        dense = self._mlp(normed, batch.adapters_at(rows))
+        routed = self._experts(routed_in, to_route)
         if self._partition.size > 1:  # each has a norm of its own, so they cannot be added first
             dense, routed = self._partition.all_reduce(torch.stack([dense, routed]))
-        roles = batch.roles[rows]
-        return self._blend(x, dense, routed, self._norms, self._scalars, roles, self._eps), None
+        return x, Blend(dense, routed, self._norms, self._scalars, batch.roles[rows])
 
     def reduced_rows(self, rows: int, wanted: int) -> tuple[int, int]:
         return wanted, 2 * wanted
 
 
 class _Experts:
-    """DiffusionGemma's experts and their router, which each norm their own input."""
+    """DiffusionGemma's experts and their router."""
 
     def __init__(self, weights: Weights, index: int) -> None:
         name, mixture = f"model.layers.{index}", weights.network.layers[index].mixture
         assert mixture is not None
         hidden, count = weights.network.hidden_size, mixture.experts
-        self._mixture, self._eps, self._norm = mixture, weights.network.eps, weights.kernels.norm
-        self._router_scale = weights.take(f"{name}.router.scale", hidden) * hidden**-0.5
+        self._mixture, self._alone = mixture, weights.partition.size == 1
+        self.router_scale = weights.take(f"{name}.router.scale", hidden) * hidden**-0.5
         self._router = weights.take(f"{name}.router.proj.weight", count, hidden)
         self._scales = weights.take(f"{name}.router.per_expert_scale", count)
-        self._before = Norm(weights, f"{name}.pre_feedforward_layernorm_2")
         self._route = weights.kernels.route
         self._experts = load_experts(weights, f"{name}.experts", mixture, "gelu")
+        self.takes_fp8 = isinstance(self._experts, FusedExperts) and self._experts.takes_fp8
 
-    def __call__(self, x: Tensor) -> Tensor:
-        logits = F.linear(self._norm(x, self._router_scale, self._eps), self._router)
+    def __call__(self, x: Input, to_route: Tensor) -> Tensor:
+        """The output, as `Blend.routed`. The router has an input with a norm of its own."""
+        logits = F.linear(to_route, self._router)
         routes = self._route(logits, self._mixture.chosen, self._mixture.renormalise, self._scales)
-        return self._experts(self._before(x), *routes)
+        if self._alone and isinstance(self._experts, FusedExperts):
+            return self._experts.unsummed(x, *routes)
+        return self._experts(exact(x), *routes)
 
 
 def narrow_head(kernels: Kernels, table: Tensor) -> Linear:

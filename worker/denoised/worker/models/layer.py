@@ -4,19 +4,22 @@ Activations are [rows, hidden]. A layer leaves its last residual addition to the
 fuses the two, so layers pass on a pair: the residual `x` and the `delta` still to be added.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from denoised.worker.kernels.autotune import mark_for_tuning
 from denoised.worker.kernels.batch import Batch, Heads
 from denoised.worker.kernels.interface import FusedLayer, Kernels
+from denoised.worker.kernels.reference.fused import Blend, FusedExperts, Input, exact
 from denoised.worker.kernels.reference.rowwise import Activation, FusedGateLinear, Linear
 from denoised.worker.models.architecture import LayerShape, Mixture
 from denoised.worker.models.weights import Weights, load_experts, load_linear
 
 ALL_ROWS = slice(None)
+Delta = Tensor | Blend | None  # a `Blend` is how a DiffusionGemma layer ends
 
 
 class Norm:
@@ -29,11 +32,21 @@ class Norm:
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.norm(x, self.weight, self._eps)
 
-    def add_and_norm(self, x: Tensor, delta: Tensor | None) -> tuple[Tensor, Tensor]:
+    def add_and_norm(self, x: Tensor, delta: Delta) -> tuple[Tensor, Tensor]:
         """Return `x + delta` and its norm."""
         if delta is None:
             return x, self(x)
+        if isinstance(delta, Blend):
+            return self._kernels.blend_norm(x, delta, self.weight, self._eps)
         return self._kernels.add_norm(x, delta, self.weight, self._eps)
+
+    def add_for_layer(self, x: Tensor, delta: Delta, fp8: bool) -> tuple[Tensor, Input]:
+        """`add_and_norm`, which with `fp8` may also quantize the norm for the layer after it."""
+        if delta is None or not fp8:
+            return self.add_and_norm(x, delta)
+        kernels = self._kernels
+        run = kernels.fp8_blend_norm if isinstance(delta, Blend) else kernels.fp8_add_norm
+        return run(x, delta, self.weight, self._eps)
 
 
 class Attention:
@@ -71,9 +84,10 @@ class Attention:
             values_from_keys=shape.values_from_keys,
             amplitude=shape.rotary.amplitude,
         )
-        self.query_scaling = network.query_scaling
+        self.query_scaling, self.takes_fp8 = network.query_scaling, self._qkv.takes_fp8
+        mark_for_tuning(self._attend, self.heads)
 
-    def __call__(self, x: Tensor, cache: Tensor, batch: Batch, rows: Tensor | slice) -> Tensor:
+    def __call__(self, x: Input, cache: Tensor, batch: Batch, rows: Tensor | slice) -> Tensor:
         """Store every row's key and value, and return the output at `rows` only."""
         qkv = self._qkv(x, batch.adapters)
         if scaling := self.query_scaling:
@@ -112,13 +126,18 @@ class Mlp:
         self._gate_up = load_linear(weights, parts, hidden, rows=[own, _dimensions(own, 1, width)])
         self._down = load_linear(weights, {f"{name}.down_proj": hidden}, width, columns=own)
         first = self._gate_up.linear
-        self._gate = first.gate if isinstance(first, FusedGateLinear) else weights.kernels.gate
+        self._gate: Callable[[Tensor, Activation], Input] = weights.kernels.gate
+        if isinstance(first, FusedGateLinear):
+            self._gate = first.gate
+        elif self._down.takes_fp8:
+            self._gate = weights.kernels.fp8_gate
         self._activation: Activation = activation
-        self.linears = first, self._down.linear
+        self.linears, self.takes_fp8 = (first, self._down.linear), self._gate_up.takes_fp8
+        mark_for_tuning(first, activation)
 
-    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+    def __call__(self, x: Input, adapters: Tensor | None) -> Tensor:
         if adapters is None and isinstance(first := self._gate_up.linear, FusedGateLinear):
-            return self._down(first.gated(x, self._activation), None)
+            return self._down(first.gated(exact(x), self._activation), None)
         return self._down(self._gate(self._gate_up(x, adapters), self._activation), adapters)
 
 
@@ -136,16 +155,21 @@ class RoutedMlp:
         self._shared = None
         if mixture.shared_width:
             self._shared = Mlp(weights, f"{name}.shared_experts", mixture.shared_width)
+        self.takes_fp8 = isinstance(self._experts, FusedExperts) and self._experts.takes_fp8
 
-    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+    def __call__(self, x: Input, adapters: Tensor | None) -> Tensor:
         output = self._routed(x)
         return output if self._shared is None else output + self._shared(x, adapters)
 
-    def _routed(self, x: Tensor) -> Tensor:
-        logits, mixture = F.linear(x.float(), self._router), self._mixture
+    def _routed(self, x: Input) -> Tensor:
+        logits, mixture = F.linear(exact(x).float(), self._router), self._mixture
         if self._bias is None:
-            return self._experts(x, *self._route(logits, mixture.chosen, mixture.renormalise, None))
-        return self._experts(x, *route_sigmoid(logits, self._bias, mixture))
+            routes = self._route(logits, mixture.chosen, mixture.renormalise, None)
+        else:
+            routes = route_sigmoid(logits, self._bias, mixture)
+        if isinstance(self._experts, FusedExperts):
+            return self._experts(x, *routes)
+        return self._experts(exact(x), *routes)
 
 
 def route_sigmoid(logits: Tensor, bias: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:
@@ -210,17 +234,19 @@ class Layer:
         self.fused = fuse(weights.kernels, self.attention.heads, norms, linears) if alone else None
 
     def __call__(
-        self, x: Tensor, delta: Tensor | None, cache: Tensor, batch: Batch, rows: Tensor | slice
+        self, x: Tensor, delta: Delta, cache: Tensor, batch: Batch, rows: Tensor | slice
     ) -> tuple[Tensor, Tensor | None]:
         """Run the layer on `x + delta`. The output is the sum of the results, at `rows` only."""
         if self.fused and rows is ALL_ROWS and self._can_fuse(batch):
+            assert not isinstance(delta, Blend)
             x, delta = self.fused(x, delta, cache, batch)
             return x, delta if self.fused.has_mlp else self._mlp(delta, None)
-        x, normed = self._attention_norm.add_and_norm(x, delta)
+        x, normed = self._attention_norm.add_for_layer(x, delta, self.attention.takes_fp8)
         kept: Tensor | slice = ALL_ROWS
         if self._routes_by_window:  # a row's experts depend on the other rows of its window
             rows, kept = ALL_ROWS, rows
-        x, normed = self._mlp_norm.add_and_norm(x[rows], self.attention(normed, cache, batch, rows))
+        attended = self.attention(normed, cache, batch, rows)
+        x, normed = self._mlp_norm.add_for_layer(x[rows], attended, self._mlp.takes_fp8)
         output = self._all_reduce(self._mlp(normed, batch.adapters_at(rows)))
         return (x, output) if kept is ALL_ROWS else (x[kept], output[kept])
 

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.batch import DRAFTING, adapter_key
+from denoised.worker.kernels.reference.fused import Fp8Input, Fp8Linear, Input, exact
 from denoised.worker.kernels.reference.rowwise import Linear
 from denoised.worker.models.checkpoint import Folder, Shards
 
@@ -179,10 +180,19 @@ class Projection:
     linear: Linear
     low_rank: LowRank | None
 
-    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+    @property
+    def takes_fp8(self) -> bool:
+        """Whether an `Fp8Input` saves it work."""
+        return isinstance(self.linear, Fp8Linear)
+
+    def __call__(self, x: Input, adapters: Tensor | None) -> Tensor:
+        if isinstance(x, Fp8Input) and isinstance(self.linear, Fp8Linear):
+            output = self.linear(x)
+        else:
+            output = self.linear(exact(x))
         if adapters is None or self.low_rank is None:
-            return self.linear(x)
-        return self.linear(x).add_(self.low_rank(x, adapters))
+            return output
+        return output.add_(self.low_rank(exact(x), adapters))
 
 
 def stack(

@@ -45,11 +45,18 @@ def retest_kernels(
         heads=tuple(heads),
         prompts=(3, max(70, FEW_QUERIES // min(head.queries for head in heads))),
         hidden=network.hidden_size,
+        width=len(partition.columns(max(layer.width for layer in network.layers))) or 1,
         expert_widths=_expert_widths(network),
         expert_rows=_TILE_ROWS,
         block=quantization.held_block,
     )
     platform.retest("attend", sizes)
+    norms = ("branch", "blend_norm") if network.gemma else ("add_norm",)
+    for operation in norms:
+        platform.retest(operation, sizes)
+    if quantization.asked or quantization.stored:
+        for operation in (*norms, "gate"):
+            platform.retest(f"fp8_{operation}", sizes)
     if network.gemma:
         platform.retest("expectation", replace(sizes, canvas_rows=max(_TILE_ROWS)))
     if sizes.block:  # only then, so that a fault in the block kernels cannot affect other models

@@ -10,7 +10,7 @@ from denoised.worker.kernels.reference.rowwise import Linear
 from denoised.worker.kernels.self_test import Inputs, relative_error
 from denoised.worker.models.gemma import GemmaLayer, SelfConditioning, narrow_head
 from denoised.worker.models.int4 import is_int4
-from denoised.worker.models.layer import ALL_ROWS, Layer, Norm
+from denoised.worker.models.layer import ALL_ROWS, Delta, Layer, Norm
 from denoised.worker.models.lora import LowRank, Projection
 from denoised.worker.models.self_test import check_fused
 from denoised.worker.models.vision import Vision
@@ -75,19 +75,21 @@ class LayerStack:
         batch: Batch,
         rows: Tensor | slice,
         outputs: dict[int, Tensor] | None = None,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Delta]:
         """Run the layers on `x`, [rows, hidden]. Ranks other than 0 give zeros, and get rank 0's.
 
         The output is the sum of the results. The last layer computes it at `rows` alone. Each
         layer whose index is a key of `outputs` leaves its own output there.
         """
         # The residual stream, and a layer's output yet to be added.
-        x, delta = self._all_reduce(x), None
+        delta: Delta = None
+        x = self._all_reduce(x)
         for index, (layer, cache) in enumerate(zip(self._layers, self._caches, strict=True)):
             own = batch.sliding if batch.sliding and layer.attention.heads.window else batch
             x, delta = layer(x, delta, cache, own, rows if layer is self._layers[-1] else ALL_ROWS)
             if outputs and index in outputs:
-                outputs[index] = x if delta is None else x + delta
+                assert isinstance(delta, Tensor)  # as no drafter is for DiffusionGemma
+                outputs[index] = x + delta
         return x, delta
 
     def reductions(self, rows: int, wanted: int) -> list[int]:

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from denoised.worker.errors import LoadError
+from denoised.worker.kernels.autotune import mark_for_tuning
 from denoised.worker.kernels.interface import Kernels
 from denoised.worker.kernels.reference import int4
 from denoised.worker.kernels.reference.experts import Experts
@@ -167,6 +168,7 @@ def load_linear(
         biases = weights.join({f"{name}.bias": size for name, size in parts.items()})
         biases = torch.cat([biases[own.start : own.stop] for own in rows])
     linear = build_linear(weights, _pieces(parts, inputs, rows, held), biases)
+    mark_for_tuning(linear)
     if held != columns:
         linear = _padded(linear, columns.start - held.start, held.stop - columns.stop)
     low_rank = weights.low_rank(parts, inputs)
@@ -221,6 +223,7 @@ def load_experts(weights: Weights, name: str, mixture: Mixture, activation: Acti
     """Build this rank's part of a layer's experts. It is called with ids among all of them."""
     own = weights.partition.experts(mixture.experts)
     experts = _build_experts(weights, name, mixture, own, activation)
+    mark_for_tuning(experts, mixture.chosen, mixture.experts)
     if len(own) == mixture.experts:
         return experts
     ids = [e - own.start if e in own else len(own) for e in range(mixture.experts)]

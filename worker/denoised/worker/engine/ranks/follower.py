@@ -16,6 +16,7 @@ from denoised.worker.engine.ranks.messages import (
     LoadLayers,
     MeasurePool,
 )
+from denoised.worker.kernels.platform import autotune
 from denoised.worker.models.checkpoint import Shards
 from denoised.worker.models.lora import read_adapters, read_drafting_adapter
 from denoised.worker.models.self_test import prepare_int4, retest_kernels
@@ -62,6 +63,7 @@ class Follower:
             )
             self.layers = LayerStack(weights)
         weights.check_all_used()
+        autotune(platform, call.block_size, options.autotune_s)
         if platform.device.type == "cpu":
             keep_freed_memory()
         return source.digests if isinstance(source, Shards) else {}

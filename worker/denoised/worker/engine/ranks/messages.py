@@ -22,6 +22,7 @@ class LoadLayers:
     quantization: Quantization
     weights: list[Path] | Source
     drafting_adapter: Path | None
+    block_size: int  # for autotuning
 
 
 @dataclass(frozen=True)

@@ -6,18 +6,32 @@ range of keys, so causal, block-causal and full rows share the call.
 """
 
 import math
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from denoised.worker.kernels.batch import FEW_QUERIES, PAGE, TILE, Batch, Heads
+from denoised.worker.kernels.autotune import (
+    Autotuner,
+    Choices,
+    Problem,
+    Trial,
+    Tunable,
+    Workload,
+    chosen_for,
+)
+from denoised.worker.kernels.batch import FEW_QUERIES, PAGE, TILE, Batch, Heads, Segment
 from denoised.worker.kernels.cuda.rowwise import shared_memory
-from denoised.worker.kernels.reference.attention import rotation
+from denoised.worker.kernels.reference import attention as reference
+from denoised.worker.kernels.self_test import make_batch, projections
 
 _PAGE = tl.constexpr(PAGE)
 _PROGRAMS = 1024  # enough to fill a device; more tiles than that are taken in turn
+_TRIAL_JOBS, _TRIAL_CONTEXT = 64, 512  # in a timed batch: the most jobs, and their earlier keys
 
 
 @triton.jit
@@ -158,12 +172,42 @@ def _attend(
             tl.store(outs + at, out / total[:, None], inside & (stacked < count * GROUP)[:, None])
 
 
-def attend(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
-    rows, group = len(qkv), heads.queries // heads.keys
-    block = max(16, triton.next_power_of_2(heads.size))
+class Tile(NamedTuple):
+    """The work of one program, and how Triton is to compile it."""
+
+    queries: int
+    keys: int  # in each step
+    warps: int
+    stages: int
+
+
+class PagedAttention(Tunable):
+    def __init__(self, tuner: Autotuner) -> None:
+        self._tuner = tuner
+        self._choices: dict[str, Choices] = {}  # by problem
+
+    def __call__(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+        tile = chosen_for(self._choices.get(_name(heads), {}), len(qkv))
+        tile = tile or _built_in(heads, len(qkv), qkv.element_size())
+        return _run(qkv, heads, cache, batch, tile)
+
+    def mark(self, heads: Heads) -> None:
+        name, size = _name(heads), 8 * _TRIAL_CONTEXT * heads.queries * heads.size
+        problem = Problem(name, "attend", size, partial(_candidates, heads), partial(_trial, heads))
+        self._choices[name] = self._tuner.add(problem)
+
+
+def _name(heads: Heads) -> str:
+    return (
+        f"attention, {heads.queries} heads on {heads.keys} of {heads.size}, window {heads.window}"
+    )
+
+
+def _run(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch, tile: Tile) -> Tensor:
+    rows, group, block = len(qkv), heads.queries // heads.keys, _block(heads)
     shape = {"KEYS": heads.keys, "GROUP": group, "SIZE": heads.size, "BLOCK": block}
     queries = qkv.new_empty(rows, heads.queries * heads.size)
-    cosines, sines = rotation(heads, batch, torch.float32)
+    cosines, sines = reference.rotation(heads, batch, torch.float32)
     group_block = triton.next_power_of_2(group)
     _prepare[rows, heads.keys](
         *(qkv, queries, cache, batch.slots, cosines, sines, heads.query_norm, heads.key_norm),
@@ -175,29 +219,75 @@ def attend(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
         num_warps=min(4, max(1, group_block * block // 256)),
         **shape,
     )
-    tuning = _tuning(rows * heads.queries, block, qkv)
-    parts = triton.cdiv(min(rows, TILE) * group, tuning["QUERY_BLOCK"])
+    parts = triton.cdiv(min(rows, TILE) * group, tile.queries)
     at_once = min(rows, max(triton.cdiv(rows, TILE), _PROGRAMS // (parts * heads.keys)))
     out = torch.empty_like(queries)
     _attend[parts, heads.keys, at_once](
         *(queries, cache, out, batch.tiles, batch.pages, batch.ends, batch.anchors),
         SCALE=heads.scale * math.log2(math.e),
         WINDOW=heads.window,
+        QUERY_BLOCK=tile.queries,
+        KEY_BLOCK=tile.keys,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
         **shape,
-        **tuning,
     )
     return out
 
 
-def _tuning(queries: int, block: int, like: Tensor) -> dict[str, int]:
-    """Choose the tiles: small for few queries, and as many keys as shared memory allows."""
-    query_block = 16 if queries <= FEW_QUERIES else 32 if block > 256 else 64
-    head_bytes = block * like.element_size()
-    room = shared_memory(like.device) // head_bytes - query_block
-    key_block = next((n for n in (64, 32) if 5 * n <= room), 16)
-    return {
-        "QUERY_BLOCK": query_block,
-        "KEY_BLOCK": key_block,
-        "num_warps": 8 if block > 128 else 4,
-        "num_stages": 3 if 5 * key_block <= room else 1,
-    }
+def _block(heads: Heads) -> int:
+    return int(max(16, triton.next_power_of_2(heads.size)))
+
+
+def _built_in(heads: Heads, rows: int, element_size: int = 2) -> Tile:
+    """Small tiles for few queries."""
+    few = rows * heads.queries <= FEW_QUERIES
+    return _fitted(heads, 16 if few else 32 if _block(heads) > 256 else 64, element_size)
+
+
+def _fitted(heads: Heads, queries: int, element_size: int = 2) -> Tile:
+    """A tile of this many queries, with as many keys as shared memory allows."""
+    block = _block(heads)
+    room = shared_memory(heads.frequencies.device) // (block * element_size) - queries
+    keys = next((n for n in (64, 32) if 5 * n <= room), 16)
+    return Tile(queries, keys, 8 if block > 128 else 4, 3 if 5 * keys <= room else 1)
+
+
+def _candidates(heads: Heads, rows: int) -> list[Tile]:
+    built_in, stacked = _built_in(heads, rows), min(rows, TILE) * heads.queries // heads.keys
+    most = min(stacked, 128 * 128 // _block(heads))  # the output must fit in registers
+    found = [built_in, *(_fitted(heads, n) for n in (16, 32, 64) if n <= most)]
+    found += [_fitted(heads, 128)._replace(warps=8)] * (most >= 128)
+    found.append(built_in._replace(keys=max(16, built_in.keys // 2)))
+    return [*found, built_in._replace(stages=min(2, built_in.stages))]
+
+
+def _trial(heads: Heads, workload: Workload, rows: int) -> Trial:
+    if heads.query_norm is not None:  # larger scores would magnify the reference's own rounding
+        ones, factor = torch.ones_like(heads.query_norm), heads.size**-0.5 / heads.scale
+        heads = replace(heads, query_norm=ones * factor, key_norm=ones)
+    batch = _trial_batch(workload, rows)
+    qkv = projections(workload, heads, batch)
+    cache = workload.normal(len(batch.pages) * PAGE, 2, heads.keys, heads.size)
+    return Trial(
+        partial(_run, qkv, heads, cache, batch),
+        lambda: reference.attend(qkv.clone(), heads, cache.clone(), replace(batch, shared={})),
+    )
+
+
+def _trial_batch(workload: Workload, rows: int) -> Batch:
+    """Jobs that each feed a block. In a batch of many, a quarter of the rows are a new prompt."""
+    prompt = rows // 4 if rows > 4 * workload.block_size else 0
+    length = max(workload.block_size, triton.cdiv(rows - prompt, _TRIAL_JOBS))
+    spans, ends, segments, pages = [], [], [], 0
+    if prompt:
+        spans, ends = [range(prompt)], list(range(1, prompt + 1))
+        segments = [Segment(slice(0, prompt), prompt, 0, "causal", whole=True)]
+        pages = triton.cdiv(prompt, PAGE)
+    for first in range(prompt, rows, length):
+        own = slice(first, min(first + length, rows))
+        spans.append(span := range(_TRIAL_CONTEXT, _TRIAL_CONTEXT + own.stop - first))
+        ends += [span.stop] * len(span)
+        segments.append(Segment(own, span.stop, pages, "full", whole=False))
+        pages += triton.cdiv(span.stop, PAGE)
+    return make_batch(workload, segments, spans, ends, list(range(pages)))

@@ -1,23 +1,35 @@
 """A mixture of experts: routing, and grouped matmuls with the gather, gate and scatter fused in.
 
-PyTorch's `grouped_mm` reads the group sizes back to the host below compute capability 9.0 and in
-float32, which a CUDA graph cannot do.
-
 A pair is one row with one of the experts that it chose.
 """
 
+from functools import partial
+
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from denoised.worker.kernels.cuda.fp8_linear import add_product, block_steps, quantize
-from denoised.worker.kernels.cuda.int4_linear import kernel_arguments, load_int4, rotated
-from denoised.worker.kernels.cuda.rowwise import activate, normed, row_block, shared_memory
-from denoised.worker.kernels.reference.experts import Experts
+from denoised.worker.kernels.autotune import (
+    Autotuner,
+    Choice,
+    Choices,
+    Problem,
+    Trial,
+    Tunable,
+    Workload,
+    chosen_for,
+)
+from denoised.worker.kernels.cuda.matmul import LIBRARY, Matrix, Tile, Weight, multiply_tile
+from denoised.worker.kernels.cuda.rowwise import gate, row_block
+from denoised.worker.kernels.interface import Kernels
 from denoised.worker.kernels.reference.fp8 import Fp8Tensor
+from denoised.worker.kernels.reference.fused import FusedExperts, Input, exact
 from denoised.worker.kernels.reference.int4 import Int4Tensor
 from denoised.worker.kernels.reference.rowwise import Activation
+
+_LIBRARY_PAIRS = 32  # for each expert. With fewer, PyTorch's extra passes cannot pay
 
 
 @triton.jit
@@ -66,30 +78,6 @@ def _add_up(
     tl.store(outs + row * SIZE + columns, total, columns < SIZE)
 
 
-@triton.jit(do_not_specialize_on_alignment=["roles"])
-def _blend(
-    xs: tl.tensor,  # [rows, SIZE], as are the next two and `outs`
-    denses: tl.tensor,
-    routeds: tl.tensor,
-    weights: tl.tensor,  # [3, SIZE]
-    scalars: tl.tensor,  # [2]
-    roles: tl.tensor,  # [rows]
-    outs: tl.tensor,
-    EPS: tl.constexpr,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    at, inside = row * SIZE + columns, columns < SIZE
-    x = tl.load(xs + at, inside, 0).to(tl.float32)
-    dense = tl.load(denses + at, inside, 0).to(tl.float32)
-    routed = tl.load(routeds + at, inside, 0).to(tl.float32)
-    scalar = tl.load(scalars + tl.load(roles + row)).to(tl.float32)
-    both = normed(dense, weights, EPS, SIZE, BLOCK)
-    both += normed(routed, weights + SIZE, EPS, SIZE, BLOCK)
-    tl.store(outs + at, (x + normed(both, weights + 2 * SIZE, EPS, SIZE, BLOCK)) * scalar, inside)
-
-
 def route(
     logits: Tensor, count: int, renormalise: bool, scales: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -104,20 +92,6 @@ def add_up(parts: Tensor, chosen: Tensor, experts: int) -> Tensor:
     rows, count, size = parts.shape
     out = parts.new_empty(rows, size)
     _add_up[rows, triton.cdiv(size, 1024)](parts, chosen, out, experts, count, size, 1024)
-    return out
-
-
-def blend(
-    x: Tensor,
-    dense: Tensor,
-    routed: Tensor,
-    weights: Tensor,
-    scalars: Tensor,
-    roles: Tensor,
-    eps: float,
-) -> Tensor:
-    out = torch.empty_like(x)
-    _blend[(len(x),)](x, dense, routed, weights, scalars, roles, out, eps, **row_block(x.shape[1]))
     return out
 
 
@@ -145,154 +119,151 @@ def _group(
 
 @triton.jit
 def _multiply(
-    xs: tl.tensor,  # [rows, INPUTS] for gate and up, [pairs, INPUTS] for down
-    x_scales: tl.tensor,  # one for each row of `xs` in FP8, else None
-    weights: tl.tensor,  # [EXPERTS, 2 * OUTPUTS or OUTPUTS, INPUTS], or None in 4 bits
-    weight_scales: tl.tensor,  # one for each output or HEIGHT x WIDTH block in FP8, else None
     outs: tl.tensor,  # [pairs, OUTPUTS]
     order: tl.tensor,  # [pairs], from `_group`
     counts: tl.tensor,  # [EXPERTS], from `_group`
-    shares: tl.tensor,  # [pairs]: the routing weights for down, else None
-    GELU: tl.constexpr,
+    shares: tl.tensor,  # [pairs]: the routing weights
     CHOICES: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
+    xs: tl.tensor,  # [rows, INPUTS] under a gate, else [pairs, INPUTS]
+    x_scales: tl.tensor,  # this and the rest as for `multiply_tile`
+    weights: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    row_scales: tl.tensor,
+    GATE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    PAIR_BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    FP4: tl.constexpr,
+    TILED: tl.constexpr,
+    ROW_BLOCK: tl.constexpr,
     OUTPUT_BLOCK: tl.constexpr,
     INPUT_BLOCK: tl.constexpr,
-    codes: tl.tensor = None,  # these are for 4-bit weights: see `load_int4`
-    scales: tl.tensor = None,
-    zeros: tl.tensor = None,
-    row_scales: tl.tensor = None,
-    GROUP: tl.constexpr = None,
-    FP4: tl.constexpr = None,
 ) -> None:
-    """Multiply one tile of one expert's pairs: by gate and up if `shares` is None, else by down.
-
-    The weights are the left operand, so that a handful of pairs still fills the tensor cores.
-    """
-    GATED: tl.constexpr = shares is None
+    """Multiply one tile of one expert's pairs: by gate and up under a GATE, and else by down."""
+    GATED: tl.constexpr = GATE is not None
     columns: tl.constexpr = (OUTPUTS + OUTPUT_BLOCK - 1) // OUTPUT_BLOCK
     tile, column = tl.program_id(0) // columns, tl.program_id(0) % columns
     every = tl.arange(0, EXPERT_BLOCK)
     sizes = tl.load(counts + every, every < EXPERTS, 0)
-    spans = tl.cdiv(sizes, PAIR_BLOCK)
+    spans = tl.cdiv(sizes, ROW_BLOCK)
     earlier = tl.cumsum(spans) <= tile
     expert = tl.sum(earlier.to(tl.int32))
     if expert >= EXPERTS:
         return
-    places = (tile - tl.sum(tl.where(earlier, spans, 0))) * PAIR_BLOCK + tl.arange(0, PAIR_BLOCK)
+    places = (tile - tl.sum(tl.where(earlier, spans, 0))) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)
     size = tl.load(counts + expert)
     pairs = tl.load(order + tl.sum(tl.where(earlier, sizes, 0)) + tl.minimum(places, size - 1))
     pairs = pairs.to(tl.int64)
     rows = pairs // CHOICES if GATED else pairs
     outputs = column * OUTPUT_BLOCK + tl.arange(0, OUTPUT_BLOCK)
     lines = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + outputs % OUTPUTS
-
-    steps = tl.arange(0, INPUT_BLOCK)
-    x_at = xs + rows[None, :] * INPUTS + steps[:, None]
-    if codes is None:
-        weight_at = weights + lines[:, None] * INPUTS + steps[None, :]
-    out = tl.zeros([OUTPUT_BLOCK, PAIR_BLOCK], tl.float32)
-    up = tl.zeros([OUTPUT_BLOCK, PAIR_BLOCK], tl.float32)
-    for start in range(0, INPUTS, INPUT_BLOCK):
-        inside = (steps < INPUTS - start) | (INPUTS % INPUT_BLOCK == 0)
-        x = tl.load(x_at + start, inside[:, None], 0.0)
-        if codes is None:
-            weight = tl.load(weight_at + start, inside[None, :], 0.0)
-        else:
-            weight = load_int4(
-                codes, scales, zeros, lines, start, INPUTS, GROUP, FP4, None, INPUT_BLOCK
-            ).to(x.dtype)
-        out = add_product(out, weight, x, weight_scales, lines, start, INPUTS, HEIGHT, WIDTH)
-        if GATED:
-            later = lines + OUTPUTS
-            if codes is None:
-                ups = tl.load(weight_at + OUTPUTS * INPUTS + start, inside[None, :], 0.0)
-            else:
-                ups = load_int4(
-                    codes, scales, zeros, later, start, INPUTS, GROUP, FP4, None, INPUT_BLOCK
-                ).to(x.dtype)
-            up = add_product(up, ups, x, weight_scales, later, start, INPUTS, HEIGHT, WIDTH)
-    if WIDTH is not None:
-        x_scale = tl.load(x_scales + rows)[None, :]
-        out, up = out * x_scale, up * x_scale
-    elif x_scales is not None:
-        x_scale = tl.load(x_scales + rows)[None, :]
-        out *= x_scale * tl.load(weight_scales + lines)[:, None]
-        if GATED:
-            up *= x_scale * tl.load(weight_scales + OUTPUTS + lines)[:, None]
-    elif row_scales is not None:
-        out *= tl.load(row_scales + lines)[:, None]
-        if GATED:
-            up *= tl.load(row_scales + OUTPUTS + lines)[:, None]
-    if GATED:
-        out = activate(out, GELU) * up
-    else:
+    out = multiply_tile(
+        rows, lines, xs, x_scales, weights, scales, zeros, row_scales, None,
+        GATE, OUTPUTS, INPUTS, HEIGHT, WIDTH, GROUP, FP4, TILED, INPUT_BLOCK,
+    )  # fmt: skip
+    if not GATED:
         out *= tl.load(shares + pairs)[None, :]
     wanted = (outputs < OUTPUTS)[:, None] & (places < size)[None, :]
     tl.store(outs + pairs[None, :] * OUTPUTS + outputs[:, None], out, wanted)
 
 
-Stack = Tensor | Fp8Tensor | Int4Tensor
+def has_grouped_mm(device: torch.device) -> bool:
+    """Elsewhere, PyTorch's reads the group sizes back to the host, which a CUDA graph cannot do."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) in ((9, 0), (10, 0))
 
 
-def experts(gate_up: Stack, down: Stack, activation: Activation) -> Experts:
-    count, hidden, width = (down.values if isinstance(down, Fp8Tensor) else down).shape
-    if isinstance(down, Int4Tensor):
-        width = down.inputs
+class GroupedExperts(FusedExperts, Tunable):
+    """A choice is PyTorch's `grouped_mm`, or two tiles: for gate and up, and for down."""
 
-    def run(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        pairs = chosen.numel()
-        order, counts = (x.new_empty(size, dtype=torch.int32) for size in (pairs, count))
-        _group[(count,)](chosen, order, counts, pairs, 2048, num_warps=8)
+    def __init__(
+        self, tuner: Autotuner, gate_up: Weight, down: Weight, activation: Activation
+    ) -> None:
+        self._tuner, self._stacks = tuner, (gate_up, down)
+        self._gate_up, self._down = Matrix(gate_up), Matrix(down)
+        self._activation: Activation = activation
+        self._count, self.takes_fp8 = len(self._down.arguments["weights"]), self._gate_up.is_fp8
+        self._choices: Choices = {}
 
-        def multiply(x: Tensor, weight: Stack, size: int, shares: Tensor | None) -> Tensor:
-            out = x.new_empty(pairs, size)
-            operands: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
-            if isinstance(weight, Fp8Tensor):
-                rounded = quantize(x)
-                operands = rounded.values, rounded.scales, weight.values, weight.scales
-                steps = block_steps(weight)
-            elif isinstance(weight, Int4Tensor):
-                x = rotated(x, weight.balance)
-                operands, steps = (x, None, None, None), block_steps(x) | kernel_arguments(weight)
-            else:
-                operands, steps = (x, None, weight, None), block_steps(weight)
-            tuning = _tuning(pairs / count, x, gated=shares is None, blocks=bool(steps["WIDTH"]))
-            tiles = pairs // tuning["PAIR_BLOCK"] + min(pairs, count)
-            _multiply[(tiles * triton.cdiv(size, tuning["OUTPUT_BLOCK"]),)](
-                *(*operands, out, order, counts, shares),
-                GELU=activation == "gelu",
-                CHOICES=chosen.shape[1],
-                EXPERTS=count,
-                EXPERT_BLOCK=triton.next_power_of_2(count),
-                OUTPUTS=size,
-                INPUTS=x.shape[1],
-                **steps,
-                **tuning,
-            )
+    def __call__(self, x: Input, chosen: Tensor, shares: Tensor) -> Tensor:
+        return add_up(self.unsummed(x, chosen, shares), chosen, self._count)
+
+    def unsummed(self, x: Input, chosen: Tensor, shares: Tensor) -> Tensor:
+        choice = chosen_for(self._choices, len(chosen)) or self._built_in(chosen.numel())
+        return self._run(x, chosen, shares, choice)
+
+    def mark(self, each_row: int, among: int) -> None:
+        """A row chooses `each_row` experts, `among` those of all ranks."""
+        name = f"experts, {self._gate_up.name}, {self._activation}, {each_row} of {among}"
+        prefix = {Fp8Tensor: "fp8_", Int4Tensor: "int4_"}.get(type(self._stacks[0]), "")
+        size = 3 * each_row * self._down.outputs * self._down.inputs
+        candidates = partial(self._candidates, each_row)
+        trial = partial(self._trial, f"{prefix}experts", each_row, among)
+        self._choices = self._tuner.add(Problem(name, f"{prefix}experts", size, candidates, trial))
+
+    def _built_in(self, pairs: int) -> tuple[Tile, Tile]:
+        each, most = pairs / self._count, 64 if self._down.has_blocks else 128
+        tile, device = Tile(16 if each <= 8 else 32 if each <= 32 else most, 128), self._down.device
+        return tile.fitted(device), tile._replace(stages=3).fitted(device)
+
+    def _candidates(self, each_row: int, rows: int) -> list[Choice]:
+        pairs = rows * each_row
+        built_in = self._built_in(pairs)
+        tall = built_in[0].rows
+        other = 64 if tall == 128 or pairs >= 32 * self._count else 48 - tall  # the next height
+        tiles = Tile(other, 128), Tile(tall, 64, 256), Tile(tall, 256, warps=8, stages=3)
+        found: list[Choice] = [built_in, *((tile, tile) for tile in self._down.usable(tiles))]
+        in_16_bits = isinstance(self._stacks[0], Tensor)
+        if in_16_bits and pairs >= _LIBRARY_PAIRS * self._count:
+            found += [LIBRARY] * has_grouped_mm(self._down.device)
+        return found
+
+    def _trial(
+        self, operation: str, each_row: int, among: int, workload: Workload, rows: int
+    ) -> Trial:
+        x = workload.normal(rows, self._gate_up.inputs)
+        shares, chosen = workload.normal(rows, among).float().softmax(1).topk(each_row)
+        chosen.clamp_(max=self._count)  # the others are on other ranks
+
+        def run(choice: Choice) -> Tensor:
+            return add_up(self._run(x, chosen, shares, choice), chosen, self._count)
+
+        def reference() -> Tensor:
+            build = Kernels().backend(operation).run
+            out: Tensor = build(*self._stacks, self._activation)(x, chosen, shares)
             return out
 
-        outputs = multiply(multiply(x, gate_up, width, None), down, hidden, shares)
-        return add_up(outputs.view(*chosen.shape, hidden), chosen, count)
+        return Trial(run, reference)
 
-    return run
+    def _run(self, x: Input, chosen: Tensor, shares: Tensor, choice: Choice) -> Tensor:
+        given, count, pairs = exact(x), self._count, chosen.numel()
+        if choice == LIBRARY:
+            return self._library(given, chosen, shares)
+        order, counts = (given.new_empty(size, dtype=torch.int32) for size in (pairs, count))
+        _group[(count,)](chosen, order, counts, pairs, 2048, num_warps=8)
+        shape = chosen.shape[1], count, triton.next_power_of_2(count)
 
+        def multiply(x: Input, matrix: Matrix, tile: Tile, gate: Activation | None) -> Tensor:
+            settings = matrix.settings(x, tile, gate)
+            out, tiles = given.new_empty(pairs, settings["OUTPUTS"]), pairs // tile.rows
+            programs = (tiles + min(pairs, count)) * triton.cdiv(matrix.outputs, tile.lines)
+            _multiply[(programs,)](out, order, counts, shares, *shape, **settings)
+            return out
 
-def _tuning(pairs_each: float, like: Tensor, *, gated: bool, blocks: bool) -> dict[str, int]:
-    """Choose the tiles from the mean number of pairs for each expert."""
-    most = 64 if blocks else 128  # block scales need registers for a second accumulator
-    pair_block = 16 if pairs_each <= 8 else 32 if pairs_each <= 32 else most
-    output_block = 64 if gated else 128
-    stage_bytes = (128 + pair_block) * 128
-    return {
-        "PAIR_BLOCK": pair_block,
-        "OUTPUT_BLOCK": output_block,
-        "num_warps": 4,
-        "num_stages": min(4 if gated else 3, shared_memory(like.device) // stage_bytes),
-    }
+        hidden = multiply(x, self._gate_up, choice[0], self._activation)
+        return multiply(hidden, self._down, choice[1], None).view(*chosen.shape, -1)
+
+    def _library(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        gate_up, down = (matrix.arguments["weights"].mT for matrix in (self._gate_up, self._down))
+        ids, order = chosen.flatten().sort()
+        every = torch.arange(self._count, device=x.device)
+        ends = torch.searchsorted(ids, every, right=True, out_int32=True)
+        rows = x[F.pad(order // chosen.shape[1], (0, 1))]  # it asks for a row after the last group
+        hidden = gate(F.grouped_mm(rows, gate_up, offs=ends), self._activation)
+        outputs = F.grouped_mm(hidden, down, offs=ends)[:-1]
+        unsorted = torch.empty_like(outputs).index_copy_(0, order, outputs)
+        return unsorted.view(*chosen.shape, -1).mul_(shares[:, :, None])

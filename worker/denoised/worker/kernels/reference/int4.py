@@ -157,11 +157,11 @@ def rotate(x: Tensor, factors: Tensor) -> Tensor:
     x = x * factors
     if spare := -x.shape[-1] % ROTATED:
         x = F.pad(x, (0, spare))
-    return (x.view(-1, ROTATED) @ _hadamard(x.device)).view(x.shape)
+    return (x.view(-1, ROTATED) @ hadamard(x.device)).view(x.shape)
 
 
 @cache
-def _hadamard(device: torch.device) -> Tensor:
+def hadamard(device: torch.device) -> Tensor:
     return int8.hadamard(ROTATED).to(device)
 
 

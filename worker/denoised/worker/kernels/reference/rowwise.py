@@ -32,7 +32,7 @@ class FusedGateLinear(ABC):
 
     @abstractmethod
     def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        """Apply the gate alone, to give exactly the bits of `gated`.
+        """Apply the gate alone, to give on a CPU exactly the bits of `gated`.
 
         A batch with a LoRA job takes this path, which must not change the other jobs' results.
         """
