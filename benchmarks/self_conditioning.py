@@ -11,7 +11,8 @@ import time
 
 import torch
 
-from denoised.worker.models.gemma import dense_product, sparse_product
+from denoised.worker.kernels.platform import choose_platform, use_int8
+from denoised.worker.models.embedding_products import cpu_product, dense_product, sparse_product
 
 ROWS, HIDDEN = 256, 2816
 
@@ -29,14 +30,18 @@ def main():
     torch.manual_seed(0)
     table = torch.randn(1024, HIDDEN).bfloat16()[torch.randint(1024, (args.vocab_size,))]
     noise = torch.randn(ROWS, args.vocab_size)
-    print("| Spread | Median best probability | Whole, s | Skipping, s | Largest difference |")
-    print("|---|---|---|---|---|")
-    for spread in (1, 8, 16):
+    use_int8(platform := choose_platform("cpu", args.dtype))
+    products = {"skipping": sparse_product, "int8": cpu_product(platform.kernels, table)}
+    for spread in (1, 4, 8, 16):
         probabilities = (spread * noise).softmax(1).to(getattr(torch, args.dtype))
         whole, whole_s = timed(dense_product, probabilities, table)
-        sparse, sparse_s = timed(sparse_product, probabilities, table)
-        best, gap = probabilities.amax(1).median(), (whole - sparse).abs().max()
-        print(f"| {spread} | {best:.2g} | {whole_s:.2f} | {sparse_s:.2f} | {gap:.0e} |")
+        print(
+            f"median best probability {probabilities.amax(1).median():.2g}: whole {whole_s:.2f} s"
+        )
+        for name, product in products.items():
+            found, seconds = timed(product, probabilities, table)
+            error = ((whole - found).norm(dim=1) / whole.norm(dim=1)).max()
+            print(f"  {name}: {seconds:.2f} s, largest relative error {error:.0e}")
 
 
 if __name__ == "__main__":

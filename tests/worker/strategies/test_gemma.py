@@ -8,7 +8,7 @@ from transformers.models.diffusion_gemma.generation_diffusion_gemma import (
     EntropyBoundSamplerConfig,
 )
 
-from denoised.worker.models.gemma import sparse_product
+from denoised.worker.models.embedding_products import sparse_product
 from denoised.worker.sampling.draws import Draws
 from tests.support import cores, oracles
 

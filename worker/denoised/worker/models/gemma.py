@@ -1,20 +1,14 @@
 """What DiffusionGemma adds to the transformer: its own layer, and self-conditioning."""
 
-from collections.abc import Iterator
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from denoised.worker.kernels.batch import Batch
-from denoised.worker.kernels.interface import Kernels
 from denoised.worker.kernels.reference.fused import Blend, FusedExperts, Input, exact
-from denoised.worker.kernels.reference.rowwise import Linear
+from denoised.worker.models.embedding_products import cpu_product
 from denoised.worker.models.layer import Attention, Delta, Mlp, Norm
 from denoised.worker.models.weights import Weights, load_experts
-
-_WIDENED_ROWS = 1024
-_SPARSE_SHARE = 1 / 64  # gathering more of the table costs as much as a row of the whole product
 
 
 class GemmaLayer:
@@ -82,64 +76,6 @@ class _Experts:
         return self._experts(exact(x), *routes)
 
 
-def narrow_head(kernels: Kernels, table: Tensor) -> Linear:
-    """A float32 head on an embedding table that stays in its stored 16 bits, to save 1.5 GB."""
-    if kernels.backend("tied_linear").quantizes:
-        return kernels.tied_linear(table, None)
-
-    def run(x: Tensor) -> Tensor:
-        logits = x.new_empty(len(x), len(table))
-        for some, piece in _widened(table):
-            logits[:, some] = kernels.tied_linear(piece, None)(x)
-        return logits
-
-    return run
-
-
-def _widened(table: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Yield the table's rows in float32, a few at a time."""
-    for start in range(0, len(table), _WIDENED_ROWS):
-        some = slice(start, start + _WIDENED_ROWS)
-        yield some, table[some].float()
-
-
-def dense_product(probabilities: Tensor, table: Tensor) -> Tensor:
-    """`probabilities @ table`, where the table may have a narrower dtype."""
-    if table.dtype == probabilities.dtype:
-        return probabilities @ table
-    expected = probabilities.new_zeros(len(probabilities), table.shape[1])
-    for some, piece in _widened(table):
-        expected.addmm_(probabilities[:, some], piece)
-    return expected
-
-
-def sparse_product(probabilities: Tensor, table: Tensor) -> Tensor:
-    """`dense_product`, without the tokens whose probabilities add up to under a rounding error."""
-    expected = probabilities.new_empty(len(probabilities), table.shape[1])
-    flat = []
-    for row, weights in enumerate(probabilities):
-        if (ids := _tokens_that_count(weights)) is None:
-            flat.append(row)
-        else:
-            expected[row] = weights[ids].float() @ table[ids].float()
-    if flat:
-        rest = probabilities if len(flat) == len(probabilities) else probabilities[flat]
-        expected[flat] = dense_product(rest, table)
-    return expected
-
-
-def _tokens_that_count(weights: Tensor) -> Tensor | None:
-    """The ids that hold all of a distribution but a rounding error, or None if they are many."""
-    error = torch.finfo(weights.dtype).eps / 2
-    for cutoff in (error / 2**6, error / 2**12, error / len(weights)):  # the last always suffices
-        is_small = weights < cutoff  # so a NaN is kept
-        if len(weights) - is_small.count_nonzero() > len(weights) * _SPARSE_SHARE:
-            break
-        if (weights * is_small).sum(dtype=torch.float32) <= error:
-            return (~is_small).nonzero()[:, 0]
-    return None
-
-
 class SelfConditioning:
     """Adds the last step's expected embedding to each of the decoder's token embeddings."""
 
@@ -152,7 +88,7 @@ class SelfConditioning:
         self._memory = embedding.new_zeros(1, network.hidden_size, dtype=weights.dtype)
         self._product = weights.kernels.expectation
         if embedding.is_cpu and "expectation" not in weights.kernels.tuned:
-            self._product = sparse_product
+            self._product = cpu_product(weights.kernels, embedding)
 
     def allocate(self, rows: int) -> None:
         """Make room for this many rows, between row 0, which stays zero, and `spare_row`."""

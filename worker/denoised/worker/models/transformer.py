@@ -8,7 +8,8 @@ from denoised.worker.kernels.platform import run_self_test
 from denoised.worker.kernels.reference.fp8 import FP8, quantize
 from denoised.worker.kernels.reference.rowwise import Linear
 from denoised.worker.kernels.self_test import Inputs, relative_error
-from denoised.worker.models.gemma import GemmaLayer, SelfConditioning, narrow_head
+from denoised.worker.models.embedding_products import narrow_head
+from denoised.worker.models.gemma import GemmaLayer, SelfConditioning
 from denoised.worker.models.int4 import is_int4
 from denoised.worker.models.layer import ALL_ROWS, Delta, Layer, Norm
 from denoised.worker.models.lora import LowRank, Projection
