@@ -36,6 +36,11 @@ def in_fp8(release):
     return replace(release, tensors=tensors, config=config)
 
 
+def graph_rows(core):
+    runner = core.executor.runner
+    return max(runner.replays)[0], max(runner.sampler_graphs)
+
+
 def step_without_running_out(card, core, jobs, steps=1):
     refusals = card.refusals
     for key, (length, params) in enumerate(jobs):
@@ -58,6 +63,8 @@ def test_a_model_starts_on_its_card_and_serves_a_full_batch_and_its_longest_job(
     with Card(CARDS[size], monkeypatch) as card:
         core = start(name, release_of(name), tmp_path)
         assert core.card.context_length >= least_context
+        if name != LLADA:  # larger graphs would shorten their contexts further
+            assert graph_rows(core) == (1024, 64)
         (report,) = step_without_running_out(card, core, [(32, CONTROLS | {"max_tokens": 32})] * 64)
         assert report.jobs == 64
         step_without_running_out(card, core, [(core.card.context_length - 32, CONTROLS)])
@@ -69,7 +76,7 @@ def test_diffusion_gemma_in_fp8_starts_on_32_gb(stored, tmp_path, monkeypatch):
     release, options = release_of(GEMMA), {} if stored else {"quantize": "fp8"}
     with Card(CARDS[32], monkeypatch) as card:
         core = start(GEMMA, in_fp8(release) if stored else release, tmp_path, **options)
-        assert core.card.context_length >= 50_000
+        assert core.card.context_length >= (50_000 if stored else 45_000)  # its head is a copy
         reports = step_without_running_out(card, core, [(32, CONTROLS)] * 16, steps=2)
         assert min(report.jobs for report in reports) >= 3
 
@@ -104,12 +111,13 @@ def shallow_llada():
 
 
 def test_the_step_follows_the_memory_unless_the_operator_sets_it(tmp_path, monkeypatch):
-    def scheduler(gib, **options):
+    def core(gib, **options):
         with Card(gib, monkeypatch):
-            folder = tmp_path / f"{gib}{len(options)}"
-            return start(LLADA, shallow_llada(), folder, **options).scheduler
+            return start(LLADA, shallow_llada(), tmp_path / f"{gib}{len(options)}", **options)
 
-    large, small, given = scheduler(80), scheduler(5), scheduler(5, max_step_tokens=8192)
+    started = core(80), core(5), core(5, max_step_tokens=8192)
+    large, small, given = (each.scheduler for each in started)
+    assert graph_rows(started[0]) == (4096, 64 * 32) and graph_rows(started[1])[0] == 1024
     assert (large.max_rows, large.max_logit_rows) == (8192, 64 * 32)
     assert small.max_rows < 8192 and small.max_logit_rows < 64 * 32
     assert given.max_rows == 8192

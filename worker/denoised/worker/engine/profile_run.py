@@ -24,8 +24,8 @@ from denoised.worker.sampling.unmask import ENTROPY_ORDER
 
 _CPU_ROWS, _GPU_ROWS = 1024, 8192
 _STEP_SHARE = 1 / 3  # of what the weights leave free on a GPU
-_GRAPH_SHARE = 1 / 4  # of what the step then leaves
-_GRAPH_OVERHEAD = 256 << 20  # allowed for the driver's own records of the larger graphs
+_GRAPH_SHARE = 1 / 8  # of what the step then leaves
+_GRAPH_OVERHEAD = 512 << 20  # a guess at what the driver needs for the larger graphs
 _LEAST_GRAPH_ROWS, _LEAST_GRAPH_LOGIT_ROWS = 1024, 64  # `pool_bytes` always leaves room for these
 _WINDOW_SHARE = 2 / 3  # of the KV pool's bytes, for sliding layers
 _CPU_CONDITIONED_LOGITS = 2**26  # one canvas of DiffusionGemma
