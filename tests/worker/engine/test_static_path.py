@@ -8,7 +8,6 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from denoised.worker.engine import cuda_graphs
 from denoised.worker.engine.cuda_graphs import CudaGraphRunner
 from denoised.worker.engine.forward_batch import ROW_FIELDS
 from denoised.worker.engine.graph_checks import capture_checked
@@ -79,11 +78,13 @@ def test_diffusion_gemma_is_unchanged_by_a_profile_run_and_by_padding(tmp_path):
     assert [outcome.tokens for outcome in cores.run(core, jobs)] == expected
 
 
-def test_a_batch_that_outgrows_the_buffers_runs_without_a_graph(monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "_STAGING_BYTES", 11_000)
+def test_a_batch_that_outgrows_the_buffers_runs_without_a_graph():
     core, cases = cores.load(**golden.options("sdar")), golden.cases("sdar")
-    with_replays(core)
+    assert with_replays(core) is None
+    runner = core.executor.runner
+    runner._staging.size, runner.replayed, runner.passes = 2500, 0, 0
     outcomes = cores.run(core, [(case.prompt, case.params) for case in cases])
+    assert 0 < runner.replayed < runner.passes
     assert [outcome.tokens for outcome in outcomes] == [case.tokens for case in cases]
 
 

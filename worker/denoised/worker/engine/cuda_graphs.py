@@ -103,7 +103,7 @@ class CudaGraphRunner(ModelRunner):
     @torch.inference_mode()
     def capture(self, max_rows: int) -> None:
         """Record the layers' graphs. Allocate the KV pool first, as graphs keep its address."""
-        model, needed = self.model, GRAPH_SIZES[: bisect_left(GRAPH_SIZES, max_rows) + 1]
+        model, needed = self.model, [size for size in GRAPH_SIZES if size <= graph_size(max_rows)]
         self.hidden = torch.zeros(
             needed[-1], model.hidden_size, device=self.device, dtype=model.dtype
         )
@@ -209,7 +209,7 @@ class CudaGraphRunner(ModelRunner):
 
     def _layers_graph(self, batch: ForwardBatch) -> tuple[ForwardBatch, Replay | None]:
         """The padded batch, and its graph if it has one. A graph reads token ids, not images."""
-        size = GRAPH_SIZES[bisect_left(GRAPH_SIZES, min(batch.rows, GRAPH_SIZES[-1]))]
+        size = graph_size(batch.rows)
         replay = self.replays.get((size, batch.has_adapters, batch.drafter))
         if replay and batch.rows <= size and not batch.images:
             return self._padded(batch, size), replay
@@ -241,6 +241,11 @@ class CudaGraphRunner(ModelRunner):
     def _decisions(self, blank: SamplingMetadata, inputs: dict[str, Tensor]) -> Tensor:
         logits = self.model.head(self.hidden[inputs["rows"]], None)
         return self.sample(logits, blank, inputs).packed
+
+
+def graph_size(rows: int) -> int:
+    """The smallest size that holds these rows, or else the largest."""
+    return GRAPH_SIZES[bisect_left(GRAPH_SIZES, min(rows, GRAPH_SIZES[-1]))]
 
 
 def _staged_bytes(arrays: dict[str, NDArray[Any]]) -> int:

@@ -12,9 +12,9 @@ from denoised.protocol.sampling import SamplingParams
 from denoised.worker.config.card import ModelCard
 from denoised.worker.config.params import ResolvedParams
 from denoised.worker.config.resolve import resolve
-from denoised.worker.engine.cuda_graphs import CudaGraphRunner
+from denoised.worker.engine.cuda_graphs import CudaGraphRunner, graph_size
 from denoised.worker.engine.forward_batch import ForwardBatch, build_batch
-from denoised.worker.engine.model_runner import LazyLogits, PendingOutput, upload
+from denoised.worker.engine.model_runner import LazyLogits, PendingOutput, device_batch, upload
 from denoised.worker.engine.profile_run import Sizes, dummy_sequence
 from denoised.worker.kernels.batch import PAGE
 from denoised.worker.kernels.platform import SelfTestResult, run_self_test
@@ -45,24 +45,30 @@ def capture_checked(runner: CudaGraphRunner, card: ModelCard, sizes: Sizes) -> l
 
 
 def _layers_error(runner: CudaGraphRunner, card: ModelCard, max_rows: int) -> float:
-    """Compare a small and the largest graph of each kind with the same pass, run directly."""
+    """Compare a small and the largest graph of each kind with a direct pass of the same shapes."""
     size = min(_WIDTH, max_rows)
 
-    def logits(rows: int, adapter_id: str | None, drafts_with: DraftNetwork | None) -> Tensor:
+    def padded(rows: int, adapter_id: str | None, drafts_with: DraftNetwork | None) -> ForwardBatch:
         seq = dummy_sequence(card, size, size, ResolvedParams(adapter_id=adapter_id))
         seq.step_input = seq.step_input and replace(seq.step_input, drafts_with=drafts_with)
-        batch = replace(build_batch([seq], card.vocab_size), sampling=None).padded(rows)
-        return runner.forward(batch, {"rows": np.arange(size)})[0].cpu()
+        return replace(build_batch([seq], card.vocab_size), sampling=None).padded(graph_size(rows))
+
+    def error(batch: ForwardBatch) -> Tensor:
+        runner.hidden.zero_()  # or a graph that writes nothing could pass
+        runner.forward(batch, {"rows": np.zeros(1, np.int64)})
+        replayed = runner.hidden[:size].cpu()
+        inputs = upload(batch.model_arrays(), runner.device)
+        return relative_error(
+            replayed, runner.model.hidden(device_batch(batch, inputs))[:size].cpu()
+        )
 
     kinds: list[tuple[str | None, DraftNetwork | None]]
     kinds = [(adapter_id, None) for adapter_id in [None, *card.adapters][:2]]
     if card.drafter or card.has_drafting_adapter:
         kinds.append((None, "drafter" if card.drafter else "adapter"))
-    cases = list(product((size, max_rows), kinds))
-    direct = [logits(rows, *kind) for rows, kind in cases]
     runner.capture(max_rows)
-    replayed = [logits(rows, *kind) for rows, kind in cases]
-    return float(torch.stack(list(map(relative_error, replayed, direct))).max())
+    errors = [error(padded(rows, *kind)) for kind, rows in product(kinds, (size, max_rows))]
+    return float(torch.stack(errors).max())
 
 
 def _common_params(runner: CudaGraphRunner, card: ModelCard) -> list[ResolvedParams]:

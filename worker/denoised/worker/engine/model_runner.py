@@ -80,8 +80,9 @@ class ModelRunner:
         self, sampling: SamplingMetadata, rows: list[Tensor | LazyLogits]
     ) -> PendingOutput:
         """Sample again from rows of earlier passes' logits, each [vocabulary]."""
+        computed = [row.compute() if isinstance(row, LazyLogits) else row for row in rows]
         with torch.inference_mode(), self._on_device:
-            logits = torch.stack([r.compute() if isinstance(r, LazyLogits) else r for r in rows])
+            logits = torch.stack(computed)
             output = self.sampler.sample(logits, sampling, upload(sampling.arrays, self.device))
             return PendingOutput(output.packed, output.logits, sampling)
 

@@ -10,8 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from denoised.worker.kernels.cuda.rowwise import shared_memory
-
 TOKENS = 64  # in a tile
 _TOKENS = tl.constexpr(TOKENS)
 _TILES_AT_ONCE = 64
@@ -113,6 +111,6 @@ def expectation(probabilities: Tensor, table: Tensor) -> Tensor:
     _multiply_tiles[triton.cdiv(hidden, block), blocks, _PARTS](
         *(probabilities, table, lists, parts, rows, size, hidden, _PARTS, block),
         num_warps=8,
-        num_stages=5 if shared_memory(table.device) > 128 << 10 else 3,
+        num_stages=5,  # two of them go to loading each tile's index
     )
     return parts.sum(0).to(table.dtype)
