@@ -113,11 +113,11 @@ class Shape:
         # Tied tensors get the same values.
         key = name.replace("encoder.language_model", "decoder")
         key = key.replace("lm_head", "model.decoder.embed_tokens")
-        torch.manual_seed(zlib.crc32(key.encode()))
+        draw = {"generator": torch.Generator(DEVICE).manual_seed(zlib.crc32(key.encode()))}
         if (dtype := in_4_bits.dtype_of(name, self.shapes)) != torch.bfloat16:
             span = (0, 256) if dtype == torch.uint8 else (0x30, 0x3D)  # codes, or scales near 1
-            return torch.randint(*span, shape, device=DEVICE, dtype=torch.uint8).view(dtype)
-        weight = torch.empty(shape, **kind).normal_(0, 0.02)
+            return torch.randint(*span, shape, device=DEVICE, dtype=torch.uint8, **draw).view(dtype)
+        weight = torch.empty(shape, **kind).normal_(0, 0.02, **draw)
         if f"{name}_scale_inv" in self.shapes:
             return (weight / _FP8_SCALE).clamp(-448, 448).to(torch.float8_e4m3fn)
         return weight

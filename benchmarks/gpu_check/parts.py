@@ -96,6 +96,7 @@ _CHECKS = [
         for family in golden.MODELS
     ),
     _part("memory", "A real out-of-memory, in a step and in a load", "widths:memory", gb=20),
+    _part("self_conditioning", "Its sparse product", "widths:self_conditioning", gb=10),
     *map(_widths, _WITH_TARGETS),
 ]
 _TARGETS = [
@@ -105,6 +106,7 @@ _TARGETS = [
     ),
 ]
 _EXTRAS = [
+    *(_timing("untuned", "Step times with --autotune-s 0", "untuned", m) for m in _WITH_TARGETS),
     *(part for model in _OTHERS for part in (_widths(model), _steps(model))),
     _timing("peer", "transformers' logits, and its time for a job", "llada_peer", "llada_8b"),
     _timing("peer", "transformers' time for a step", "gemma_peer", "gemma_bfloat16"),

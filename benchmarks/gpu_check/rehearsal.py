@@ -16,7 +16,7 @@ from benchmarks.gpu_check import card, serving, speed, tiny, widths
 from denoised.worker.engine import load, profile_run
 from denoised.worker.kernels.interface import KernelBackend
 from denoised.worker.kernels.platform import Platform, choose_platform
-from denoised.worker.kernels.reference import attention, experts, fp8, int4
+from denoised.worker.kernels.reference import attention, experts, fp8, int4, scores
 from tests.worker.engine.test_static_path import Replayer
 
 STAND_IN = "cpu:0"
@@ -28,6 +28,7 @@ _CUDA = SimpleNamespace(
     is_available=lambda: True,
     device_count=lambda: 1,
     synchronize=lambda: None,
+    set_sync_debug_mode=lambda _: None,
     empty_cache=lambda: None,
     get_device_name=lambda: "A rehearsal on the CPU",
     get_device_capability=lambda: (9, 0),
@@ -64,7 +65,7 @@ def install(put):
             "RELEASE": _narrow(serving.RELEASE),
             "ROUNDS": 1,
             "ABORTS": 2,
-            "ABORTED_TOKENS": 2048,  # or the job would end before its abort came
+            "ABORTED_TOKENS": 1024,  # or the job would end before its abort came
         },
     }
     for module, values in replacements.items():
@@ -82,8 +83,9 @@ def _platform(device, dtype, reference=False):
         return choose_platform("cpu", dtype, reference)
     platform = Platform(torch.device("cpu"), torch.bfloat16 if dtype[0] == "b" else torch.float32)
     backend = partial(KernelBackend, "stand-in", graph_safe=True)
-    tuned = {"attend": attention.attend, "experts": experts.experts}
-    for name, run in (tuned | {"fp8_linear": fp8.linear, "fp8_experts": fp8.experts}).items():
+    tuned = {"attend": attention.attend, "experts": experts.experts, "floor": scores.floor}
+    tuned |= {"fp8_linear": fp8.linear, "fp8_experts": fp8.experts, "expectation": torch.matmul}
+    for name, run in tuned.items():
         platform.try_backend(name, backend(run))
     for name, run in {"int4_linear": int4.linear, "int4_experts": int4.experts}.items():
         platform.deferred[name] = backend(run)

@@ -26,8 +26,11 @@ _REHEARSAL = f"{__package__}.rehearsal"
 _GB_FOR_A_SHARER = 4
 _STACK_S = 1  # before its limit, a part writes where it is to its log
 # The engine recovers from these, and its results stay right, so only its log tells.
-WARNINGS = ("falling back to the reference kernel",)
-_KEPT_EVENTS = ("model loaded", "kernels tuned")
+WARNINGS = ("falling back to the reference kernel", "kernel candidate is wrong")
+KEPT_EVENTS = (
+    *("model loaded", "kernels tuned"),
+    *("kernel cannot be tuned", "kernel candidate cannot run"),
+)
 
 
 class Report:
@@ -189,7 +192,12 @@ class _Run:
         result["faults"] += warned[:5]
         result["seconds"] = time.monotonic() - self._started
         if self.part.gb:
-            result["logged"] = [each for event in _KEPT_EVENTS for each in records_of(log, event)]
+            result["logged"] = [each for event in KEPT_EVENTS for each in records_of(log, event)]
+            result["faults"] += [
+                f"The graphs took {load['graph_gb']} GB, but had {load['graph_planned_gb']} GB."
+                for load in records_of(log, "model loaded")
+                if load.get("graph_gb", 0) > load.get("graph_planned_gb", 0)
+            ]
         if result["faults"]:
             result |= {"status": "failed", "log_end": log[-3000:]}
         elif self._is_done:

@@ -153,7 +153,7 @@ def steps(name):
     shape, started = model.build(), time.perf_counter()
     core = model.load(shape)
     yield rates | {"load_s": time.perf_counter() - started}
-    yield expect_tuned("", core, *model.tuned)
+    yield expect_tuned("", core, "sampler", *model.tuned)
     one, full = (partial(steady_steps, core, model, jobs) for jobs in (1, model.batch))
     one()
     yield {"step_ms": (step_ms := median_ms(one()))}
@@ -168,10 +168,31 @@ def steps(name):
         yield {"share_of_matmul": costs.share(found, rates)}
         sampled = full(temperature=0.6, top_k=20, top_p=0.95)  # as SDAR's release advises
         yield {"share_of_matmul_sampled": costs.share(sampled, rates)}
-    with without(core, "replays"):
-        yield {"no_graphs": {"step_ms": median_ms(one()), "batch_step_ms": median_ms(full())}}
+    for graphs in ("sampler_graphs", "replays"):
+        with without(core, graphs):
+            yield {f"without_{graphs}": _step_times(core, model)}
+    runner = core.executor.runner
+    with torch.inference_mode():
+        states = torch.randn_like(runner.hidden[: model.rows])
+        yield {"head_ms": 1000 * card.least_s(partial(runner.model.head, states, None), 10)}
     # Last, since the profiler slows every launch after it.
     yield {"profile": _profile(core, model, 1), "batch_profile": _profile(core, model, model.batch)}
+
+
+def untuned(name):
+    """Beside `steps`, this shows what measuring the tile sizes gains."""
+    model = MODELS[name]
+    core = model.load(model.build(), autotune_s=0)
+    yield expect_tuned("", core, "sampler", *model.tuned)
+    _step_times(core, model)
+    yield _step_times(core, model)
+
+
+def _step_times(core, model):
+    return {
+        "step_ms": median_ms(steady_steps(core, model, 1)),
+        "batch_step_ms": median_ms(steady_steps(core, model, model.batch)),
+    }
 
 
 def _profile(core, model, jobs):

@@ -73,7 +73,7 @@ def family(name):
     options = golden.options(name) | {"always_draft": any(case.rounds for case in cases)}
     for dtype, tolerance in TOLERANCES.items():
         core = load_tiny(**options | {"dtype": dtype})
-        yield expect_tuned(dtype, core)
+        yield expect_tuned(dtype, core, "sampler")
         together = cores.run(core, jobs)
         yield expect_none(f"{dtype} failures", [job.failure for job in together if job.failure])
         if dtype == "float32":

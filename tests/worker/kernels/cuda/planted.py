@@ -41,6 +41,11 @@ def falls_back():
     yield {}
 
 
+def overspends():
+    logger().info("model loaded", graph_gb=1.5, graph_planned_gb=1.2)
+    yield {}
+
+
 def reads(report):
     """It ends only once its own first figure is in the report."""
     yield {"first": "saved at once"}

@@ -6,8 +6,7 @@ import sys
 import psutil
 import pytest
 
-from benchmarks.gpu_check import __main__ as command
-from benchmarks.gpu_check import parts, runner, targets
+from benchmarks.gpu_check import command, parts, runner, targets
 from tests.support import golden
 from tests.support.waiting import wait_for
 from tests.support.workers import has_ended
@@ -37,10 +36,11 @@ def run(monkeypatch, out):
 def test_a_part_that_goes_wrong_keeps_its_figures_and_ends_no_other(run, out):
     listed = [planted(name, name) for name in ("raises", "crashes", "falls_back")]
     listed += [planted("wrong", "gives", {"faults": ["tokens: [1]"]})]
+    listed += [planted("overspends", "overspends", gb=1)]
     listed += [planted("fp8", "raises", needs=("fp8",), gb=45), planted("last", "reads", out)]
     code, results = run(listed, "--jobs", "2")
     statuses = [result["status"] for result in results.values()]
-    assert (code, statuses) == (1, [*["failed"] * 4, "skipped", "passed"])
+    assert (code, statuses) == (1, [*["failed"] * 5, "skipped", "passed"])
     assert results["raises"]["faults"] == ["RuntimeError('CUDA error: misaligned address')"]
     assert results["crashes"]["faults"] == ["Its process died: Segmentation fault."]
     assert results["raises"]["figures"] == results["crashes"]["figures"] == {"first": 1}
@@ -118,6 +118,7 @@ def test_times_are_scaled_by_the_memory_rate(tb_per_s, status, step_ms, goal, ve
     ]
 
 
-def test_the_warnings_that_it_looks_for_are_still_the_engines():
+def test_the_log_events_that_it_looks_for_are_still_the_engines():
     source = "".join(path.read_text() for path in (golden.GOLDEN / "../../worker").rglob("*.py"))
-    assert [event for event in runner.WARNINGS if f'"{event}"' not in source] == []
+    events = [*runner.WARNINGS, *runner.KEPT_EVENTS]
+    assert [event for event in events if f'"{event}"' not in source] == []
