@@ -31,12 +31,12 @@ from denoised.worker.engine.model_runner import ModelRunner
 from denoised.worker.engine.scheduler import Scheduler
 from denoised.worker.kernels import cuda
 from denoised.worker.kernels.interface import Kernels
-from denoised.worker.kernels.platform import Platform
+from denoised.worker.kernels.platform import Platform, SelfTestResult
+from denoised.worker.models import transformer
 from denoised.worker.sampling.draws import Draws
 from denoised.worker.sampling.sampler import Sampler
 from tests.support import cores
-from tests.support.in_4_bits import MODELOPT, as_nvidia
-from tests.support.released import Release
+from tests.support.in_4_bits import MODELOPT
 from tests.worker.kernels.cuda.simulated import META, OnHost, saved
 
 FORMATS = ("bfloat16", "fp8", "nvfp4")
@@ -67,18 +67,14 @@ class Launches(TorchDispatchMode):
 
 def release_of(shape, kind):
     """In NVFP4, DiffusionGemma is stored as NVIDIA's release is, and LLaDA has all layers in it."""
-    fields = dict.fromkeys(Release.__dataclass_fields__) | {"generation": {}}
-    release = Release(**fields | {"config": shape.config, "tensors": shape.shapes})
-    if kind != "nvfp4":
-        return release
-    if "text_config" in shape.config:
-        return as_nvidia(release)
-    tensors = dict(shape.shapes)
+    if kind == "nvfp4" and "text_config" in shape.config:
+        shape.in_nvfp4()
+    config, tensors = shape.config, dict(shape.shapes)
     for name, size in shape.shapes.items():
-        if len(size) == 2 and ".blocks." in name:
+        if kind == "nvfp4" and len(size) == 2 and ".blocks." in name:
             tensors[name], tensors[f"{name}_scale_2"] = (size[0], size[1] // 2), ()
             tensors[f"{name}_scale"] = size[0], size[1] // 16
-    config = shape.config | {"quantization_config": MODELOPT}
+            config = config | {"quantization_config": MODELOPT}
     return SimpleNamespace(config=config, generation={}, tensors=tensors)
 
 
@@ -89,6 +85,9 @@ def count(shape, kind):
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(JITFunction, "__getitem__", lambda function, _: launches.launcher(function)),
+        patch.object(
+            transformer, "run_self_test", return_value=SelfTestResult("head", "unchecked")
+        ),
     ):
         quantize = "fp8" if kind == "fp8" else "none"
         stored = str(saved("model", release, Path(folder)))
@@ -127,10 +126,10 @@ def main():
     parser.add_argument("--by-name", action="store_true")
     by_name = parser.parse_args().by_name
     configure_logging("error", "console")
-    models = {"LLaDA-8B": shapes.llada_8b(), "DiffusionGemma": shapes.diffusion_gemma()}
+    models = {"LLaDA-8B": shapes.llada_8b, "DiffusionGemma": shapes.diffusion_gemma}
     for name, shape in models.items():
         for kind in FORMATS:
-            in_layers, in_step = count(shape, kind)
+            in_layers, in_step = count(shape(), kind)
             print(f"{name}, {kind}: {in_layers.total()} before the head, {in_step.total()} in all")
             if by_name:
                 print("   ", ", ".join(f"{n} {each}" for each, n in in_step.most_common()))

@@ -109,6 +109,11 @@ def test_a_wrong_built_in_kernel_stops_the_start():
         Start(WAYS | {"built in": (lambda x: x, 100)})
 
 
+def test_nothing_is_chosen_where_even_the_built_in_kernel_rounds_too_much(logs):
+    assert Start(WAYS | {"built in": (lambda x: 2.0002 * x, 100)}).choices == {}
+    assert warnings(logs) == {"kernel cannot be tuned"}
+
+
 def test_a_candidate_that_breaks_the_gpu_stops_the_start_with_the_way_round_it(monkeypatch):
     def synchronize():
         raise RuntimeError("CUDA error: an illegal memory access was encountered")

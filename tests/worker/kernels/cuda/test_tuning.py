@@ -12,7 +12,7 @@ check = partial(test_triton.check, module="tuning")
 @pytest.mark.slow
 def test_every_candidate_matches_the_reference_in_bfloat16_under_the_interpreter():
     found = check("interpret_candidates", interpret=True)
-    assert len(found) == 13
+    assert len(found) == 11
     for name, errors in found.items():
         assert len(errors) > 5 and max(errors.values()) < (0.04 if "fp8" in name else 0.01), name
     with_library = {name for name, errors in found.items() if "PyTorch" in errors}

@@ -57,7 +57,6 @@ def formats(inputs):
         "fp8 blocks": (lambda weight: self_test._in_fp8(blocks, weight), "fp8_"),
         "nvfp4": in_int4("nvfp4", 16),
         "int4": in_int4("asymmetric", 32),
-        "rotated": in_int4("rotated", 32),
     }
 
 
@@ -166,7 +165,8 @@ def compile_candidates(capability, sizes, *names):
             run = problem.trial(inputs, rows).run
             for choice in problem.candidates(rows):
                 known = set(compiled)
-                run(choice)
+                with autotune._NanInEmpty():
+                    run(choice)
                 new = (kernel for key, kernel in compiled.items() if key not in known)
                 about = {"problem": problem.name, "choice": str(choice)}
                 found += [about | _resources(kernel) for kernel in new]

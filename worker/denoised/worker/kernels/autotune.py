@@ -33,6 +33,7 @@ ROWS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 _LEAST_SIZE = 1 << 20  # a smaller problem's time is that of its launch
 _LEAST_GAIN = 0.03  # over the built-in choice, so that noise changes nothing
 _SPARE_ROWS = 3  # the check has this many rows fewer, so that its last tile is not full
+_BEYOND_ROUNDING = 4  # tolerances. Trained weights may round worse than a self-test's
 _OR_SKIP = "To start without this check, give --autotune-s 0."
 
 Choice = Any  # a tile, or the name of another way to run. Its `str` identifies it
@@ -220,7 +221,7 @@ class _Task:
         return timings and self._candidates.get(timings.chosen)
 
     def _right(self, choices: list[Choice]) -> list[Choice]:
-        """Those that match the reference kernel. Raises LoadError if the built-in one does not."""
+        """Those that match the reference kernel. Raises LoadError if the built-in is far off."""
         self._check_time()
         trial, right = self.problem.trial(self._workload, self.rows - _SPARE_ROWS), []
         wanted = trial.reference()
@@ -240,6 +241,8 @@ class _Task:
             if error <= tolerance:  # false for NaN
                 right.append(choice)
             elif choice == self.built_in:
+                if error <= _BEYOND_ROUNDING * tolerance:
+                    raise ValueError(f"even the built-in choice is off by {error:.2g}")
                 raise LoadError(
                     f"The kernel for {self._name} is off by {error:.2g}. To run without it, give "
                     f"--reference-kernels. {_OR_SKIP}"
