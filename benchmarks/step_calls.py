@@ -52,8 +52,11 @@ def count(core, params):
             output = work()
 
             def replay():
+                counter.phase = "replayed"
+                # The decisions must be real, or the job would end at once.
+                result = output if work.func == self._hidden else work()
                 counter.phase = "busy"
-                return output
+                return result
 
             return replay
 
