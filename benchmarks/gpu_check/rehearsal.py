@@ -22,7 +22,9 @@ from tests.worker.engine.test_static_path import Replayer
 STAND_IN = "cpu:0"
 _SIZES = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 _HEADS = {"head_dim": 16, "num_key_value_heads": 2}
-_GEMMA = {"global_head_dim": 16, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+# Every row takes every expert. Among so few, a router's other choice would change a whole row.
+_GEMMA = {"global_head_dim": 16, "num_experts": 2, "top_k_experts": 2, "moe_intermediate_size": 32}
+_GEMMA |= {"hidden_size": 128}  # rounding to 4 bits can change all of a narrower row
 _MASK, _JOBS, _ROWS_THAT_FIT = 127, 3, 200
 _CUDA = SimpleNamespace(
     is_available=lambda: True,
@@ -84,12 +86,16 @@ def _platform(device, dtype, reference=False):
     platform = Platform(torch.device("cpu"), torch.bfloat16 if dtype[0] == "b" else torch.float32)
     backend = partial(KernelBackend, "stand-in", graph_safe=True)
     tuned = {"attend": attention.attend, "experts": experts.experts, "floor": scores.floor}
-    tuned |= {"fp8_linear": fp8.linear, "fp8_experts": fp8.experts, "expectation": torch.matmul}
+    tuned |= {"fp8_linear": fp8.linear, "fp8_experts": fp8.experts, "expectation": _expectation}
     for name, run in tuned.items():
         platform.try_backend(name, backend(run))
     for name, run in {"int4_linear": int4.linear, "int4_experts": int4.experts}.items():
         platform.deferred[name] = backend(run)
     return platform
+
+
+def _expectation(probabilities, table):
+    return probabilities @ table.to(probabilities.dtype)  # only on a CPU can the table be narrower
 
 
 @contextmanager
