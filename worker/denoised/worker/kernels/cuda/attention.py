@@ -259,7 +259,8 @@ def _candidates(heads: Heads, rows: int) -> list[Tile]:
     found = [built_in, *(_fitted(heads, n) for n in (16, 32, 64) if n <= most)]
     found += [_fitted(heads, 128)._replace(warps=8)] * (most >= 128)
     found.append(built_in._replace(keys=max(16, built_in.keys // 2)))
-    return [*found, built_in._replace(stages=min(2, built_in.stages))]
+    # The page table's load takes stages of its own, so five are needed for two buffers of keys.
+    return found + [built_in._replace(stages=5)] * (built_in.stages > 1)
 
 
 def _trial(heads: Heads, workload: Workload, rows: int) -> Trial:
