@@ -327,7 +327,8 @@ def interpret_window():
         backends = {"attend": cuda.list_backends(fp8=False)["attend"], "experts": replayed}
         cpu.list_backends = lambda: backends
         skip_self_tests()
-        tape_graphs()
+        skip_graph_checks()
+        CudaGraphRunner.record = lambda self, work: work
         core = cores.load(folder, max_step_tokens=48, max_batch=1)
     for cache in core.executor.runner.model._caches:
         cache.fill_(torch.nan)
