@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from denoised.worker.kernels import self_test
+from denoised.worker.kernels.cpu import backends
 from denoised.worker.kernels.interface import Kernels
 from denoised.worker.kernels.reference import attention, scores
 from tests.support import cores, kinds
@@ -29,3 +30,9 @@ def test_typical_p_gives_the_same_tokens_in_pieces(monkeypatch):
     whole = [outcome.tokens for outcome in cores.run(core, jobs)]
     monkeypatch.setattr(scores, "_PIECE", 3 * core.card.vocab_size)
     assert [outcome.tokens for outcome in cores.run(core, jobs)] == whole
+
+
+def test_a_tied_bfloat16_head_is_widened_in_pieces():
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((3, 24), (2500, 24), (2500,)))
+    exact = x.double() @ weight.double().T + bias
+    torch.testing.assert_close(backends.widening_linear(weight, bias)(x), exact.bfloat16())

@@ -1,18 +1,18 @@
 """DiffusionGemma's two products with its embedding table on a CPU: the head and the expectation."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from denoised.worker.kernels.cpu.backends import has_onednn
 from denoised.worker.kernels.interface import Kernels
-from denoised.worker.kernels.reference.rowwise import Linear
+from denoised.worker.kernels.reference.rowwise import Linear, in_float32, widened
 
 # Takes probabilities, [rows, vocabulary], and the table, and returns their product.
 Product = Callable[[Tensor, Tensor], Tensor]
 
-_WIDENED_ROWS = 1024
 _INT8_ROWS = 4096  # which share the scale of a position's probabilities
 # Gathering more of the table than this costs as much as a row of the whole product.
 _SPARSE_SHARE, _INT8_SPARSE_SHARE = 1 / 64, 1 / 256
@@ -23,21 +23,7 @@ def narrow_head(kernels: Kernels, table: Tensor) -> Linear:
     """A float32 head on an embedding table that stays in its stored 16 bits, to save 1.5 GB."""
     if kernels.backend("tied_linear").quantizes:
         return kernels.tied_linear(table, None)
-
-    def run(x: Tensor) -> Tensor:
-        logits = x.new_empty(len(x), len(table))
-        for some, piece in _widened(table):
-            logits[:, some] = kernels.tied_linear(piece, None)(x)
-        return logits
-
-    return run
-
-
-def _widened(table: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Yield the table's rows in float32, a few at a time."""
-    for start in range(0, len(table), _WIDENED_ROWS):
-        some = slice(start, start + _WIDENED_ROWS)
-        yield some, table[some].float()
+    return in_float32(kernels.tied_linear, table, None)
 
 
 def cpu_product(kernels: Kernels, table: Tensor) -> Product:
@@ -56,13 +42,13 @@ def cpu_product(kernels: Kernels, table: Tensor) -> Product:
 
 
 def dense_product(probabilities: Tensor, table: Tensor) -> Tensor:
-    """`probabilities @ table`, where the table may have a narrower dtype."""
-    if table.dtype == probabilities.dtype:
+    """`probabilities @ table`, in float32 unless this CPU can multiply both as they are."""
+    if table.dtype == probabilities.dtype and has_onednn(table.dtype):
         return probabilities @ table
-    expected = probabilities.new_zeros(len(probabilities), table.shape[1])
-    for some, piece in _widened(table):
-        expected.addmm_(probabilities[:, some], piece)
-    return expected
+    expected = torch.zeros(len(probabilities), table.shape[1], dtype=torch.float32)
+    for some, piece in widened(table):
+        expected.addmm_(probabilities[:, some].float(), piece)
+    return expected.to(probabilities.dtype)
 
 
 def sparse_product(

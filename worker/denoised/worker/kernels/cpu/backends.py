@@ -12,7 +12,7 @@ from denoised.worker.kernels.cpu.instructions import Instructions
 from denoised.worker.kernels.interface import KernelBackend
 from denoised.worker.kernels.reference import int8
 from denoised.worker.kernels.reference.experts import Experts, experts, grouped
-from denoised.worker.kernels.reference.rowwise import Activation, Linear
+from denoised.worker.kernels.reference.rowwise import Activation, Linear, in_float32
 
 _TYPICAL_ROWS = 256  # oneDNN picks the packed layout for this many
 
@@ -71,9 +71,12 @@ def c_backends(kind: Instructions) -> dict[str, KernelBackend]:
 def onednn_backends() -> dict[str, KernelBackend]:
     dtypes = tuple(filter(has_onednn, (torch.float32, torch.bfloat16)))
     backend = partial(KernelBackend, dtypes=dtypes)
+    tied = backend("onednn", tied_linear)
+    if dtypes == (torch.float32,):  # torch's own bfloat16 matmul is then several times slower
+        tied = KernelBackend("onednn", widening_linear)
     return {
         "linear": backend("onednn-prepacked", linear),
-        "tied_linear": backend("onednn", tied_linear),
+        "tied_linear": tied,
         "experts": backend("onednn-prepacked", partial(experts, linear=linear)),
     }
 
@@ -111,6 +114,13 @@ def tied_linear(weight: Tensor, bias: Tensor | None) -> Linear:
         return output
 
     return run
+
+
+def widening_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    """As `tied_linear`, but it multiplies a narrower weight in float32."""
+    if weight.dtype == torch.float32:
+        return tied_linear(weight, bias)
+    return in_float32(tied_linear, weight, bias)
 
 
 def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:

@@ -1,7 +1,7 @@
 """Reference kernels that treat each row by itself: linear layers, RMS norms and the MLP's gate."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -12,6 +12,8 @@ from torch import Tensor
 
 Activation = Literal["silu", "gelu"]
 Linear = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
+
+_WIDENED_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,27 @@ class FusedGateLinear(ABC):
 def linear(weight: Tensor, bias: Tensor | None) -> Linear:
     """Build a layer from a weight of [outputs, inputs] and a bias of [outputs]."""
     return partial(F.linear, weight=weight, bias=bias)
+
+
+def in_float32(
+    build: Callable[[Tensor, Tensor | None], Linear], weight: Tensor, bias: Tensor | None
+) -> Linear:
+    """A layer that keeps a 16-bit weight as it is, and gives `build` a float32 piece at a time."""
+
+    def run(x: Tensor) -> Tensor:
+        out, wide = x.new_empty(*x.shape[:-1], len(weight)), x.float()
+        for some, piece in widened(weight):
+            out[..., some] = build(piece, None if bias is None else bias[some].float())(wide)
+        return out
+
+    return run
+
+
+def widened(weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the weight's rows in float32, a few at a time."""
+    for start in range(0, len(weight), _WIDENED_ROWS):
+        some = slice(start, start + _WIDENED_ROWS)
+        yield some, weight[some].float()
 
 
 def norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
