@@ -66,7 +66,7 @@ def test_shared_and_preempted_jobs_keep_their_tokens(
 ):
     core = cramped(pair[1], monkeypatch, 44, max_batch=max_batch)
     if graphs:
-        assert with_replays(core).failure is None
+        assert with_replays(core) is None
     for _ in range(2):  # the second time, on what is left in the prefix cache
         outcomes = cores.run(core, JOBS)
         assert [outcome.tokens for outcome in outcomes] == expected

@@ -104,7 +104,7 @@ def test_a_job_is_the_same_alone_and_in_a_batch(oracle, engine, graphs):
     alone = [engine.generate([chat], **PARAMS, cache_mode="none")[0] for chat in chats]
     shared = load(oracle.folder, **{} if graphs else {"kv_tokens": 512, "max_step_tokens": 200})
     if graphs:
-        assert with_replays(shared._core).failure is None
+        assert with_replays(shared._core) is None
     for reply, expected in zip(shared.generate(chats, **PARAMS), alone, strict=True):
         assert reply.token_ids == expected.token_ids
         assert [detail.logprob for detail in reply.logprobs] == scores(expected)

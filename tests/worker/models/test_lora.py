@@ -92,7 +92,7 @@ def test_different_adapters_in_one_batch_give_pefts_logits_and_tokens(causal, re
     base, lora, peers = causal
     core = cores.load(base, lora=lora)
     if replayed:
-        assert with_replays(core).failure is None
+        assert with_replays(core) is None
     one = [(PROMPT[:9], GREEDY | {"adapter_id": name, "max_tokens": 1}) for name in peers]
     wanted = [peer(torch.tensor([PROMPT[:9]])).logits[0, -1:] for peer in peers.values()]
     assert_close_and_distinct(first_logits(core, one), wanted)

@@ -53,7 +53,7 @@ def test_windows_hold_under_chunks_preemption_shared_prefixes_and_padding(window
     assert [outcome.tokens for outcome in cores.run(cramped, jobs)] == wanted
 
     padded = cores.load(folder)
-    assert with_replays(padded).failure is None
+    assert with_replays(padded) is None
     shared = cores.run(padded, jobs)
     assert [outcome.tokens for outcome in shared] == wanted
     assert shared[2].cached_tokens == (48 if window == 24 else 64)

@@ -74,7 +74,7 @@ def test_caches_guidance_and_graphs_read_the_same_positions_as_the_reference_ker
     assert family == "dream" or len({tuple(each.canvases[0]) for each in wanted[:3]}) == 1
     tokens = [outcome.tokens for outcome in wanted]
     assert [cores.run(tuned, [job])[0].tokens for job in jobs] == tokens
-    assert with_replays(tuned).failure is None
+    assert with_replays(tuned) is None
     assert [outcome.tokens for outcome in cores.run(tuned, jobs)] == tokens
 
 
