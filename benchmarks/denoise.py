@@ -1,12 +1,11 @@
-"""Time Denoised beside a transformers loop and llama.cpp: same weights, steps and threads.
+"""Time Denoised's steps beside the CPU's best matmul rate, and beside a transformers loop.
 
-    python -m benchmarks.denoise --llama-cpp path/to/llama-diffusion-cli
+    python -m benchmarks.denoise
 
 The text is junk, but the arithmetic is real. docs/performance.md has the method.
 """
 
 import argparse
-import shlex
 import statistics
 from functools import cache, partial
 
@@ -16,15 +15,8 @@ from benchmarks import matmul_rate, plain_loop, workloads
 from benchmarks.turns import machine, ratio, seconds_of, take_turns
 from benchmarks.workloads import BLOCK, BLOCK_STEPS, DECODING, MASK, OUTPUT, PER_STEP, TYPES
 
-DUAL, LLAMA = "int8, dual cache", "llama.cpp Q8_0"
-COMPARISONS = (
-    ("float32", "loop float32"),
-    ("bfloat16", "loop bfloat16"),
-    ("float32", LLAMA),
-    ("int8", LLAMA),
-    (DUAL, "loop float32"),
-    (DUAL, LLAMA),
-)
+DUAL = "int8, dual cache"
+COMPARISONS = (("float32", "loop float32"), ("bfloat16", "loop bfloat16"), (DUAL, "int8"))
 
 
 class Run:
@@ -71,11 +63,6 @@ def measure(workload, args):
         sides |= {kind: partial(run.ours, kind), f"matmul {kind}": matmul_rate.meter(kind)}
     if "int8" in args.types:
         sides[DUAL] = partial(run.ours, "int8", "dual")
-    if args.llama_cpp:
-        from benchmarks import llama_cpp
-
-        given = shlex.split(args.llama_cpp), llama_cpp.convert(workload), run.prompts, args.steps
-        sides[LLAMA] = partial(llama_cpp.step_seconds, *given)
     return run, take_turns(sides, args.rounds)
 
 
@@ -104,7 +91,6 @@ def main():
     add = parser.add_argument
     add("--jobs", type=int, default=1, help="several have prompts of mixed lengths")
     add("--types", nargs="+", choices=TYPES, default=["float32", "int8"])
-    add("--llama-cpp", metavar="COMMAND", help="llama-diffusion-cli's path, and any more flags")
     add("--steps", type=int, default=BLOCK_STEPS, help="how many of a job's 64 to time")
     args = parser.parse_args()
     if not 0 < args.steps <= OUTPUT // PER_STEP:

@@ -1,20 +1,30 @@
-"""Timing llama.cpp's `llama-diffusion-cli`, on a workload's weights converted to Q8_0 or Q4_0."""
+"""Timing llama.cpp's `llama-diffusion-cli`, on a workload's weights in each of its fast types."""
 
 import re
 import subprocess
-from collections import Counter
+from pathlib import Path
 
 import gguf
 import torch
-from gguf.quants import quantize
 
 from benchmarks.workloads import BLOCK, MASK, OUTPUT, PER_STEP
 
+TYPES = ("BF16", "F16", "Q8_0", "Q4_0", "Q4_K", "IQ4_NL")  # those with blocked matmuls on x86
 _STEP = re.compile(r"(\d+)\.(\d+)\.(\d+)\.(\d+) I\s+diffusion step:")
 
 
-def convert(workload, rounding="Q8_0"):
-    path, stored = workload.folder / f"{rounding.lower()}.gguf", gguf.GGMLQuantizationType[rounding]
+def convert(programs, workload, kind):
+    """`programs` is the folder of llama.cpp's programs."""
+    path = workload.folder / f"{kind}.gguf"
+    if not path.exists():
+        words = "--pure", _write(workload), path.with_suffix(".part"), kind
+        subprocess.run([Path(programs, "llama-quantize"), *words], check=True, capture_output=True)
+        path.with_suffix(".part").replace(path)
+    return path
+
+
+def _write(workload):
+    path = workload.folder / "source.gguf"
     if path.exists():
         return path
     config = workload.config
@@ -27,11 +37,7 @@ def convert(workload, rounding="Q8_0"):
         if not mixture and re.search(r"[qk]_proj", name):  # its RoPE pairs adjacent dimensions
             halves = tensor.unflatten(0, (-1, 2, config.head_dim // 2))
             tensor = halves.transpose(1, 2).flatten(0, 2)
-        theirs, values = names.get_name(name, try_suffixes=[".weight"]), tensor.float().numpy()
-        if values.ndim == 1 or name.endswith("mlp.gate.weight"):
-            writer.add_tensor(theirs, values)
-        else:
-            writer.add_tensor(theirs, quantize(values, stored), raw_dtype=stored)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -78,24 +84,18 @@ def _spell(ids):
     return "".join(f"<{token}>" for token in ids)
 
 
-def command(program, model, prompt, per_step=PER_STEP):
+def command(programs, model, prompt, flash_attention):
     length, threads = len(prompt) + OUTPUT, torch.get_num_threads()
     settings = {"-m": model, "-p": _spell(prompt), "-t": threads, "-tb": threads, "--temp": 0}
-    settings |= dict.fromkeys(("-ub", "-b", "-c"), length)
+    settings |= dict.fromkeys(("-ub", "-b", "-c"), length) | {"-fa": flash_attention}
     # It shares its steps among as many blocks as the prompt and the output would fill together.
-    settings |= {"--diffusion-block-length": BLOCK, "--diffusion-steps": length // per_step}
+    settings |= {"--diffusion-block-length": BLOCK, "--diffusion-steps": length // PER_STEP}
     words = [str(word) for pair in settings.items() for word in pair]
-    return [*program, *words, "--log-prefix", "--log-timestamps", "--log-colors", "off"]
+    logs = "--log-prefix", "--log-timestamps", "--log-colors", "off"
+    return [Path(programs, "llama-diffusion-cli"), *words, *logs]
 
 
-def step_seconds(program, model, prompts, steps):
-    """The time of one step of every job. llama.cpp has no batches, so each length is timed once."""
-    lengths = Counter(map(len, prompts))
-    distinct = {len(prompt): prompt for prompt in prompts}
-    return sum(lengths[n] * _time(command(program, model, p), steps) for n, p in distinct.items())
-
-
-def _time(words, steps):
+def step_seconds(words, steps):
     """The mean time of a step, from llama.cpp's log, without the load and the first step."""
     log, times = "", []
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
