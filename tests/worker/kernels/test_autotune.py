@@ -10,6 +10,7 @@ from structlog.testing import capture_logs
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels import autotune
 from denoised.worker.kernels.autotune import ROWS, Autotuner, Problem, TimingCache, Trial, Workload
+from tests.support import cores, golden
 
 
 def doubled(x):
@@ -41,10 +42,10 @@ WAYS = {"built in": (doubled, 100), "slow": (doubled, 150), "fast": (doubled, 50
 class Start:
     """A worker's start. `ways` gives each candidate's function and microseconds."""
 
-    def __init__(self, ways=WAYS, setup="a card", seconds=60, block=16, size=1 << 20):
+    def __init__(self, ways=WAYS, setup="a card", seconds=60, block=16, size=1 << 20, dtype=None):
         self.ways, self.ran, self.timed, tuner = ways, [], [], Autotuner()
         self.choices = tuner.add(Problem("twice", "linear", size, lambda _: [*ways], self.trial))
-        workload = Workload(torch.device("cpu"), torch.float32, block)
+        workload = Workload(torch.device("cpu"), dtype or torch.float32, block)
         tuner.run(workload, self.timer, TimingCache(setup), seconds)
 
     def trial(self, workload, rows):
@@ -104,6 +105,29 @@ def test_a_faulty_candidate_is_never_timed(fault, logs):
     assert warnings(logs) == {f"kernel candidate {said}"}
 
 
+def test_one_wrong_row_among_thousands_is_found(logs):
+    def loses_a_row(x):
+        return 2 * x * (torch.arange(len(x)) != x.norm(dim=1).argsort()[len(x) // 2])[:, None]
+
+    start = Start(WAYS | {"faulty": (loses_a_row, 1)}, dtype=torch.bfloat16)
+    assert start.choices == everywhere("fast")
+    assert warnings(logs) == {"kernel candidate is wrong"}
+
+
+def test_rounding_passes_in_rows_that_are_far_larger_or_smaller_than_the_rest():
+    wanted = torch.randn(4096, 64, generator=torch.Generator().manual_seed(0))
+    wanted[0], wanted[1] = 0, 100 * wanted[1]
+    assert autotune.output_error(1.01 * wanted + 1e-6, wanted) == pytest.approx(0.01, rel=0.01)
+
+
+def test_a_clock_that_is_still_rising_does_not_make_the_built_in_choice_lose():
+    class Cold(Start):
+        def timer(self, work):
+            return super().timer(work) * (2 if len(self.timed) % 2 else 1)
+
+    assert Cold({"built in": (doubled, 100), "slow": (doubled, 150)}).choices == {}
+
+
 def test_a_wrong_built_in_kernel_stops_the_start():
     with pytest.raises(LoadError, match=r"twice, 16 rows.* is off by 0\.5.*--reference-kernels"):
         Start(WAYS | {"built in": (lambda x: x, 100)})
@@ -114,7 +138,7 @@ def test_nothing_is_chosen_where_even_the_built_in_kernel_rounds_too_much(logs):
     assert warnings(logs) == {"kernel cannot be tuned"}
 
 
-def test_a_candidate_that_breaks_the_gpu_stops_the_start_with_the_way_round_it(monkeypatch):
+def test_a_candidate_that_breaks_the_gpu_stops_only_one_start(monkeypatch, home, logs):
     def synchronize():
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
@@ -122,6 +146,18 @@ def test_a_candidate_that_breaks_the_gpu_stops_the_start_with_the_way_round_it(m
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
     with pytest.raises(LoadError, match=r"illegal memory access.*--autotune-s 0"):
         Start(WAYS | {"faulty": (refuses, 1)})
+    assert Start(WAYS | {"faulty": (refuses, 1)}).ran == []
+    (said,) = home.rglob("fault.txt")
+    assert logs[-1]["to_retry_delete"] == str(said) and "twice, 16 rows" in said.read_text()
+    assert Start(setup="another card").choices == everywhere("fast")
+    said.unlink()
+    assert Start().choices == everywhere("fast")
+
+
+@pytest.mark.parametrize("options", [{}, {"autotune_s": 0}, {"autotune_s": 300}])
+def test_time_that_is_given_to_autotuning_on_a_cpu_gets_a_warning(options, logs):
+    cores.load(**golden.options("llada2"), reference_kernels=True, **options)
+    assert any("--autotune-s" in event for event in warnings(logs)) == any(options.values())
 
 
 def test_a_lack_of_memory_keeps_the_built_in_choice_and_is_not_remembered(logs):

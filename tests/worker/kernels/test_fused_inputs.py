@@ -5,7 +5,7 @@ import torch
 from structlog.testing import capture_logs
 
 from denoised.worker.kernels.interface import Kernels
-from denoised.worker.kernels.reference import fp8, fused
+from denoised.worker.kernels.reference import fp8, fused, rowwise
 from tests.support import cores, oracles
 from tests.worker.kernels.cuda import checkpoints
 from tests.worker.kernels.cuda.test_fp8 import offer
@@ -51,3 +51,29 @@ def test_fused_kernels_change_nothing_whether_they_pass_their_self_tests_or_not(
     with capture_logs() as logs:
         assert run(monkeypatch, tmp_path, {name: spoiled(name) for name in FUSED}) == (wanted, 0)
     assert {log["operation"] for log in logs if log["log_level"] == "warning"} == set(FUSED)
+
+
+def test_a_layer_with_its_own_gate_does_not_use_a_gate_that_has_failed(tmp_path, monkeypatch):
+    def only_silu(gate_up, activation):
+        return rowwise.gate(gate_up, "silu")
+
+    class Layer(rowwise.FusedGateLinear):
+        gate = staticmethod(only_silu)
+
+        def __init__(self, weight, bias):
+            self.run = rowwise.linear(weight, bias)
+
+        def __call__(self, x):
+            return self.run(x)
+
+        def gated(self, x, activation):
+            return only_silu(self(x), activation)
+
+    def scores(**kernels):
+        offer(monkeypatch, **kernels)
+        core = cores.load(tmp_path)
+        return cores.run_one(core, [5, 6, 7], **JOB, max_denoising_steps=1).scores, core.card
+
+    oracles.gemma(tmp_path)
+    got, card = scores(linear=Layer, gate=only_silu)
+    assert card.kernels == {"linear": "tuned"} and got == scores()[0]

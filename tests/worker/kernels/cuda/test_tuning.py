@@ -39,6 +39,11 @@ def test_a_layer_launches_this_many_kernels():
 
 
 @pytest.mark.slow
+def test_an_odd_number_of_rows_compiles_nothing_more():
+    assert check("compile_unpadded") == [2, 2, 2, 2]
+
+
+@pytest.mark.slow
 def test_one_jobs_candidates_fit_the_smallest_shared_memory_and_spill_no_register():
     found = check("compile_candidates", "89", "256", "fp8")
     assert len(found) > 12

@@ -9,17 +9,21 @@ from collections import defaultdict
 from itertools import count
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import triton
 from structlog.testing import capture_logs
 
 from benchmarks import launches, shapes
+from denoised.worker.engine.forward_batch import ROW_FIELDS, ForwardBatch
+from denoised.worker.engine.model_runner import device_batch, upload
 from denoised.worker.kernels import autotune, cuda, self_test
 from denoised.worker.kernels import platform as platforms
-from denoised.worker.kernels.batch import Heads
+from denoised.worker.kernels.batch import Heads, Segment
 from denoised.worker.kernels.cuda import attention, experts, linear, timing
 from denoised.worker.kernels.interface import Kernels
 from denoised.worker.kernels.reference import fp8, int4
+from denoised.worker.kernels.reference.rowwise import FusedGateLinear
 from tests.support import cores, in_4_bits, oracles
 from tests.worker.kernels.cuda import no_gpu
 from tests.worker.kernels.cuda.no_gpu import CPU, GPU
@@ -60,6 +64,13 @@ def formats(inputs):
     }
 
 
+def mark(layer, activation):
+    if isinstance(layer, FusedGateLinear):
+        layer.mark(activation)
+    else:
+        layer.mark()
+
+
 def interpret_candidates():
     """Every candidate of every problem, in bfloat16, at sizes that fill no tile."""
     use_torch_int4()
@@ -76,16 +87,16 @@ def interpret_candidates():
                 wanted = trial.reference()
                 for choice in problem.candidates(rows):
                     with autotune._NanInEmpty():
-                        error = self_test.relative_error(trial.run(choice), wanted)
-                    errors[str(choice)] = max(float(error.nan_to_num(1)), errors[str(choice)])
+                        error = autotune.output_error(trial.run(choice).nan_to_num(1e6), wanted)
+                    errors[str(choice)] = max(error, errors[str(choice)])
         tuner.pending.clear()
 
     for name, (store, prefix) in formats(inputs).items():
         weight, bias = store(inputs.normal(144, 160, scale=0.1)), inputs.normal(144)
-        getattr(kernels, f"{prefix}linear")(weight, bias).mark("silu")
+        mark(getattr(kernels, f"{prefix}linear")(weight, bias), "silu")
         check(f"linear {name}", (16, 128, 1024), fed=67 if name == "bfloat16" else 3)
-        stacks = store(inputs.normal(2, 96, 80, scale=0.1)), store(inputs.normal(2, 80, 48))
-        getattr(kernels, f"{prefix}experts")(*stacks, "gelu").mark(1, 3)
+        stacks = store(inputs.normal(3, 96, 80, scale=0.1)), store(inputs.normal(3, 80, 48))
+        getattr(kernels, f"{prefix}experts")(*stacks, "gelu").mark(1, 4)
         check(f"experts {name}", (16, 128), fed=61 if name == "bfloat16" else 7)
     norms = inputs.normal(2, 32)
     kernels.attend.mark(Heads(4, 1, 32, 1.0, torch.rand(8), 0.1, *norms, 21, True, True))
@@ -97,7 +108,7 @@ def interpret_model(quantize):
     """DiffusionGemma starts twice with one cache. Each time, the last candidate is the fastest."""
     autotune._LEAST_SIZE, autotune.ROWS, attention._TRIAL_CONTEXT = 0, (16,), 8
     clock, tiles = count(), set()
-    timing.setup, timing.GraphTimer = str, lambda _: lambda work: 1e9 * 0.9 ** next(clock)
+    timing.setup, timing.GraphTimer = str, lambda _: lambda work: 1.1 ** next(clock)
     platforms._tune_cpu = lambda platform: platforms._try_all(
         platform, cuda.list_backends(True, platform.tuner)
     )
@@ -155,7 +166,7 @@ def compile_candidates(capability, sizes, *names):
                 kernels.attend.mark(Heads(queries, keys, size, 1.0, frequencies, 0.1))
             continue
         store, prefix = formats(inputs)[name]
-        getattr(kernels, f"{prefix}linear")(store(inputs.normal(4224, 2816)), None).mark("gelu")
+        mark(getattr(kernels, f"{prefix}linear")(store(inputs.normal(4224, 2816)), None), "gelu")
         stacks = store(inputs.normal(2, 1408, 2816)), store(inputs.normal(2, 2816, 704))
         layer = getattr(kernels, f"{prefix}experts")(*stacks, "gelu")
         layer._count = 128
@@ -171,6 +182,21 @@ def compile_candidates(capability, sizes, *names):
                 about = {"problem": problem.name, "choice": str(choice)}
                 found += [about | _resources(kernel) for kernel in new]
     return found
+
+
+def compile_unpadded():
+    """How many kernels attention has compiled after each of some steps that have no graph."""
+    compiled, counts = no_gpu.compile_instead_of_launching(90), []
+    attend = attention.PagedAttention(autotune.Autotuner())
+    heads, cache = Heads(2, 1, 16, 1.0, torch.rand(8), 0.1, window=8), torch.empty(1).bfloat16()
+    for rows in (16, 1, 6, 7):
+        per_row = np.zeros((len(ROW_FIELDS), rows), np.int64)
+        segment = Segment(slice(0, rows), rows, 0, "full", whole=True)
+        batch = ForwardBatch(per_row, np.zeros(1, np.int64), [segment], store=True)
+        inputs = {name: each.clone() for name, each in upload(batch.model_arrays(), CPU).items()}
+        attend(cache.new_empty(rows, 64), heads, cache, device_batch(batch, inputs))
+        counts.append(len(compiled))
+    return counts
 
 
 def _resources(kernel):

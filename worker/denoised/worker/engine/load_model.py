@@ -49,6 +49,8 @@ from denoised.worker.strategies.base import STRATEGIES, Strategy
 
 Model = Transformer | Encoder
 
+_DEFAULT_AUTOTUNE_S = EngineOptions.model_fields["autotune_s"].default
+
 
 def load_model(
     options: EngineOptions,
@@ -144,7 +146,9 @@ def load_model(
     model, shards = (
         _from_files(stored, build) if isinstance(stored, list) else (build(stored), None)
     )
-    autotune(platform, card.block_size, options.autotune_s)
+    has_choices = autotune(platform, card.block_size, options.autotune_s)
+    if not has_choices and options.autotune_s not in (0, _DEFAULT_AUTOTUNE_S):
+        logger().warning("--autotune-s has no effect without large bfloat16 layers on a GPU")
     digests = leader.finish_loading() if leader else {}
     fingerprint = shards.fingerprint(also=digests) if shards else "unsaved"
     # After the fingerprint, so that workers with and without the tower can take over text jobs.

@@ -26,7 +26,7 @@ from torch.overrides import TorchFunctionMode
 from denoised.runtime.logs import logger
 from denoised.worker.errors import LoadError, first_line
 from denoised.worker.kernels.gpu import require_working_device
-from denoised.worker.kernels.self_test import TOLERANCE, Inputs, coarsest_dtype, relative_error
+from denoised.worker.kernels.self_test import TOLERANCE, Inputs, coarsest_dtype
 
 # A step takes the choice for the first of these sizes that holds its rows, or else the built-in.
 ROWS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -34,7 +34,9 @@ _LEAST_SIZE = 1 << 20  # a smaller problem's time is that of its launch
 _LEAST_GAIN = 0.03  # over the built-in choice, so that noise changes nothing
 _SPARE_ROWS = 3  # the check has this many rows fewer, so that its last tile is not full
 _BEYOND_ROUNDING = 4  # tolerances. Trained weights may round worse than a self-test's
+_ROW_ALLOWANCE = 4  # one row may be this many times further off than the whole output
 _OR_SKIP = "To start without this check, give --autotune-s 0."
+_AFTER_FAULT = "Start again: this cache folder now turns autotuning off, as --autotune-s 0 does."
 
 Choice = Any  # a tile, or the name of another way to run. Its `str` identifies it
 Choices = dict[int, Choice]  # by one of ROWS, wherever the built-in choice lost
@@ -101,29 +103,41 @@ class TimingCache:
 
     def __init__(self, setup: str) -> None:
         """`setup` is all that the results depend on: the GPU, the versions and the source."""
-        self._name, self._warned = f"autotune-{_digest(setup)}", False
+        self._folder, self._warned = f"autotune-{_digest(setup)}", False
 
     def read(self, problem: str) -> Timings | None:
         with suppress(OSError, RuntimeError, ValueError):  # if it is damaged, it is measured again
-            return Timings.model_validate_json(self._path(problem).read_bytes())
+            return Timings.model_validate_json(self._path(f"{_digest(problem)}.json").read_bytes())
         return None
 
     def write(self, timings: Timings) -> None:
+        self._write(f"{_digest(timings.problem)}.json", timings.model_dump_json(indent=2))
+
+    def fault_file(self) -> Path | None:
+        """The file that says how an earlier start's tuning left the GPU unusable, if one did."""
+        with suppress(OSError, RuntimeError):
+            return path if (path := self._path("fault.txt")).exists() else None
+        return None
+
+    def write_fault(self, message: str) -> None:
+        self._write("fault.txt", message)
+
+    def _write(self, name: str, text: str) -> None:
         try:
-            path = self._path(timings.problem)
+            path = self._path(name)
             path.parents[1].mkdir(mode=0o700, parents=True, exist_ok=True)
             path.parent.mkdir(exist_ok=True)
             with tempfile.TemporaryDirectory(dir=path.parent) as own:
-                (part := Path(own, "part")).write_text(timings.model_dump_json(indent=2))
+                (part := Path(own, "part")).write_text(text)
                 part.replace(path)
         except (OSError, RuntimeError) as error:  # a read-only home, or none
             if not self._warned:
                 logger().warning("no cache for timings, so each start measures", reason=str(error))
             self._warned = True
 
-    def _path(self, problem: str) -> Path:
+    def _path(self, name: str) -> Path:
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        return Path(home, "denoised", self._name, f"{_digest(problem)}.json")
+        return Path(home, "denoised", self._folder, name)
 
 
 def _digest(text: str) -> str:
@@ -149,6 +163,9 @@ class Autotuner:
     @torch.inference_mode()
     def run(self, workload: Workload, timer: Timer, cache: TimingCache, seconds: float) -> None:
         """Settle the pending problems, and start no candidate after `seconds`. Raises LoadError."""
+        if fault := cache.fault_file():  # or every restart would end in the same way
+            logger().warning("autotuning is off after a GPU fault", to_retry_delete=str(fault))
+            return
         started, counts = time.monotonic(), Counter({"measured": 0, "cached": 0, "left": 0})
         tasks = [
             _Task(problem, rows, workload, cache, started + seconds)
@@ -201,9 +218,10 @@ class _Task:
         if cached is not None and (cached == self.built_in or self._right([cached])):
             return "cached", cached
         right = self._right(list(self._candidates.values()))
-        # Timed together, since the GPU's clock drops while Triton compiles.
+        # The GPU's clock drops while Triton compiles, so all are timed together. The built-in
+        # choice is last, so that a clock that is still rising cannot make it lose.
         run = self.problem.trial(self._workload, self.rows).run
-        times = {str(choice): round(timer(partial(run, choice)), 2) for choice in right}
+        times = {str(choice): round(timer(partial(run, choice)), 2) for choice in reversed(right)}
         best = min(times, key=times.__getitem__)
         if times[best] > (1 - _LEAST_GAIN) * times[str(self.built_in)]:
             best = str(self.built_in)
@@ -213,7 +231,11 @@ class _Task:
 
     def warn(self, event: str, reason: str, **more: str) -> None:
         """Raises LoadError if what went wrong has left the GPU unusable."""
-        require_working_device(self._name, advice=_OR_SKIP)
+        try:
+            require_working_device(self._name)
+        except LoadError as error:
+            self._cache.write_fault(str(error))
+            raise LoadError(f"{error}. {_AFTER_FAULT}") from error
         logger().warning(event, problem=self._name, reason=reason, **more)
 
     def _cached(self) -> Choice | None:
@@ -225,14 +247,14 @@ class _Task:
         self._check_time()
         trial, right = self.problem.trial(self._workload, self.rows - _SPARE_ROWS), []
         wanted = trial.reference()
-        if not 0 < wanted.float().norm() < math.inf:
+        if not 0 < _row_norms(wanted).sum() < math.inf:
             raise ValueError("the weights give only zeros, or NaN")
         tolerance = TOLERANCE[coarsest_dtype(self.problem.operation, self._workload.dtype)]
         for choice in choices:
             self._check_time()
             try:
                 with _NanInEmpty():
-                    error = float(relative_error(trial.run(choice), wanted))
+                    error = output_error(trial.run(choice), wanted)
             except Exception as fault:  # a compiler or a library may refuse a shape in any way
                 if choice == self.built_in or isinstance(fault, torch.OutOfMemoryError):
                     raise
@@ -254,6 +276,19 @@ class _Task:
     def _check_time(self) -> None:
         if time.monotonic() >= self._deadline:
             raise TimeoutError
+
+
+def output_error(got: Tensor, wanted: Tensor) -> float:
+    """The relative error of [rows, outputs], where one wrong row cannot hide among thousands."""
+    errors, sizes = _row_norms(got - wanted), _row_norms(wanted)
+    typical = sizes.square().mean().sqrt()
+    whole, worst = errors.square().mean().sqrt() / typical, (errors / sizes.maximum(typical)).max()
+    return float(whole.maximum(worst / _ROW_ALLOWANCE))
+
+
+def _row_norms(x: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(x, dim=1, dtype=torch.float32)
+    return norms
 
 
 class _NanInEmpty(TorchFunctionMode):

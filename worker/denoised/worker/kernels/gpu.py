@@ -79,14 +79,14 @@ def check_triton_runs(device: torch.device) -> None:
     raise LoadError(f"The GPU's tuned kernels cannot run: {cause} {_OR_REFERENCE}")
 
 
-def require_working_device(checked: str, advice: str = "") -> None:
+def require_working_device(checked: str) -> None:
     """After a fault such as an illegal access, CUDA fails every call until the process ends."""
     try:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
     except RuntimeError as error:
         message = f"Checking {checked} left the GPU unusable: {first_line(error)}"
-        raise LoadError(f"{message}. {advice}" if advice else message) from error
+        raise LoadError(message) from error
 
 
 def row_fp8_fault(capability: tuple[int, int], torch_version: str) -> str | None:

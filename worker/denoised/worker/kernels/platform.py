@@ -207,15 +207,17 @@ def quantize_to_int4(platform: Platform) -> None:
     _use_int16_attention(platform)
 
 
-def autotune(platform: Platform, block_size: int, seconds: float) -> None:
-    """On a GPU, measure the choices of the layers that have been built. Raises LoadError."""
+def autotune(platform: Platform, block_size: int, seconds: float) -> bool:
+    """Measure the built layers' choices, and return whether they have any. Raises LoadError."""
     device, tuner = platform.device, platform.tuner
-    if seconds and tuner.pending and platform.dtype == torch.bfloat16:
+    has_choices = bool(tuner.pending) and platform.dtype == torch.bfloat16
+    if seconds and has_choices:
         from denoised.worker.kernels.cuda import timing
 
         workload = Workload(device, platform.dtype, block_size)
         tuner.run(workload, timing.GraphTimer(device), TimingCache(timing.setup(device)), seconds)
     tuner.pending.clear()  # which would keep the layers alive
+    return has_choices
 
 
 def _tune_cpu(platform: Platform) -> None:

@@ -127,17 +127,19 @@ class Mlp:
         self._down = load_linear(weights, {f"{name}.down_proj": hidden}, width, columns=own)
         first = self._gate_up.linear
         self._gate: Callable[[Tensor, Activation], Input] = weights.kernels.gate
-        if isinstance(first, FusedGateLinear):
-            self._gate = first.gate
+        self._fused: FusedGateLinear | None = None
+        # The layer's gate is the tuned one's code, so it must not run if that has failed its test.
+        if isinstance(first, FusedGateLinear) and "gate" in weights.kernels.tuned:
+            self._fused, self._gate = first, first.gate
+            mark_for_tuning(first, activation)
         elif self._down.takes_fp8:
             self._gate = weights.kernels.fp8_gate
         self._activation: Activation = activation
         self.linears, self.takes_fp8 = (first, self._down.linear), self._gate_up.takes_fp8
-        mark_for_tuning(first, activation)
 
     def __call__(self, x: Input, adapters: Tensor | None) -> Tensor:
-        if adapters is None and isinstance(first := self._gate_up.linear, FusedGateLinear):
-            return self._down(first.gated(exact(x), self._activation), None)
+        if adapters is None and self._fused:
+            return self._down(self._fused.gated(exact(x), self._activation), None)
         return self._down(self._gate(self._gate_up(x, adapters), self._activation), adapters)
 
 

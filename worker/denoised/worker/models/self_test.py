@@ -51,11 +51,9 @@ def retest_kernels(
         block=quantization.held_block,
     )
     platform.retest("attend", sizes)
-    norms = ("branch", "blend_norm") if network.gemma else ("add_norm",)
-    for operation in norms:
+    for operation in ("gate", "branch", "blend_norm") if network.gemma else ("gate", "add_norm"):
         platform.retest(operation, sizes)
-    if quantization.asked or quantization.stored:
-        for operation in (*norms, "gate"):
+        if quantization.asked or quantization.stored:
             platform.retest(f"fp8_{operation}", sizes)
     if network.gemma:
         platform.retest("expectation", replace(sizes, canvas_rows=max(_TILE_ROWS)))

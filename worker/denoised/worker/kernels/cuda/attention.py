@@ -111,7 +111,8 @@ def _prepare(
     tl.store(address + KEYS * SIZE, value, inside)
 
 
-@triton.jit
+# Without graphs a step is not padded, and an odd number of rows must cause no recompile.
+@triton.jit(do_not_specialize_on_alignment=["ends", "anchors"])
 def _attend(
     queries: tl.tensor,  # [rows, KEYS, GROUP, SIZE]
     cache: tl.tensor,  # [slots, 2, KEYS, SIZE]

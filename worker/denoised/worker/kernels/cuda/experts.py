@@ -226,7 +226,9 @@ class GroupedExperts(FusedExperts, Tunable):
         self, operation: str, each_row: int, among: int, workload: Workload, rows: int
     ) -> Trial:
         x = workload.normal(rows, self._gate_up.inputs)
-        shares, chosen = workload.normal(rows, among).float().softmax(1).topk(each_row)
+        logits = workload.normal(rows, among).float()
+        logits[:, 1:2] = -torch.inf  # as in a real step, some expert gets no row
+        shares, chosen = logits.softmax(1).topk(each_row)
         chosen.clamp_(max=self._count)  # the others are on other ranks
 
         def run(choice: Choice) -> Tensor:

@@ -100,8 +100,7 @@ class _Linear(Tunable):
         choice = chosen_for(self._choices, rows) or self._built_in(rows, given.element_size())
         return self._run(x, choice)
 
-    def mark(self, activation: Activation | None = None) -> None:
-        """With an activation, the layer's outputs go through a gate."""
+    def mark(self) -> None:
         self._choices = self._tuner.add(self._problem(None))
 
     def _problem(self, activation: Activation | None) -> Problem:
@@ -157,6 +156,7 @@ class _GatedLinear(_Linear, FusedGateLinear):
         self._gated_choices: Choices = {}
 
     def mark(self, activation: Activation | None = None) -> None:
+        """With an activation, the layer's outputs go through a gate."""
         super().mark()
         if activation:
             self._gated_choices = self._tuner.add(self._problem(activation))
