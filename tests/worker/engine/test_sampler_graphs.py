@@ -142,6 +142,27 @@ def test_a_sampler_graph_that_is_wrong_is_dropped_with_a_warning_and_the_layers_
     assert cores.run_one(core, case.prompt, **case.params).tokens == case.tokens
 
 
+def test_the_layers_graphs_go_too_if_a_failed_sampler_graph_has_spoiled_them():
+    class Spoiling(Replayer):
+        def capture_sampler(self, *_):
+            self.replays |= dict.fromkeys(self.replays, lambda: 1 / 0)
+            raise RuntimeError("the capture failed")
+
+    core, case = cores.load(**golden.options("sdar")), golden.cases("sdar")[0]
+    with capture_logs() as logs:
+        with_replays(core, Spoiling)
+    assert [log["operation"] for log in logs] == ["sampler", "step"]
+    assert cores.run_one(core, case.prompt, **case.params).tokens == case.tokens
+
+
+def test_a_long_default_block_does_not_swell_the_graphs():
+    core = cores.load(**golden.options("llada"), defaults={"block_size": 128})
+    assert with_replays(core, rows=256) is None
+    for size, graphs in core.executor.runner.sampler_graphs.items():
+        assert all(graph.blank.arrays["cells"].size <= 64 * size for graph in graphs)
+    assert graphs[0].blank.arrays["cells"].shape == (128, 128)
+
+
 def test_a_plugins_unmask_order_is_never_captured(monkeypatch):
     monkeypatch.setitem(
         unmask.ORDERS._values, "own", lambda c: c.probability * c.margin.max().item()

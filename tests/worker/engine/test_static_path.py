@@ -1,14 +1,17 @@
 """The padded, static buffers that graphs replay, run on the CPU; and the start-up checks."""
 
+import gc
 import json
+import weakref
+from contextlib import nullcontext
 from dataclasses import replace
-from unittest.mock import create_autospec
+from unittest.mock import Mock, create_autospec
 
 import pytest
 import torch
 from structlog.testing import capture_logs
 
-from denoised.worker.engine.cuda_graphs import CudaGraphRunner
+from denoised.worker.engine.cuda_graphs import CudaGraphRunner, StagingBuffer
 from denoised.worker.engine.forward_batch import ROW_FIELDS
 from denoised.worker.engine.graph_checks import capture_checked
 from denoised.worker.engine.profile_run import Sizes, profile_step
@@ -101,10 +104,14 @@ def test_a_graph_that_replays_stale_results_is_dropped_with_a_warning():
     assert cores.run_one(core, case.prompt, **case.params).tokens == case.tokens
 
 
-def test_a_runners_graphs_share_one_pool_and_one_stream_on_its_own_device(monkeypatch):
+@pytest.fixture
+def mocked_cuda(monkeypatch):
     """The mocks hold the calls to torch's signatures."""
-    for name in ("graph", "graph_pool_handle", "Stream", "CUDAGraph", "synchronize"):
+    for name in ("graph", "graph_pool_handle", "Stream", "stream", "CUDAGraph"):
         monkeypatch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name)))
+
+
+def test_a_runners_graphs_share_one_pool_and_one_stream_on_its_own_device(mocked_cuda):
     runner = CudaGraphRunner(None, None, torch.device("cpu"))
     replays = [runner.record(lambda n=n: n) for n in range(2)]
     assert [replay() for replay in replays] == [0, 1]
@@ -116,6 +123,79 @@ def test_a_runners_graphs_share_one_pool_and_one_stream_on_its_own_device(monkey
         stream=torch.cuda.Stream.return_value,
         capture_error_mode="thread_local",
     )
+
+
+def test_a_runners_graphs_are_freed_only_all_together(mocked_cuda, monkeypatch):
+    class Graph:
+        def __init__(self):
+            alive.add(self)
+
+    alive, runner = weakref.WeakSet(), CudaGraphRunner(None, None, torch.device("cpu"))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
+    runner.record(int)
+    assert len(alive) == 1
+    runner.free_graphs()
+    assert not alive
+
+
+def test_no_garbage_is_collected_during_a_capture(mocked_cuda):
+    assert CudaGraphRunner(None, None, torch.device("cpu")).record(gc.isenabled)() is False
+    assert gc.isenabled()
+
+
+def test_a_capture_that_fails_leaves_torch_as_it_was_and_names_the_cause(monkeypatch):
+    """Through torch's own `graph`, around a stand-in for its C++ as that is in 2.11."""
+    streams, pools = ["default"], []
+
+    class Graph:
+        def capture_begin(self, pool, **_):
+            pools.append(pool)
+
+        def capture_end(self):
+            raise RuntimeError("operation failed due to a previous error during capture")
+
+    class Current:
+        def __init__(self, stream):
+            self.stream = stream
+
+        def __enter__(self):
+            self.before, streams[0] = streams[0], self.stream
+
+        def __exit__(self, *_):
+            streams[0] = self.before
+
+    def work():
+        if pools:
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+    stand_ins = {"CUDAGraph": Graph, "stream": Current}
+    for name in ("graph_pool_handle", "Stream", "synchronize", *stand_ins):
+        monkeypatch.setattr(torch.cuda, name, stand_ins.get(name, Mock()))
+    private = {"_host_emptyCache": Mock(), "_cuda_endAllocateToPool": lambda _, p: pools.remove(p)}
+    for name, call in private.items():
+        monkeypatch.setattr(torch._C, name, call, raising=False)
+    with pytest.raises(RuntimeError, match="not permitted"):
+        CudaGraphRunner(None, None, torch.device("cpu")).record(work)
+    assert (streams, pools, gc.isenabled()) == (["default"], [], True)
+
+
+def test_a_pass_that_fails_is_waited_for_before_its_pinned_buffer_is_reused(monkeypatch):
+    core, case = cores.load(**golden.options("sdar")), golden.cases("sdar")[0]
+    with_replays(core)
+    runner, calls = core.executor.runner, []
+
+    def upload(buffer, arrays, really=StagingBuffer.upload):
+        calls.append("upload")
+        if len(calls) == 1:
+            raise torch.OutOfMemoryError  # as the head would, with the copy under way
+        return really(buffer, arrays)
+
+    monkeypatch.setattr(StagingBuffer, "upload", upload)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", calls.append)
+    assert cores.run_one(core, case.prompt, **case.params).tokens == case.tokens
+    assert calls[:3] == ["upload", runner.device, "upload"] and calls.count(runner.device) == 1
 
 
 def test_the_graphs_for_adapters_are_checked_too(tmp_path):

@@ -4,8 +4,10 @@ A step is two graphs, one after the other: the layers, and then the head with th
 apart because a pass's rows and its rows of logits vary independently.
 """
 
+import gc
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import product
@@ -97,6 +99,8 @@ class CudaGraphRunner(ModelRunner):
         # The layers' graphs: by size, whether with LoRA, and whether of the drafter.
         self.replays: dict[tuple[int, bool, bool], Replay] = {}
         self.sampler_graphs: dict[int, list[SamplerGraph]] = {}  # by size, the cheapest first
+        # Freeing one graph can free the cuBLAS workspace of the rest (pytorch/pytorch#193402).
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         self._logit_sizes: list[int] = []
         self._staging = StagingBuffer(_STAGING_BYTES, device)
 
@@ -128,7 +132,9 @@ class CudaGraphRunner(ModelRunner):
         self._logit_sizes = sorted({size for size in sizes if 0 < size <= max_rows})
         blanks = []
         for size, kind in product(self._logit_sizes, kinds):
-            blank = kind.blank(size, (size // least, min(size, max(block, _WIDEST))))
+            width = min(size, max(block, _WIDEST))
+            # Long blocks are few. Room for one a row would grow with the square of the size.
+            blank = kind.blank(size, (min(size // least, size * _WIDEST // width), width))
             if self.model.conditioning:
                 blank.arrays["conditioning_rows"] = np.full(size, self.model.conditioning.spare_row)
             blanks.append((size, blank))
@@ -142,9 +148,8 @@ class CudaGraphRunner(ModelRunner):
 
     def record(self, work: Replay) -> Replay:
         work()  # Triton compiles, which it cannot do during a capture
-        torch.cuda.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, *self._pool_and_stream, capture_error_mode="thread_local"):
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        with _capturing(graph, *self._pool_and_stream):
             output = work()
 
         def replay() -> Tensor:
@@ -153,7 +158,19 @@ class CudaGraphRunner(ModelRunner):
 
         return replay
 
+    def free_graphs(self) -> None:
+        self.replays, self.sampler_graphs, self._graphs = {}, {}, []
+
     def run(self, batch: ForwardBatch) -> PendingOutput:
+        try:
+            return self._run(batch)
+        except Exception:
+            # Nobody will wait for this pass, and the next one overwrites the pinned buffers.
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize(self.device)
+            raise
+
+    def _run(self, batch: ForwardBatch) -> PendingOutput:
         if graph := self.sampler_graph(batch):
             padded, layers = self._layers_graph(batch)
             arrays = padded.model_arrays()
@@ -241,6 +258,28 @@ class CudaGraphRunner(ModelRunner):
     def _decisions(self, blank: SamplingMetadata, inputs: dict[str, Tensor]) -> Tensor:
         logits = self.model.head(self.hidden[inputs["rows"]], None)
         return self.sample(logits, blank, inputs).packed
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream) -> Iterator[None]:
+    """`torch.cuda.graph`, after whose failure the process can go on without that graph."""
+    collects = gc.isenabled()
+    gc.disable()  # freeing another engine's graph would spoil the capture
+    try:
+        # If the capture fails, torch leaves its stream current.
+        with (
+            torch.cuda.stream(stream),
+            torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
+        ):
+            yield
+    except RuntimeError as error:
+        # And before pytorch/pytorch#180395, its allocator never empties its cache again.
+        with suppress(RuntimeError):  # if torch has done this itself
+            torch._C._cuda_endAllocateToPool(stream.device_index, pool)
+        raise error.__context__ or error from None  # torch's error hides the call that failed
+    finally:
+        if collects:
+            gc.enable()
 
 
 def graph_size(rows: int) -> int:

@@ -30,17 +30,22 @@ _WIDTH = PAGE - 3  # rows of a test's job: they fit in any KV pool, and always n
 def capture_checked(runner: CudaGraphRunner, card: ModelCard, sizes: Sizes) -> list[SelfTestResult]:
     """Capture the layers' graphs and then the sampler's, and drop either kind if it is wrong."""
     dtype = getattr(torch, card.dtype)
-    measure = partial(_layers_error, runner, card, sizes.graph_rows)
-    layers = run_self_test("step", "cuda-graph", measure, dtype)
-    if layers.failure:
-        runner.replays.clear()
-        return [layers]
-    if sizes.graph_logit_rows < _job_rows(card) or not _common_params(runner, card):
+
+    def check_layers() -> SelfTestResult:
+        measure = partial(_layers_error, runner, card, sizes.graph_rows)
+        if (check := run_self_test("step", "cuda-graph", measure, dtype)).failure:
+            runner.free_graphs()
+        return check
+
+    layers = check_layers()
+    has_room = sizes.graph_logit_rows >= _job_rows(card)
+    if layers.failure or not has_room or not _common_params(runner, card):
         return [layers]
     measure = partial(_sampler_error, runner, card, sizes.graph_logit_rows)
     sampler = run_self_test("sampler", "cuda-graph", measure, dtype)
     if sampler.failure:
         runner.sampler_graphs.clear()
+        layers = check_layers()  # they share a pool and a stream with what has failed
     return [layers, sampler]
 
 
@@ -66,7 +71,8 @@ def _layers_error(runner: CudaGraphRunner, card: ModelCard, max_rows: int) -> fl
     kinds = [(adapter_id, None) for adapter_id in [None, *card.adapters][:2]]
     if card.drafter or card.has_drafting_adapter:
         kinds.append((None, "drafter" if card.drafter else "adapter"))
-    runner.capture(max_rows)
+    if not runner.replays:
+        runner.capture(max_rows)
     errors = [error(padded(rows, *kind)) for kind, rows in product(kinds, (size, max_rows))]
     return float(torch.stack(errors).max())
 
