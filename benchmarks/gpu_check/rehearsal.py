@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 
@@ -26,12 +26,16 @@ _HEADS = {"head_dim": 16, "num_key_value_heads": 2}
 _GEMMA = {"global_head_dim": 16, "num_experts": 2, "top_k_experts": 2, "moe_intermediate_size": 32}
 _GEMMA |= {"hidden_size": 128}  # rounding to 4 bits can change all of a narrower row
 _MASK, _JOBS, _ROWS_THAT_FIT = 127, 3, 200
+_STREAM = Mock(**{"synchronize.side_effect": RuntimeError("not permitted while capturing")})
 _CUDA = SimpleNamespace(
     is_available=lambda: True,
     device_count=lambda: 1,
     synchronize=lambda: None,
     set_sync_debug_mode=lambda _: None,
+    is_current_stream_capturing=lambda: True,
+    current_stream=lambda: _STREAM,
     empty_cache=lambda: None,
+    memory_reserved=lambda: 0,
     get_device_name=lambda: "A rehearsal on the CPU",
     get_device_capability=lambda: (9, 0),
     mem_get_info=lambda: (80e9, 80e9),

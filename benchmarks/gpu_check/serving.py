@@ -7,6 +7,7 @@ import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
@@ -81,7 +82,7 @@ def check():
         yield expect("aborted as", reply.finish_reason, reply.finish_reason == "aborted")
         count = len(reply.token_ids)
         yield expect("tokens at the abort", count, count and reply.token_ids == whole[:count])
-        yield from _kill_a_worker(server, client.submit(chats[0], **_LONG_JOB), whole)
+        yield from _kill_a_worker(server, partial(client.submit, chats[0], **_LONG_JOB), whole)
 
 
 def _streamed(events):
@@ -102,14 +103,15 @@ def _chat_over_http(server, chat, params):
     return "".join(c["delta"].get("content") or "" for chunk in chunks for c in chunk["choices"])
 
 
-def _kill_a_worker(server, job, whole):
+def _kill_a_worker(server, submit, whole):
     """The job must end with the same tokens, and the worker must come back."""
     ours = {process.pid: process for process in psutil.Process().children(recursive=True)}
     workers = {line["worker"]: ours[line["pid"]] for line in server.logged("worker started")}
-    _first_tokens(job)
-    worker = workers[job.info().worker]
-    engines, killed = worker.children(), time.perf_counter()
-    worker.kill()
+    children = {name: worker.children() for name, worker in workers.items()}
+    _first_tokens(job := submit())  # only now, since a GPU ends the job in a fraction of a second
+    name = job.info().worker
+    engines, killed = children[name], time.perf_counter()
+    workers[name].kill()
     ids = _streamed(job.events(timeout=300))
     yield {"s_from_the_kill_to_the_reply": time.perf_counter() - killed}
     yield expect("same tokens after a kill", ids == whole, ids == whole)

@@ -37,11 +37,10 @@ def check(name):
 def _sampler_graphs(core, model):
     """A graph decides what the sampler does without one, and its step never waits for the GPU."""
     params = model.job | {"max_tokens": 32, "max_denoising_steps": 4, "snapshots": False}
-    runner, replayed = core.executor.runner, []
+    runner = core.executor.runner
 
     def run(batch, run=runner.run):
-        replayed.append(runner.sampler_graph(batch) is not None)
-        card.cuda.set_sync_debug_mode("error" if replayed[-1] else "default")
+        card.cuda.set_sync_debug_mode("error" if runner.sampler_graph(batch) else "default")
         try:
             return run(batch)
         finally:
@@ -52,12 +51,14 @@ def _sampler_graphs(core, model):
         cores.run(core, jobs)  # so that both find the prompts cached, and make the same passes
         with speed.without(core, "sampler_graphs"):
             wanted = cores.run(core, jobs)
-        with patch.object(runner, "run", run):
+        with (
+            patch.object(runner, "run", run),
+            patch.object(runner, "replay_sampler", wraps=runner.replay_sampler) as replay,
+        ):
             got = cores.run(core, jobs)
         wrong = [n for n, job in enumerate(got) if job.failure or job.tokens != wanted[n].tokens]
         yield expect_none(f"{count} jobs: changed by the sampler's graphs", wrong)
-        yield expect(f"{count} jobs: passes on those graphs", sum(replayed), any(replayed))
-        replayed.clear()
+        yield expect(f"{count} jobs: passes on those graphs", replay.call_count, replay.called)
 
 
 def _logits(core):
