@@ -31,8 +31,7 @@ from denoised.worker.engine.model_runner import ModelRunner
 from denoised.worker.engine.scheduler import Scheduler
 from denoised.worker.kernels import cuda
 from denoised.worker.kernels.interface import Kernels
-from denoised.worker.kernels.platform import Platform, SelfTestResult
-from denoised.worker.models import transformer
+from denoised.worker.kernels.platform import Platform
 from denoised.worker.sampling.draws import Draws
 from denoised.worker.sampling.sampler import Sampler
 from tests.support import cores
@@ -85,9 +84,6 @@ def count(shape, kind):
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(JITFunction, "__getitem__", lambda function, _: launches.launcher(function)),
-        patch.object(
-            transformer, "run_self_test", return_value=SelfTestResult("head", "unchecked")
-        ),
     ):
         quantize = "fp8" if kind == "fp8" else "none"
         stored = str(saved("model", release, Path(folder)))

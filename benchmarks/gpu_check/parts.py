@@ -51,8 +51,9 @@ _SHAPES = {
     "gemma_bfloat16": (70, ()),
     "gemma_int4": (22, ()),
     "llada_8b_fp8_blocks": (30, _FP8),
+    "gemma_fp8_head": (45, _FP8),  # it differs from gemma_fp8 in one matmul, so is only timed
 }
-_WITH_TARGETS, _OTHERS = [*_SHAPES][:4], [*_SHAPES][4:]
+_WITH_TARGETS, _OTHERS = [*_SHAPES][:4], [*_SHAPES][4:-1]
 
 
 def _widths(model):
@@ -82,7 +83,7 @@ _CHECKS = [
     *_ranks("gloo", ()),
     *_ranks("nccl", _TWO),
     _part("int4", "Every 4-bit checkpoint, and --quantize int4", "tiny:int4"),
-    _part("fp8", "FP8 checkpoints, and --quantize fp8", "tiny:fp8", needs=_FP8),
+    _part("fp8", "FP8 checkpoints, --quantize fp8 and --fp8-head", "tiny:fp8", needs=_FP8),
     *(
         _part(f"controls/{n + 1}", "Sampling controls and a grammar", "tiny:controls", n)
         for n in range(CONTROL_GROUPS)
@@ -90,6 +91,7 @@ _CHECKS = [
     _part("images", "DiffusionGemma's images", "tiny:images"),
     _part("grammars", "A schema, a regex and a choice, from text to text", "tiny:grammars"),
     _part("lora", "Jobs with and without an adapter", "tiny:lora"),
+    _part("failed_capture", "Going on without a graph that failed", "tiny:failed_capture"),
     _part("masked_lms", "BERT, RoBERTa and ModernBERT", "tiny:masked_lms"),
     *(
         _part(f"golden/{family}", "Its reference code's tokens and logits", "tiny:family", family)
@@ -100,7 +102,7 @@ _CHECKS = [
     *map(_widths, _WITH_TARGETS),
 ]
 _TARGETS = [
-    *map(_steps, _WITH_TARGETS),
+    *map(_steps, [*_WITH_TARGETS, "gemma_fp8_head"]),
     _part(
         "queue", "LLaDA-8B through the queue, and aborts", "serving:measure", gb=36, needs=_REDIS
     ),

@@ -62,6 +62,9 @@ MODELS = {
     "sdar_8b": Model(shapes.sdar_8b, SDAR_JOB, 8, 256),
     "gemma_bfloat16": Model(shapes.diffusion_gemma, *_GEMMA),
     "gemma_fp8": Model(shapes.diffusion_gemma, *_GEMMA, {"quantize": "fp8"}, _FP8, 0.35),
+    "gemma_fp8_head": Model(
+        shapes.diffusion_gemma, *_GEMMA, {"quantize": "fp8", "fp8_head": True}, _FP8, 0.35
+    ),
     "gemma_nvfp4": Model(_in_nvfp4, *_GEMMA, {}, ("int4_experts",)),
     "gemma_int4": Model(
         shapes.diffusion_gemma, *_GEMMA, {"quantize": "int4"}, ("int4_experts",), 0.5

@@ -19,6 +19,7 @@ class Target:
 TARGETS = [
     Target("LLaDA-8B, a step over the weights' read", "steps/llada_8b", "step_over_read", 1.25),
     Target("DiffusionGemma in FP8, a step, ms", "steps/gemma_fp8", "step_ms", 12, scales=True),
+    Target("The same with --fp8-head", "steps/gemma_fp8_head", "step_ms", 12, scales=True),
     Target("DiffusionGemma in NVFP4, a step, ms", "steps/gemma_nvfp4", "step_ms", 10, scales=True),
     Target("SDAR-8B, 256 jobs, share of matmul", "steps/sdar_8b", "share_of_matmul", 0.75, True),
     Target("Queue over in process, 1 job", "queue", "share_one_job", 0.95, True),

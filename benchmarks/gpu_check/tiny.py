@@ -9,10 +9,12 @@ import tempfile
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers as hf
 from safetensors.torch import load_file
+from structlog.testing import capture_logs
 
 from benchmarks import plain_loop, shapes
 from benchmarks.gpu_check import card
@@ -98,6 +100,30 @@ def _error(pairs):
     return torch.stack([row_errors(*pair).median() for pair in pairs]).max()
 
 
+def failed_capture():
+    """After a call that no graph may hold, the layers keep their graphs and memory can be freed."""
+
+    def waiting(*given, decisions=load.CudaGraphRunner._decisions):
+        if card.cuda.is_current_stream_capturing():
+            card.cuda.current_stream().synchronize()
+        return decisions(*given)
+
+    stream = card.cuda.current_stream()
+    with patch.object(load.CudaGraphRunner, "_decisions", waiting), capture_logs() as logs:
+        core = load_tiny(**golden.options("sdar"))
+    dropped = [log.get("operation") for log in logs if log["log_level"] == "warning"]
+    yield expect("graphs dropped", dropped, dropped == ["sampler"])
+    yield expect("same stream", (same := card.cuda.current_stream() == stream), same)
+    cases = golden.cases("sdar")
+    got = cores.run(core, [(case.prompt, case.params) for case in cases])
+    wrong = [case.name for case, job in zip(cases, got, strict=True) if job.tokens != case.tokens]
+    yield expect_none("wrong cases", wrong)
+    before = card.cuda.memory_reserved()
+    torch.empty(256 << 20, dtype=torch.uint8, device=shapes.DEVICE)
+    card.free_memory()
+    yield expect("bytes not freed", (kept := card.cuda.memory_reserved() - before), kept <= 0)
+
+
 def controls(group):
     """The golden cases are greedy and use no controls, so for the rest the CPU is the reference."""
     for kind in [*kinds.KINDS][group::CONTROL_GROUPS]:
@@ -135,6 +161,7 @@ def fp8():
         yield expect_under(f"{scales} logits error", error, FP8_TOLERANCE)
         yield expect_tuned(scales, core, *_FP8_OPERATIONS)
     yield from _quantized("fp8", *_FP8_OPERATIONS)
+    yield from _quantized("fp8", *_FP8_OPERATIONS, fp8_head=True)
 
 
 def _fp8_error(load, scales):
@@ -154,13 +181,13 @@ def int4():
     yield from _quantized("int4", "int4_linear")
 
 
-def _quantized(kind, *operations):
+def _quantized(kind, *operations, fp8_head=False):
     with tempfile.TemporaryDirectory() as folder:
         peer = checkpoints.mixture(Path(folder))
-        core = load_tiny(model=folder, dtype="bfloat16", quantize=kind)
-    error = _causal_error(core, peer)
-    yield expect_under(f"--quantize {kind} logits error", error, ROUNDED_TOLERANCES[kind])
-    yield expect_tuned(f"--quantize {kind}", core, *operations)
+        core = load_tiny(model=folder, dtype="bfloat16", quantize=kind, fp8_head=fp8_head)
+    flags, error = f"--quantize {kind}{' --fp8-head' * fp8_head}", _causal_error(core, peer)
+    yield expect_under(f"{flags} logits error", error, ROUNDED_TOLERANCES[kind])
+    yield expect_tuned(flags, core, *operations)
 
 
 def _causal_error(core, peer):

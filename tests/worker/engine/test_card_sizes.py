@@ -76,7 +76,7 @@ def test_diffusion_gemma_in_fp8_starts_on_32_gb(stored, tmp_path, monkeypatch):
     release, options = release_of(GEMMA), {} if stored else {"quantize": "fp8"}
     with Card(CARDS[32], monkeypatch) as card:
         core = start(GEMMA, in_fp8(release) if stored else release, tmp_path, **options)
-        assert core.card.context_length >= (50_000 if stored else 45_000)  # its head is a copy
+        assert core.card.context_length >= 50_000
         reports = step_without_running_out(card, core, [(32, CONTROLS)] * 16, steps=2)
         assert min(report.jobs for report in reports) >= 3
 

@@ -38,9 +38,8 @@ from denoised.worker.kernels.batch import adapter_key
 from denoised.worker.kernels.cpu import backends as cpu
 from denoised.worker.kernels.cuda import attention, expectation, linear, matmul, rowwise
 from denoised.worker.kernels.interface import INT4_OPERATIONS, Kernels
-from denoised.worker.kernels.platform import Platform, SelfTestResult
+from denoised.worker.kernels.platform import Platform
 from denoised.worker.kernels.reference import fp8, int4
-from denoised.worker.models import transformer
 from denoised.worker.models.checkpoint import Shards
 from denoised.worker.sampling.draws import Draws
 from denoised.worker.sampling.sampler import Sampler
@@ -388,7 +387,6 @@ def trace(capability):
     """Whole steps on fake tensors, which raise if anything needs a value to go on."""
     compiled = compile_instead_of_launching(int(capability))
     report, has_fp8 = {}, capability == "90"
-    transformer.run_self_test = lambda *_: SelfTestResult("head", "which needs values")
     loading.read_adapters = lambda entries, _: [Everywhere() for _ in entries]
     with FakeTensorMode(allow_non_fake_inputs=True):
         for name, (source, options) in traced_models(has_fp8).items():

@@ -11,8 +11,10 @@ from structlog.testing import capture_logs
 from denoised.worker.errors import LoadError
 from denoised.worker.kernels.cpu import backends
 from denoised.worker.kernels.interface import KernelBackend
+from denoised.worker.kernels.platform import Platform
 from denoised.worker.kernels.reference import fp8
-from denoised.worker.models import self_test
+from denoised.worker.models import self_test, transformer
+from denoised.worker.models.quantization import Quantization
 from tests.support import cores, golden, oracles
 from tests.worker.kernels.cuda import checkpoints
 from tests.worker.kernels.cuda.checkpoints import (
@@ -137,31 +139,63 @@ def test_quantizing_covers_the_experts_and_stays_near_the_model(tmp_path, held):
     assert all(token in best for token, best in zip(tokens, best_three, strict=True))
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_quantizing_rounds_the_head_but_not_the_embedding(tmp_path, held, tied):
+def with_vocabulary(folder, size, tied=False):
     config = oracles.CAUSAL["qwen3"]()
-    config.tie_word_embeddings, config.vocab_size = tied, 160
-    peer = oracles.saved(hf.Qwen3ForCausalLM(config), tmp_path)
-    model = cores.load(tmp_path, quantize="fp8").executor.runner.model
-    x = torch.randn(9, config.hidden_size, generator=torch.Generator().manual_seed(0))
-    assert 0.01 < distance(model.head(x, None), peer.lm_head(x).detach()) < 0.05
-    assert torch.equal(model._embedding, peer.model.embed_tokens.weight)
+    config.tie_word_embeddings, config.vocab_size = tied, size
+    return oracles.saved(hf.Qwen3ForCausalLM(config), folder)
 
 
-def test_a_head_that_is_wrong_in_fp8_keeps_its_type_with_a_warning(tmp_path, monkeypatch):
+@pytest.mark.parametrize("tied", [True, False])
+def test_only_its_own_flag_rounds_the_head_and_none_rounds_the_embedding(tmp_path, held, tied):
+    peer, setups = with_vocabulary(tmp_path, 160, tied), set()
+    x = torch.randn(9, peer.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    for quantize, fp8_head in [("fp8", False), ("fp8", True), ("none", True)]:
+        core = cores.load(tmp_path, quantize=quantize, fp8_head=fp8_head)
+        model = core.executor.runner.model
+        error = distance(model.head(x, None), peer.lm_head(x).detach())
+        assert 0.01 < error < 0.05 if fp8_head else error < 1e-5
+        assert torch.equal(model._embedding, peer.model.embed_tokens.weight)
+        setups.add(core.card.setup_hash)
+    assert len(setups) == 3  # so a batch does not mix them
+
+
+@pytest.mark.parametrize("factor", [2, torch.nan])
+def test_a_head_that_is_wrong_in_fp8_is_refused(tmp_path, monkeypatch, factor):
     def linear(weight, bias):
-        wrong = replace(weight, scales=weight.scales * 2)
+        wrong = replace(weight, scales=weight.scales * factor)
         return fp8.linear(wrong if len(weight.values) == 160 else weight, bias)
 
-    config = oracles.CAUSAL["qwen3"]()
-    config.vocab_size = 160
-    peer = oracles.saved(hf.Qwen3ForCausalLM(config), tmp_path)
+    with_vocabulary(tmp_path, 160)
     offer(monkeypatch, fp8_linear=linear, fp8_experts=fp8.experts)
-    with capture_logs() as logs:
-        model = cores.load(tmp_path, quantize="fp8").executor.runner.model
-    assert [log["operation"] for log in logs if log["log_level"] == "warning"] == ["head"]
-    x = torch.ones(1, config.hidden_size)
-    assert distance(model.head(x, None), peer.lm_head(x).detach()) < 1e-5
+    with pytest.raises(LoadError, match="--fp8-head cannot be used, as its logits are off by"):
+        cores.load(tmp_path, fp8_head=True)
+
+
+def test_an_fp8_head_is_refused_wherever_it_cannot_apply(tmp_path, monkeypatch):
+    def refusal(folder, **options):
+        with pytest.raises(LoadError, match="--fp8-head") as raised:
+            cores.load(folder, fp8_head=True, **options)
+        return str(raised.value)
+
+    with_vocabulary(tmp_path, 150)
+    assert "compute capability 8.9" in refusal(tmp_path)
+    offer(monkeypatch, fp8_linear=fp8.linear, fp8_experts=fp8.experts)
+    assert "leave out --reference-kernels" in refusal(tmp_path, reference_kernels=True)
+    assert "multiples of 16, and this model's is 150 by" in refusal(tmp_path)
+    monkeypatch.setattr(transformer, "is_int4", lambda _, module: module == "lm_head")
+    assert "stored in 4 bits" in refusal(tmp_path)
+    hf.BertConfig(architectures=["BertForMaskedLM"]).save_pretrained(tmp_path / "bert")
+    assert "masked LMs" in refusal(tmp_path / "bert")
+
+
+def test_an_fp8_head_is_refused_where_torch_mishandles_a_scale_for_each_row():
+    platform = Platform(torch.device("cpu"), torch.float32, row_fp8_fault="Install torch 2.12")
+    platform.try_backend("fp8_linear", KernelBackend("tuned", fp8.linear))
+    platform.try_backend("fp8_experts", KernelBackend("tuned", fp8.experts))
+    in_blocks = Quantization(stored=True, block=(128, 128))
+    assert in_blocks.for_platform(platform).native
+    with pytest.raises(LoadError, match="Install torch"):
+        replace(in_blocks, fp8_head=True).for_platform(platform)
 
 
 def test_quantizing_is_refused_where_the_device_cannot_multiply_fp8():
@@ -215,7 +249,5 @@ def test_diffusion_gemma_loads_with_its_experts_stored_one_by_one(tmp_path, held
     save_file(tensors, tmp_path / "model.safetensors")
     store_in_fp8(tmp_path, "rows")
     held.clear()
-    cores.load(tmp_path)
+    assert cores.run_one(cores.load(tmp_path), IDS, **job).tokens == quantized_here
     assert (4, 32, 16) in [tuple(matrix.values.shape) for matrix in held]
-    with_fp8_head = cores.load(tmp_path, quantize="fp8")
-    assert cores.run_one(with_fp8_head, IDS, **job).tokens == quantized_here

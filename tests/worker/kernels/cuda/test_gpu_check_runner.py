@@ -111,7 +111,7 @@ def test_times_are_scaled_by_the_memory_rate(tb_per_s, status, step_ms, goal, ve
     results = {"steps/gemma_fp8": {"status": status, "figures": {"step_ms": step_ms}}}
     results["steps/sdar_8b"] = {"status": "passed", "figures": {"share_of_matmul": 0.74}}
     rows = targets.judge({"rehearsal": False, "card": {"tb_per_s": tb_per_s}, "parts": results})
-    assert [(row["target"], row["verdict"]) for row in (rows[0], rows[1], rows[3])] == [
+    assert [(row["target"], row["verdict"]) for row in (rows[0], rows[1], rows[4])] == [
         (1.25, "not measured"),
         (pytest.approx(goal), verdict),
         (0.75, "missed"),

@@ -57,6 +57,10 @@ class EngineOptions(BaseModel):
         description="Round the weights as they load. int8 needs x86, int4 needs x86 or CUDA, "
         "and fp8 needs an Ada or later GPU.",
     )
+    fp8_head: bool = Field(
+        False,
+        description="Round the head to FP8, at a cost in quality. It needs an Ada or later GPU.",
+    )
     reference_kernels: bool = Field(
         False, description="Compute with plain PyTorch alone, which is several times slower."
     )

@@ -63,8 +63,9 @@ def load_core(
 
 def prepare_platform(options: EngineOptions, device: str) -> Platform:
     """Set this rank's threads, and choose its kernels. Raises LoadError."""
-    if options.reference_kernels and options.quantize != "none":
-        raise LoadError("--quantize needs the tuned kernels, so leave out --reference-kernels.")
+    if options.reference_kernels and (options.quantize != "none" or options.fp8_head):
+        flag = "--fp8-head" if options.fp8_head else "--quantize"
+        raise LoadError(f"{flag} needs the tuned kernels, so leave out --reference-kernels.")
     # torch's own choice is the host's physical cores, or OMP_NUM_THREADS.
     threads = options.threads or min(torch.get_num_threads(), usable_cpus())
     torch.set_num_threads(max(1, threads // options.tensor_parallel))

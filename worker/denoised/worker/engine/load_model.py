@@ -123,6 +123,8 @@ def load_model(
     prepare_int4(platform, network, quantization)
     if options.quantize == "none" and platform.tuned("w4a8_linear"):
         card = replace(card, quantize="int8 inputs")
+    if options.fp8_head:
+        card = replace(card, quantize=f"{card.quantize}, fp8 head")
     drafter = _load_drafter(drafter_config, platform, options) if drafter_config else None
     quantization = quantization.for_platform(platform)
     adapters += read_drafting_adapter(drafting_adapter)
@@ -239,14 +241,17 @@ def _describe(
     asked, to_int4 = options.quantize == "fp8", options.quantize == "int4"
     if family.network is None:
         config.require(quantization_config=None)
-        if asked:
-            raise LoadError("--quantize fp8 does not apply to masked LMs.")
+        if asked or options.fp8_head:
+            flag = "--quantize fp8" if asked else "--fp8-head"
+            raise LoadError(f"{flag} does not apply to masked LMs.")
         return None, Quantization(to_int4=to_int4, rounds_inputs=True)
     try:
         network, stored = family.network(config), read_quantization(config, asked=asked)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise LoadError(f"config.json has a value of the wrong form: {error!r}") from error
-    return network, replace(stored, to_int4=to_int4, rounds_inputs=_may_round_inputs(options))
+    return network, replace(
+        stored, fp8_head=options.fp8_head, to_int4=to_int4, rounds_inputs=_may_round_inputs(options)
+    )
 
 
 def _may_round_inputs(options: EngineOptions) -> bool:

@@ -22,6 +22,7 @@ class Quantization:
     """Which matrices are held in FP8 or in 4 bits: those that are stored so, or all if asked."""
 
     asked: bool = False  # `--quantize fp8`: hold every matrix in FP8, with a scale for each output
+    fp8_head: bool = False  # `--fp8-head`: and the head, which `asked` leaves out
     stored: bool = False  # the checkpoint has FP8 matrices
     block: tuple[int, int] | None = None  # the rows and columns that share a stored scale
     native: bool = False  # the device multiplies FP8; otherwise stored FP8 is dequantized
@@ -45,19 +46,18 @@ class Quantization:
         """
         native = platform.tuned("fp8_linear", "fp8_experts")
         by_rows = (self.asked or self.stored) and self.held_block is None
-        if native and by_rows and platform.row_fp8_fault:
+        if native and (by_rows or self.fp8_head) and platform.row_fp8_fault:
             raise LoadError(platform.row_fp8_fault)
-        if native or not self.asked:
+        if native or not (self.asked or self.fp8_head):
             return replace(self, native=native)
+        flag = "--quantize fp8" if self.asked else "--fp8-head"
         if (
             failure := platform.checks["fp8_linear"].failure
             or platform.checks["fp8_experts"].failure
         ):
-            raise LoadError(
-                f"--quantize fp8 cannot be used, as a kernel failed its check: {failure}."
-            )
+            raise LoadError(f"{flag} cannot be used, as a kernel failed its check: {failure}.")
         raise LoadError(
-            "--quantize fp8 needs bfloat16 on a CUDA device of compute capability 8.9 or more."
+            f"{flag} needs bfloat16 on a CUDA device of compute capability 8.9 or more."
         )
 
 

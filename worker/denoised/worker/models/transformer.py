@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from denoised.worker.errors import LoadError
 from denoised.worker.kernels.batch import PAGE, Batch
-from denoised.worker.kernels.platform import run_self_test
 from denoised.worker.kernels.reference.fp8 import FP8, quantize
 from denoised.worker.kernels.reference.rowwise import Linear
-from denoised.worker.kernels.self_test import Inputs, relative_error
+from denoised.worker.kernels.self_test import TOLERANCE, Inputs, relative_error
 from denoised.worker.models.embedding_products import narrow_head
 from denoised.worker.models.gemma import GemmaLayer, SelfConditioning
 from denoised.worker.models.int4 import is_int4
@@ -16,13 +16,13 @@ from denoised.worker.models.lora import LowRank, Projection
 from denoised.worker.models.self_test import check_fused
 from denoised.worker.models.vision import Vision
 from denoised.worker.models.weights import (
+    FP8_MULTIPLE,
     LARGEST_COPY,
     Piece,
     Weights,
     build_layer,
     build_linear,
     read_stored,
-    wants_fp8,
 )
 
 
@@ -141,8 +141,9 @@ def _load_vocabulary(weights: Weights) -> tuple[Tensor, Linear]:
     narrow = min(weights.dtype, weights.read(name, *shape).dtype, key=lambda t: t.itemsize)
     if network.tied:
         weights.skip("lm_head.weight")
-    if fp8_head := _fp8_head(weights, "model.embed_tokens" if network.tied else "lm_head"):
-        return weights.take(name, *shape, dtype=None if network.gemma else narrow), fp8_head
+    if weights.quantization.fp8_head:
+        head = _fp8_head(weights, "model.embed_tokens" if network.tied else "lm_head")
+        return weights.take(name, *shape, dtype=None if network.gemma else narrow), head
     if network.tied:
         copy = weights.share(name) * narrow.itemsize / weights.dtype.itemsize
         if weights.device.type == "cpu" and network.gemma and narrow != weights.dtype:
@@ -162,21 +163,23 @@ def _load_vocabulary(weights: Weights) -> tuple[Tensor, Linear]:
     return weights.take(name, *shape, dtype=narrow), head
 
 
-def _fp8_head(weights: Weights, module: str) -> Linear | None:
-    """The head under `--quantize fp8`, if it is near the stored one. A tied head is a copy."""
-    whole = Piece.whole(module, weights.network.vocab_size, weights.network.hidden_size)
-    if not weights.quantization.asked or is_int4(weights, module):
-        return None
-    if not wants_fp8(weights, [whole]):
-        return None
-    stored = weights.take(f"{module}.weight", *whole.shape)
+def _fp8_head(weights: Weights, module: str) -> Linear:
+    """The head under `--fp8-head`. A tied head is a copy. Raises LoadError."""
+    shape = weights.network.vocab_size, weights.network.hidden_size
+    if is_int4(weights, module):
+        raise LoadError("--fp8-head does not apply to a head that is stored in 4 bits.")
+    if any(side % FP8_MULTIPLE for side in shape):
+        raise LoadError(
+            f"--fp8-head needs a head whose sides are multiples of {FP8_MULTIPLE}, and this "
+            f"model's is {shape[0]} by {shape[1]}."
+        )
+    stored = weights.take(f"{module}.weight", *shape)
     head = weights.kernels.fp8_linear(quantize(stored), None)
-
-    def measure() -> float:
-        x = Inputs(weights.device, weights.dtype).normal(PAGE, whole.shape[1])
-        return float(relative_error(head(x).cpu(), (x @ stored.T).cpu()))
-
-    return None if run_self_test("head", "the FP8 head", measure, FP8).failure else head
+    x = Inputs(weights.device, weights.dtype).normal(PAGE, shape[1])
+    error = float(relative_error(head(x).cpu(), (x @ stored.T).cpu()))
+    if not error <= TOLERANCE[FP8]:  # true for NaN
+        raise LoadError(f"--fp8-head cannot be used, as its logits are off by {error:.2g}.")
+    return head
 
 
 def _adapt_head(weights: Weights) -> LowRank | None:

@@ -32,7 +32,7 @@ from denoised.worker.models.quantization import Quantization
 # A tied head that is more than this fraction of the weights is not packed, as packing copies it.
 LARGEST_COPY = 0.15
 _FLOAT_TYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-_FP8_MULTIPLE = 16  # the tensor cores need both dimensions to be multiples of this
+FP8_MULTIPLE = 16  # the tensor cores need both dimensions to be multiples of this
 _EXPERTS_AT_ONCE = 16
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
@@ -283,7 +283,7 @@ def build_layer(weights: Weights, operation: str, stored: list[StoredWeight], la
 def wants_fp8(weights: Weights, pieces: list[Piece]) -> bool:
     policy = weights.quantization
     sizes = (len(side) for piece in pieces for side in (piece.rows, piece.columns))
-    if not policy.native or any(size % _FP8_MULTIPLE for size in sizes):
+    if not policy.native or any(size % FP8_MULTIPLE for size in sizes):
         return False
     return policy.asked or all(_scale_name(weights, piece.module) for piece in pieces)
 
