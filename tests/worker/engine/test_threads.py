@@ -16,13 +16,14 @@ from denoised.worker.engine.threads import ThreadCount, Usage
 @pytest.fixture
 def counts(monkeypatch):
     """Runs steps of a second, each with its waiting threads and idle cores, from eight threads."""
-    totals = [Usage(0, 0)]
+    totals = [Usage(0, 0, 0)]
     monkeypatch.setattr(threads, "read_usage", lambda: totals[-1])
     torch.set_num_threads(8)
     count = ThreadCount()
 
-    def step(waiting, idle):
-        totals.append(Usage(totals[-1].waited + waiting, totals[-1].idle + idle))
+    def step(waiting, idle, pause_s=0):
+        added = waiting, idle, 1 + pause_s
+        totals.append(Usage(*map(sum, zip(totals[-1], added, strict=True))))
         count.after_step(1.0)
         return torch.get_num_threads()
 
@@ -36,6 +37,11 @@ def test_light_neighbours_cost_no_thread(counts):
 
 def test_a_busy_neighbour_costs_one_thread_until_it_leaves(counts):
     assert counts((0.5, 0), (0, 0.1), (0, 0.1), (0, 1), (0, 0)) == [7, 7, 7, 8, 8]
+
+
+def test_a_pause_between_jobs_is_not_taken_for_the_neighbour_s_leaving(counts):
+    beside_it, alone = (0, 7 * 5, 5), (0, 8 * 5 + 1, 5)
+    assert counts((0.5, 0), beside_it, beside_it, alone) == [7, 7, 7, 8]
 
 
 def test_a_full_machine_does_not_take_every_thread(counts):

@@ -75,7 +75,7 @@ class EngineOptions(BaseModel):
         True, description="Load the vision tower, if the model has one, so that it takes images."
     )
     threads: PositiveInt | None = Field(
-        None, description="The number of CPU threads for the model. Ranks divide them."
+        None, description="The most CPU threads for the model. Ranks divide them."
     )
     max_batch: PositiveInt = Field(64, description="The most jobs to run at once.")
     max_step_tokens: PositiveInt | None = Field(

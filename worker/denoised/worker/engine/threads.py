@@ -4,6 +4,7 @@ The threads meet at a barrier hundreds of times in a step, so one that waits for
 """
 
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class Usage(NamedTuple):
 
     waited: float  # by this process's threads, for a core
     idle: float  # of the cores that it may use
+    elapsed: float
 
 
 class ThreadCount:
@@ -36,10 +38,12 @@ class ThreadCount:
         if self._seconds < _WINDOW_S:
             return
         before, self._usage = self._usage, read_usage()
-        waiting = (self._usage.waited - before.waited) / self._seconds
-        idle = (self._usage.idle - before.idle) / self._seconds
-        self._seconds, self._windows = 0.0, self._windows + 1
         threads = wanted = torch.get_num_threads()
+        waiting = (self._usage.waited - before.waited) / self._seconds
+        elapsed = self._usage.elapsed - before.elapsed
+        # Between jobs our own cores are idle, which does not show that a neighbour has left.
+        idle = (self._usage.idle - before.idle - threads * (elapsed - self._seconds)) / elapsed
+        self._seconds, self._windows = 0.0, self._windows + 1
         # Cut only from the most. On a full machine, each cut would invite another.
         if threads == self._most:
             wanted, self._windows = max(1, threads - max(0, int(waiting + 1 - _TOLERATED))), 0
@@ -57,4 +61,5 @@ def read_usage() -> Usage:
             waited_ns += int(path.read_text().split()[1])
     cores = os.sched_getaffinity(0) if waited_ns else ()
     times = enumerate(psutil.cpu_times(percpu=True))
-    return Usage(waited_ns / 1e9, sum(each.idle for core, each in times if core in cores))
+    idle = sum(each.idle for core, each in times if core in cores)
+    return Usage(waited_ns / 1e9, idle, time.perf_counter())
