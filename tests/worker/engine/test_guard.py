@@ -9,8 +9,9 @@ from denoised.worker.engine import sequence
 from denoised.worker.engine.core import EngineCore
 from denoised.worker.errors import JobError
 from denoised.worker.grammar.work import Redraw
-from denoised.worker.sampling.step import Candidates
+from denoised.worker.sampling.step import Candidates, Controls
 from denoised.worker.strategies.block import BlockCausal
+from denoised.worker.strategies.canvas import RandomCanvas
 from denoised.worker.strategies.masked import MaskedGuide
 from tests.support import cores, kinds
 
@@ -93,13 +94,13 @@ def test_a_step_input_that_is_no_batch_fails_only_its_own_job(monkeypatch):
     check("internal")
 
 
-def as_plugin(monkeypatch, **methods):
-    plugin = type("Plugin", (BlockCausal,), methods | {"__module__": "a_plugin"})
+def as_plugin(monkeypatch, parent=BlockCausal, **methods):
+    plugin = type("Plugin", (parent,), methods | {"__module__": "a_plugin"})
 
     def create(request, *rest):
-        return (plugin if request.params.seed == FAULTY else BlockCausal)(request, *rest)
+        return (plugin if request.params.seed == FAULTY else parent)(request, *rest)
 
-    monkeypatch.setattr(BlockCausal, "create", create)
+    monkeypatch.setattr(parent, "create", create)
 
 
 @pytest.mark.parametrize(
@@ -108,11 +109,15 @@ def as_plugin(monkeypatch, **methods):
         ("candidates", "rows", lambda rows: [10**6 for _ in rows], "1000000 in Candidates.rows"),
         ("candidates", "rows", lambda rows: [-1 for _ in rows], "-1 in Candidates.rows"),
         ("candidates", "rows", lambda rows: [], "one row per position"),
+        ("candidates", "controls", lambda _: Controls(pinned=[10**6]), "in Controls.pinned"),
+        ("candidates", "controls", lambda _: Controls(pinned=[7] * 99), "pinned than positions"),
+        ("candidates", "controls", lambda _: Controls(given=[10**6]), "in Controls.given"),
         ("spans", "tokens", lambda tokens: [10**6, *tokens[1:]], "Span.tokens"),
         ("spans", "ends", lambda ends: [end + 99 for end in ends], "Span.ends"),
         ("spans", "start", lambda _: -1, "Span.start"),
         ("spans", "sequence", lambda _: -1, "Span.sequence"),
         ("spans", "canvas", lambda _: True, "random_canvas"),
+        ("spans", "conditioned", lambda _: True, "not a canvas"),
         (None, "spans", lambda _: [], "no spans"),
         (None, "reach", lambda _: 10**6, "StepInput.reach"),
         (None, "drafts_with", lambda _: "drafter", "none is loaded"),
@@ -132,6 +137,27 @@ def test_a_plugin_s_index_out_of_range_fails_only_its_own_job(
 
     as_plugin(monkeypatch, step_input=step_input)
     assert cause in check("internal")
+
+
+@pytest.mark.parametrize("fault", ["fewer candidates", "a shorter block", "no canvas"])
+def test_a_canvas_that_is_not_one_whole_block_fails_only_its_own_job(fault, monkeypatch):
+    def step_input(strategy, chunk):
+        made = RandomCanvas.step_input(strategy, chunk)
+        (*before, span), (whole,) = made.spans, made.candidates
+        if fault == "no canvas":
+            return replace(made, spans=[*before, replace(span, canvas=False)])
+        if fault == "a shorter block":
+            span = replace(span, tokens=span.tokens[:-1], ends=[end - 1 for end in span.ends[1:]])
+        fewer = replace(whole, positions=whole.positions[:-1], rows=whole.rows[:-1])
+        return replace(made, spans=[*before, span], candidates=[fewer])
+
+    own, params = kinds.setup("canvas")
+    jobs = [(kinds.PROMPT, params | {"max_tokens": 8, "seed": seed}) for seed in (1, FAULTY, 3)]
+    first, last = cores.run(own, jobs[::2])
+    as_plugin(monkeypatch, RandomCanvas, step_input=step_input)
+    outcomes = cores.run(own, jobs)
+    assert [outcome.tokens for outcome in outcomes] == [first.tokens, [], last.tokens]
+    assert "one whole block" in outcomes[1].failure
 
 
 @pytest.mark.parametrize("row", [10**6, -1])

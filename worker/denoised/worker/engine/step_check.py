@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from denoised.worker.config.card import ModelCard
 from denoised.worker.config.params import ResolvedParams
 from denoised.worker.errors import JobError
-from denoised.worker.sampling.step import Span, StepInput
+from denoised.worker.sampling.step import Candidates, Span, StepInput
 from denoised.worker.strategies.base import Strategy
 
 
@@ -33,9 +33,24 @@ def check_step_input(step_input: StepInput, params: ResolvedParams, card: ModelC
     # Under classifier-free guidance, each row is read again, one span further on.
     rows = step_input.rows - (len(spans[0].tokens) if spans[-1].sequence else 0)
     for candidates in step_input.candidates:
-        count = len(candidates.rows)
-        _require(0 < count == len(candidates.positions), "Candidates without one row per position")
-        _require_within("Candidates.rows", candidates.rows, 0, rows - 1)
+        _check_candidates(candidates, rows, card)
+    if card.decoding.traits.random_canvas:
+        # Each job has one block of the self-conditioning buffer, which its logits fill.
+        sizes = [len(span.tokens) for span in spans if span.canvas]
+        _require(
+            (sizes, step_input.logit_rows) in (([], 0), ([card.block_size], card.block_size)),
+            "a canvas Span and Candidates that are not both one whole block",
+        )
+
+
+def _check_candidates(candidates: Candidates, rows: int, card: ModelCard) -> None:
+    count = len(candidates.rows)
+    _require(0 < count == len(candidates.positions), "Candidates without one row per position")
+    _require_within("Candidates.rows", candidates.rows, 0, rows - 1)
+    if controls := candidates.controls:
+        _require(len(controls.pinned) <= count, "more Controls.pinned than positions")
+        _require_within("Controls.pinned", controls.pinned, 0, card.vocab_size - 1)
+        _require_within("Controls.given", controls.given, 0, card.vocab_size - 1)
 
 
 def _check_span(span: Span, reach: int, card: ModelCard) -> None:
@@ -43,9 +58,10 @@ def _check_span(span: Span, reach: int, card: ModelCard) -> None:
     _require(0 < size == len(span.ends), "a Span without one end per token")
     _require(len(span.anchors) in (0, size), "a Span without one anchor per token")
     _require(
-        card.decoding.traits.random_canvas or not (span.canvas or span.conditioned),
+        card.decoding.traits.random_canvas or not span.canvas,
         "a canvas Span, without the trait random_canvas",
     )
+    _require(span.canvas or not span.conditioned, "a conditioned Span that is not a canvas")
     _require_within("Span.tokens", span.tokens, 0, card.vocab_size - 1)
     _require_within("Span.start", [span.start], 0, reach - size)
     _require_within("Span.ends", span.ends[-1:], 1, reach)
