@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from denoised.batch import readers
-from denoised.batch.options import PromptOptions, ReadOptions, RunOptions
+from denoised.batch.options import OptionError, PromptOptions, ReadOptions, RunOptions
 from denoised.batch.run import Batch, Started, Written
 from denoised.batch.source import Source
-from denoised.client import AsyncClient
+from denoised.client import AsyncClient, RateLimited
 from denoised.gateway.openai.protocol import read_messages
 
 
@@ -50,6 +50,32 @@ async def test_it_reports_to_its_callback_prints_nothing_and_resumes(
     texts = [json.loads(line)["text"] for line in output.read_text().splitlines()]
     assert texts == ["ab", None, "ab"]
     assert capfd.readouterr() == ("", "")
+
+
+async def test_the_job_that_tries_the_options_waits_for_room(
+    tmp_path, async_client, start_worker, monkeypatch
+):
+    start_worker()
+    (tmp_path / "in.jsonl").write_text('"a"\n')
+    submit, refusals = async_client.submit, [RateLimited("It is full.", "max_waiting", 1)]
+
+    async def refuse_once(prompt, **options):
+        if refusals and not options["rid"].startswith("batch-"):
+            raise refusals.pop()
+        return await submit(prompt, **options)
+
+    monkeypatch.setattr(async_client, "submit", refuse_once)
+    batch = Batch(
+        Source(tmp_path / "in.jsonl", ReadOptions()),
+        tmp_path / "out.jsonl",
+        prompt_options=PromptOptions(),
+        submit_options={"adapter_id": "nope"},
+        run_options=RunOptions(),
+        read_messages=read_messages,
+    )
+    with pytest.raises(OptionError, match="no adapter"):
+        await batch.run(async_client)
+    assert not refusals
 
 
 async def test_no_file_is_read_or_written_on_the_event_loop(

@@ -202,6 +202,8 @@ def test_a_paused_tenant_s_callers_and_operator_are_told_so(here, site, tmp_path
     assert answer.status_code == 504 and "its tenant is paused" in answer.text
 
     (tmp_path / "in.txt").write_text("a\nb\n")
+    for command in (("tune", "in.txt", "--timeout", 0.3), ("bench", "--jobs", 1, "--timeout", 4)):
+        assert "its tenant is paused" in " ".join(here.run(*command).stderr.split())
     batch = here.start("batch", "in.txt", "out.jsonl")
     site.callback(here.close)
     wait_for(lambda: "its tenant is paused" in " ".join(batch.visible.split()), 30)

@@ -138,7 +138,7 @@ class Batch:
             self._options_work = state.totals.rows > state.totals.failed
 
             async def commit(outcomes: list[Outcome]) -> None:
-                await self._check(client, guard, outcomes)
+                await self._check(client, window, guard, outcomes)
                 await self._write(resume, writer, outcomes, rows)
 
             requests = self._requests(model, skip=state.totals.rows)
@@ -150,7 +150,13 @@ class Batch:
             await in_thread(resume.finish)
             return resume.state.totals
 
-    async def _check(self, client: AsyncClient, guard: ModelGuard, outcomes: list[Outcome]) -> None:
+    async def _check(
+        self,
+        client: AsyncClient,
+        window: InFlightWindow,
+        guard: ModelGuard,
+        outcomes: list[Outcome],
+    ) -> None:
         """Raise if these rows must not be written, since the input, model or options are wrong."""
         await in_thread(self._source.check_unchanged)
         # An error has no fingerprint, and another model's errors must not be written as final.
@@ -162,7 +168,7 @@ class Batch:
                 self._emit(Notice(warning, is_warning=True))
         self._options_work |= bool(replies)
         if not self._options_work and any(self._blames_option(o.fault) for o in outcomes if o.rids):
-            await self._try_options(client)
+            await self._try_options(client, window)
             self._options_work = True
 
     async def _write(
@@ -264,7 +270,7 @@ class Batch:
         )
         await in_thread(lambda: resume.upgrade(cut))
 
-    async def _try_options(self, client: AsyncClient) -> None:
+    async def _try_options(self, client: AsyncClient, window: InFlightWindow) -> None:
         """Run a short prompt, to tell an option that fails every row from one that fails some."""
         model = (await client.status()).model
         prompt_options, options = self._prompts.prompt_options, self._prompts.options
@@ -274,7 +280,8 @@ class Batch:
         job = client.job(uuid.uuid4().hex)
         options = options | self._options.model_dump(include={"priority", "tenant"})
         try:
-            await client.submit(prompt, **options, rid=job.id)
+            # The run's own jobs may have taken all the room that the tenant has.
+            await window.submit(job.id, prompt, options | {"rid": job.id})
             await job.result(timeout=None)
         except (InvalidRequest, JobFailed) as fault:
             if self._blames_option(fault):

@@ -237,7 +237,7 @@ class InFlightWindow:
         is_suspect = left_over and guard is not None
         while True:
             try:
-                job = await self._submit(rid, prompt, options)
+                job = await self.submit(rid, prompt, options)
                 reply: Reply = await job.result(timeout=None)
             except InvalidRequest as error:
                 return error
@@ -262,7 +262,7 @@ class InFlightWindow:
             await asyncio.sleep(0 if is_suspect else pause_s)
             is_suspect, pause_s = False, min(2 * pause_s, _LONGEST_PAUSE_S)
 
-    async def _submit(self, rid: str, prompt: Any, options: dict[str, Any]) -> AsyncJob:
+    async def submit(self, rid: str, prompt: Any, options: dict[str, Any]) -> AsyncJob:
         """Submit a job. While the queue or the tenant is at a limit, jobs try one at a time."""
 
         async def attempt() -> AsyncJob | None:

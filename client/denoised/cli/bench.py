@@ -36,6 +36,7 @@ from denoised.client import (
     Overloaded,
     Reply,
 )
+from denoised.client.status import HELD_BACK
 
 _STALL_S = 3.0
 _MAX_CONCURRENCY = 100_000
@@ -195,14 +196,22 @@ class LoadGenerator:
         return self._ended - started
 
     async def _watch_workers(self) -> None:
-        """Say so if no worker is alive. It asks only while no job ends, so it adds no load."""
+        """Say so if no job can start. It asks only while no job ends, so it adds no load."""
         with suppress(DenoisedError):  # the jobs meet the same fault, and report it
             while True:
                 ended = self._ended
                 await asyncio.sleep(_STALL_S)
-                if ended == self._ended and not (await self._client.status()).workers:
-                    note(f"Waiting: no worker is alive on queue {self._client.queue}.", "yellow")
+                if ended == self._ended and (cause := await self._why_none_starts()):
+                    note(f"Waiting: {cause}", "yellow")
                     return
+
+    async def _why_none_starts(self) -> str | None:
+        job = next(iter(self._open), None)
+        if job and (await job.info()).waits_for == "paused":
+            return f"a job cannot start, because {HELD_BACK['paused']}"
+        if not (await self._client.status()).workers:
+            return f"no worker is alive on queue {self._client.queue}."
+        return None
 
     async def _send_at_rate(self, jobs: int, rate: float, due: float) -> None:
         """A Poisson process. Times count from when a job was due, so our own lag hides no wait."""

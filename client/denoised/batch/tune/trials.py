@@ -12,7 +12,7 @@ from denoised.batch.options import BatchError, OptionError
 from denoised.batch.requests import JobSpec, PromptReader
 from denoised.batch.tune.examples import Example, TuneOptions
 from denoised.batch.window import abort_quietly
-from denoised.client import AsyncClient, InvalidRequest, JobFailed, ModelInfo, Reply
+from denoised.client import AsyncClient, InvalidRequest, JobFailed, ModelInfo, Reply, WaitTimeout
 from denoised.protocol.records import quoted, unknown_name
 from denoised.protocol.sampling import SamplingParams
 
@@ -163,14 +163,12 @@ class Runner:
         where = f"Line {self._lines[index]}" + (f", under {json.dumps(setting)}" if setting else "")
         reply = None
         try:
-            async with asyncio.timeout(self._options.timeout):
-                await self._client.submit(prompt, **options, rid=job.id, stream=False)
-                reply = await job.result(timeout=None)
+            await self._client.submit(prompt, **options, rid=job.id, stream=False)
+            reply = await job.result(timeout=self._options.timeout)
         except (InvalidRequest, JobFailed) as error:
             raise BatchError(f"{where}: {error}") from None
-        except TimeoutError:
-            message = f"It took over the --timeout of {self._options.timeout:g} s."
-            raise BatchError(f"{where}: {message}") from None
+        except WaitTimeout as error:
+            raise BatchError(f"{where}: It took over the --timeout. {error}") from None
         finally:
             if reply is None:
                 await abort_quietly([job])
