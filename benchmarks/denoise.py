@@ -82,7 +82,8 @@ def report(workload, run, figures):
     if "float32" in figures:
         jobs = zip(run.tokens["float32"], run.tokens["loop float32"], strict=True)
         same = [a == b for ours, theirs in jobs for a, b in zip(ours, theirs, strict=False)]
-        print(f"float32: {sum(same)} of {len(same)} final tokens are the loop's")
+        if same:  # no token is final before its block is
+            print(f"float32: {sum(same)} of {len(same)} final tokens are the loop's")
 
 
 def main():

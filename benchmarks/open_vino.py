@@ -83,6 +83,7 @@ class OpenVino:
     def compile(self, kind, rows):
         """Returns a function that runs one step, and returns its logits and its time."""
         settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "PERFORMANCE_HINT": "LATENCY"}
+        settings["ENABLE_HYPER_THREADING"] = True  # or it would leave some of the threads unused
         if kind == "float32":  # the default is bfloat16, where the CPU has it
             settings["INFERENCE_PRECISION_HINT"] = "f32"
         path = self._convert("float32" if kind == "bfloat16" else kind, rows)
