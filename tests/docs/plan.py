@@ -63,7 +63,7 @@ PRINTS = {
     r"denoised batch": r"has 2 of 2 rows",
     r"denoised bench": r"^4 jobs in (?s:.*)\"finished\": 4",
     r"denoised jobs --user": r"\bann\b",
-    r"--tenant paused": r"Its tenant has as many running jobs as it may",
+    r"--tenant paused": r"Its tenant is paused",
     r"denoised dead": r"poison\.retry-",
     r"denoised doctor": r"^Device cpu",
     r"denoised result .*--json": r'^\{"type": "reply"',

@@ -10,8 +10,7 @@ import transformers as hf
 from safetensors.torch import load_file
 
 from denoised.worker.errors import LoadError
-from denoised.worker.kernels.reference import int4
-from denoised.worker.models import gemma
+from denoised.worker.kernels.reference import int4, rowwise
 from denoised.worker.models import weights as loading
 from tests.support import cores, in_4_bits, oracles
 from tests.support.folders import change_tensors
@@ -37,7 +36,7 @@ def changed(name, folder, config=None, weights=None, tensors=None):
 @pytest.mark.parametrize("reference", [False, True], ids=["tuned", "reference"])
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_float32_gives_the_golden_logits(name, reference, monkeypatch):
-    monkeypatch.setattr(gemma, "_WIDENED_ROWS", 48)  # so that its table has several pieces
+    monkeypatch.setattr(rowwise, "_WIDENED_ROWS", 48)  # so that a table has several pieces
     core = cores.load(FOLDER / name, reference_kernels=reference)
     for got, wanted in in_4_bits.logit_pairs(core, name):
         assert (got - wanted).abs().max() < 1e-3

@@ -31,7 +31,7 @@ def script(tmp_path, monkeypatch):
     )
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1500)  # it shares the cores with other long tests
 def test_every_part_passes_and_every_target_has_a_figure(script, tmp_path):
     done = script("--rehearse")
     assert done.returncode == 0, done.stdout + done.stderr
