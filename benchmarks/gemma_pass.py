@@ -8,7 +8,6 @@ The layers have their released width, and random weights. Twelve take 12 GB.
 import argparse
 import statistics
 import time
-import zlib
 from collections import Counter
 from functools import partial
 from unittest.mock import patch
@@ -16,26 +15,24 @@ from unittest.mock import patch
 import torch
 
 from benchmarks import matmul_rate, shapes
+from benchmarks.random_release import POOL, windows
 from benchmarks.turns import machine, ratio, take_turns
 from denoised.worker.kernels.cpu.build import Library
 from denoised.worker.kernels.cpu.layers import Matrix
 from tests.support import cores
 
-_POOL = 2**24  # random values. Each row is a window of them: drawing all would take minutes
 PARTS = {"linear": "dense matmuls", "experts": "experts", "attend": "attention"}
 PARTS |= dict.fromkeys(("summarise", "probabilities"), "softmax")
 
 
 def load(layers):
-    shape, pool = shapes.diffusion_gemma(layers), (torch.randn(_POOL) * 0.02).bfloat16()
+    shape, pool = shapes.diffusion_gemma(layers), (torch.randn(POOL) * 0.02).bfloat16()
 
     def read(name):
-        *rows, width = size = shape.shapes[name]
-        if not rows:  # a weak attention keeps positions unlike each other, as in `Shape.read`
-            return torch.full(size, 0.1 if "post_attention_layernorm" in name else 1.0).bfloat16()
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        starts = torch.randint(_POOL - width, (torch.Size(rows).numel(),), generator=generator)
-        return pool.unfold(0, width, 1).index_select(0, starts).view(size)
+        if len(size := shape.shapes[name]) > 1:
+            return windows(pool, name, size)
+        # A weak attention keeps positions unlike each other, as in `Shape.read`.
+        return torch.full(size, 0.1 if "post_attention_layernorm" in name else 1.0).bfloat16()
 
     shape.read = read
     return shape.core(device="cpu", dtype="auto", quantize="int8", max_batch=1, images=False)

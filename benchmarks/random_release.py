@@ -16,7 +16,7 @@ _LLADA_KINDS = "wte ln_f attn_out ff_out attn_norm ff_norm q_proj k_proj v_proj 
 _LLADA_SHARD_BYTES = 3e9
 _SHARD_BYTES = 5e9  # the others are written layer by layer, in transformers' usual size
 _TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
-_POOL = 2**24  # random values. Each row is a window of them: drawing all would take minutes
+POOL = 2**24  # random values. Each row is a window of them: drawing all would take minutes
 
 
 def shard_layout(release):
@@ -56,9 +56,9 @@ def write(release, folder):
 def _pools():
     """Weights, NVFP4's codes, and the bytes of its scales from 0.5 to 1.5."""
     generator = torch.Generator().manual_seed(0)
-    draw = partial(torch.randint, size=(_POOL,), generator=generator, dtype=torch.uint8)
+    draw = partial(torch.randint, size=(POOL,), generator=generator, dtype=torch.uint8)
     return {
-        torch.bfloat16: (torch.randn(_POOL, generator=generator) * 0.02).bfloat16(),
+        torch.bfloat16: (torch.randn(POOL, generator=generator) * 0.02).bfloat16(),
         torch.uint8: draw(0, 256),
         torch.float8_e4m3fn: draw(0x30, 0x3D),
     }
@@ -70,9 +70,14 @@ def _tensor(name, shapes, pools):
         return torch.tensor(0.007, dtype=dtype)
     if len(shape) == 1:
         return torch.full(shape, 0.0 if name.endswith("bias") else 1.0, dtype=torch.bfloat16)
+    return windows(pools[dtype], name, shape).view(dtype)
+
+
+def windows(pool, name, shape):
+    """A tensor whose rows are windows of `pool`, at places that its name decides."""
     generator, width = torch.Generator().manual_seed(zlib.crc32(name.encode())), shape[-1]
-    starts = torch.randint(_POOL - width, (math.prod(shape[:-1]),), generator=generator)
-    return pools[dtype].unfold(0, width, 1).index_select(0, starts).view(dtype).view(shape)
+    starts = torch.randint(len(pool) - width, (math.prod(shape[:-1]),), generator=generator)
+    return pool.unfold(0, width, 1).index_select(0, starts).view(shape)
 
 
 def _write_settings(release, folder):

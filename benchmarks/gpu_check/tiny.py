@@ -89,6 +89,13 @@ def family(name):
             yield expect_under(f"{dtype} logits error", _error(_probes(core, name)), tolerance)
 
 
+def _wrong_cases(core, name):
+    """The golden cases whose tokens differ when all run together."""
+    cases = golden.cases(name)
+    got = cores.run(core, [(case.prompt, case.params) for case in cases])
+    return [case.name for case, job in zip(cases, got, strict=True) if job.tokens != case.tokens]
+
+
 def _probes(core, name):
     data = load_file(golden.GOLDEN / name / "logits.safetensors")
     for n in (0, 1):
@@ -114,10 +121,7 @@ def failed_capture():
     dropped = [log.get("operation") for log in logs if log["log_level"] == "warning"]
     yield expect("graphs dropped", dropped, dropped == ["sampler"])
     yield expect("same stream", (same := card.cuda.current_stream() == stream), same)
-    cases = golden.cases("sdar")
-    got = cores.run(core, [(case.prompt, case.params) for case in cases])
-    wrong = [case.name for case, job in zip(cases, got, strict=True) if job.tokens != case.tokens]
-    yield expect_none("wrong cases", wrong)
+    yield expect_none("wrong cases", _wrong_cases(core, "sdar"))
     before = card.cuda.memory_reserved()
     torch.empty(256 << 20, dtype=torch.uint8, device=shapes.DEVICE)
     card.free_memory()
@@ -267,10 +271,8 @@ def _two_ranks(backend):
 def ranks_golden(backend):
     with _two_ranks(backend) as load_divided:
         for name in golden.FAMILIES:
-            cases, core = golden.cases(name), load_divided(**golden.options(name))
-            got = cores.run(core, [(case.prompt, case.params) for case in cases])
-            wrong = [c.name for c, job in zip(cases, got, strict=True) if job.tokens != c.tokens]
-            yield expect_none(f"{name} wrong cases", wrong)
+            core = load_divided(**golden.options(name))
+            yield expect_none(f"{name} wrong cases", _wrong_cases(core, name))
 
 
 def ranks_formats(backend):

@@ -1,10 +1,15 @@
-"""Facts about this machine: its usable CPUs, and which addresses are its own."""
+"""Facts about this machine: its usable CPUs, its cache folder, and which addresses are its own."""
 
 import ipaddress
 import os
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
+
+
+def cache_folder() -> Path:
+    """Where results that are slow to make are kept. Raises RuntimeError if there is no home."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "denoised")
 
 
 def usable_cpus(root: Path = Path("/")) -> int:

@@ -6,7 +6,6 @@ looks its choices up, so it never measures, and a CUDA graph records the choice 
 
 import hashlib
 import math
-import os
 import tempfile
 import time
 from abc import ABC, abstractmethod
@@ -24,6 +23,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from denoised.runtime.logs import logger
+from denoised.runtime.machine import cache_folder
 from denoised.worker.errors import LoadError, first_line
 from denoised.worker.kernels.gpu import require_working_device
 from denoised.worker.kernels.self_test import TOLERANCE, Inputs, coarsest_dtype
@@ -136,8 +136,7 @@ class TimingCache:
             self._warned = True
 
     def _path(self, name: str) -> Path:
-        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        return Path(home, "denoised", self._folder, name)
+        return cache_folder() / self._folder / name
 
 
 def _digest(text: str) -> str:

@@ -212,7 +212,7 @@ def build_linear(weights: Weights, pieces: list[Piece], biases: Tensor | None) -
         own = [None] * len(pieces) if biases is None else biases.split(heights)
         layers = [build_linear(weights, [p], bias) for p, bias in zip(pieces, own, strict=True)]
         return lambda x: torch.cat([layer(x) for layer in layers], -1)
-    if wants_fp8(weights, pieces):
+    if _wants_fp8(weights, pieces):
         return weights.kernels.fp8_linear(_concatenate_fp8(weights, pieces), biases)
     stored = _read_all(weights, pieces, sum(heights))
     linear: Linear = build_layer(weights, "linear", [stored], biases)
@@ -249,7 +249,7 @@ def _build_experts(
         if ups is None or outs is None:
             raise LoadError(f"The matrices of {name} are not all stored in the same format.")
         return weights.kernels.int4_experts(ups.stacked(count), outs.stacked(count), activation)
-    fp8 = wants_fp8(weights, gate_ups + downs)
+    fp8 = _wants_fp8(weights, gate_ups + downs)
     if weights.shape(f"{name}.gate_up_proj") is not None:
         gate_up = read_stack("gate_up_proj", 2 * width, hidden)
         down = read_stack("down_proj", hidden, width)
@@ -280,7 +280,7 @@ def build_layer(weights: Weights, operation: str, stored: list[StoredWeight], la
     return backend.run(*given, last)
 
 
-def wants_fp8(weights: Weights, pieces: list[Piece]) -> bool:
+def _wants_fp8(weights: Weights, pieces: list[Piece]) -> bool:
     policy = weights.quantization
     sizes = (len(side) for piece in pieces for side in (piece.rows, piece.columns))
     if not policy.native or any(size % FP8_MULTIPLE for size in sizes):

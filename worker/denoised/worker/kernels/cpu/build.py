@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from denoised.runtime.logs import logger
+from denoised.runtime.machine import cache_folder
 from denoised.worker.kernels.cpu.instructions import Instructions
 
 _SOURCES = Path(__file__).parent
@@ -79,8 +80,7 @@ def load(instructions: Instructions) -> Library:
     name = f"kernels-{instructions.name}-{digest[:16]}.so"
     try:
         try:
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "denoised"
-            return _load_or_build(folder / name, flags, instructions)
+            return _load_or_build(cache_folder() / name, flags, instructions)
         except (OSError, RuntimeError) as error:  # a read-only home, or none
             logger().warning("no cache for the kernels, so each start compiles", reason=str(error))
             with tempfile.TemporaryDirectory() as temporary:
